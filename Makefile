@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FOLDERS := app broker collectors models schemas simulator streams
+
+# A strict editable install links each source file, which is how mypy comes to see the mapped folders.
+# It has to be redone when a file is added or removed, so the list of files is part of the stamp's name.
+SOURCES := $(shell find $(FOLDERS) -name '*.py' | sort | cksum | cut -d' ' -f1)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt \
+	--config-settings editable_mode=strict --editable
+
+.PHONY: demo install dev test lint format schemas
+
+demo: install
+	@$(BIN)/gpuvigil demo $(ARGS)
+
+install: .venv/installed-$(SOURCES)
+dev: .venv/dev-$(SOURCES)
+
+test: dev
+	$(BIN)/pytest $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: dev
+	$(BIN)/ruff check --fix --quiet --exit-zero .
+	$(BIN)/ruff format .
+
+schemas: install
+	$(BIN)/python -m gpuvigil.schemas.export docs/schemas
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpuvigil needs Python 3.11 or later. Name it: make PYTHON=python3.12")'
+	@$(PYTHON) -m venv .venv
+
+.venv/installed-$(SOURCES): pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing gpuvigil into .venv ..." >&2
+	@rm -f .venv/installed-* .venv/dev-*
+	@$(INSTALL) .
+	@touch $@
+
+.venv/dev-$(SOURCES): pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing gpuvigil and its development tools into .venv ..." >&2
+	@rm -f .venv/installed-* .venv/dev-*
+	@$(INSTALL) '.[dev]'
+	@touch $@ .venv/installed-$(SOURCES)
