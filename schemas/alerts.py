@@ -1,0 +1,43 @@
+"""The alert: what operators and other consumers read."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from gpuvigil.schemas.base import Model, Record, Time
+from gpuvigil.schemas.kinds import Severity
+
+Evidence = dict[str, bool | int | float | str | list[int] | list[str]]
+
+
+class Subject(Model):
+    """A GPU, or a whole node. What is unknown is null."""
+
+    node: str
+    gpu: int | None = Field(None, description="The index that nvidia-smi shows.")
+    uuid: str | None = None
+    pci: str | None = None
+
+
+class Alert(Record):
+    """One episode of one fault. Delivery is at least once: keep the highest revision of each id."""
+
+    id: str = Field(description="A hash of cluster, kind, first subject and onset. It never changes.")
+    revision: int = Field(ge=0, description="Rises with each real change.")
+    state: Literal["firing", "resolved"]
+    kind: str = Field(description="Later releases may add kinds.")
+    category: str
+    severity: Severity
+    time: Time = Field(description="Event time of the record that decided this revision.")
+    started_at: Time = Field(description="When the fault first showed.")
+    cluster: str
+    subjects: list[Subject] = Field(min_length=1)
+    jobs: list[str] = []
+    summary: str
+    evidence: Evidence = {}
+    action: str = Field(description="What to do, as one word for programs. Later releases may add some.")
+    runbook: str = Field(description="What to do, for people.")
+    resolution: str | None = Field(None, description="Why it was resolved. Null while it fires.")
+
+    def encode(self) -> bytes:
+        return self.model_dump_json().encode()

@@ -1,0 +1,47 @@
+"""What every record shares."""
+
+from datetime import UTC, datetime
+from typing import Annotated
+
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
+
+SCHEMA_VERSION = 1
+
+EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
+LATEST = datetime(2500, 1, 1, tzinfo=UTC)
+
+Time = Annotated[AwareDatetime, Field(ge=EARLIEST, lt=LATEST)]
+Name = Annotated[str, Field(min_length=1, max_length=255)]
+
+
+def _readable(version: int) -> int:
+    if version != SCHEMA_VERSION:
+        raise ValueError(f"this release reads version {SCHEMA_VERSION}, not {version}; upgrade gpuvigil")
+    return version
+
+
+class Model(BaseModel):
+    """Unknown fields are ignored, so that writers and readers upgrade in any order."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+
+class Record(Model):
+    schema_version: Annotated[int, AfterValidator(_readable)] = Field(
+        SCHEMA_VERSION, description="Rises only for a change that an older reader would misread."
+    )
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(exclude_none=True).encode()
+
+
+def utc(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def first_problem(error: ValidationError) -> str:
+    """One line on why validation failed. It never quotes the input, which may be huge or secret."""
+    problem = error.errors(include_input=False)[0]
+    where = ".".join(str(part)[:60] for part in problem["loc"])
+    message = problem["msg"].removeprefix("Value error, ")[:300]
+    return f"{where}: {message}" if where else message

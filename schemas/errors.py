@@ -1,0 +1,9 @@
+"""Errors whose message is meant for the user: one line, with the cause and the remedy."""
+
+
+class GpuvigilError(Exception):
+    """Something outside gpuvigil failed, such as the broker or the driver."""
+
+
+class InputError(GpuvigilError):
+    """A file, flag or setting is wrong."""

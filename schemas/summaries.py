@@ -1,0 +1,81 @@
+"""What the node stage tells the fleet stage, through the summaries topic."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, TypeAdapter, model_validator
+
+from gpuvigil.schemas.alerts import Evidence, Subject
+from gpuvigil.schemas.base import Model, Name, Record, Time
+from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.telemetry import Gpu, Readings, require_one_value_per_gpu
+
+
+class Origin(Model):
+    """Where in the telemetry log a record came from. A restart repeats records with the same origin."""
+
+    partition: int = Field(ge=0)
+    offset: int = Field(ge=0, lt=2**63)
+    sequence: int = Field(ge=0, lt=2**31, description="Orders the records that one input gave.")
+
+
+class Finding(Model):
+    """A fault that holds on one subject, as it looked when it began or last grew worse."""
+
+    kind: Kind
+    subject: Subject
+    jobs: list[str] = []
+    since: Time
+    severity: Severity
+    action: Action
+    text: str = Field(description="Completes a sentence that begins with the subject.")
+    evidence: Evidence = {}
+
+
+class NodeReport(Record):
+    origin: Origin
+    cluster: Name
+    recording: Name | None = None
+    node: Name
+    time: Time = Field(description="Event time of the record that decided it.")
+    gpus: list[Gpu] = Field(description="Every GPU that the node is known to have, lost ones too.")
+    findings: list[Finding] = Field(description="All that hold now. One that is left out has ended.")
+
+
+class Facts(NodeReport):
+    """Findings that need no window. Sent as soon as they change."""
+
+    type: Literal["facts"] = "facts"
+
+
+class Summary(NodeReport):
+    """One window of one node."""
+
+    type: Literal["summary"] = "summary"
+    start: Time
+    seconds: float = Field(ge=0, allow_inf_nan=False, description="The time that the samples cover.")
+    samples: int
+    driver_version: Name | None = None
+    features: Readings = Field(description="One array per feature, in the order of `gpus`.")
+    blind: dict[str, str] = Field({}, description="Kinds that cannot be judged on this node, and why.")
+
+    @model_validator(mode="after")
+    def _one_value_per_gpu(self) -> Self:
+        require_one_value_per_gpu(self.features, len(self.gpus))
+        return self
+
+
+class Watermark(Record):
+    """One telemetry partition has passed this time, for one recording or else for all live data."""
+
+    type: Literal["watermark"] = "watermark"
+    origin: Origin
+    partitions: int = Field(ge=1, description="How many telemetry partitions there are.")
+    time: Time
+    cluster: Name | None = None
+    recording: Name | None = None
+    end: bool = False
+
+
+SummaryEntry = Facts | Summary | Watermark
+
+SUMMARY_ENTRY = TypeAdapter[SummaryEntry](Annotated[SummaryEntry, Field(discriminator="type")])

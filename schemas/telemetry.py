@@ -1,0 +1,106 @@
+"""What the telemetry topic holds: one record per node per tick, and the ticks that mark time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, Self
+
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
+
+from gpuvigil.schemas.base import Model, Name, Record, Time
+
+MAX_GPUS_PER_NODE = 64
+
+Readings = dict[str, list[float | None]]
+
+
+def require_one_value_per_gpu(readings: Readings, gpus: int) -> None:
+    if not {gpus}.issuperset(map(len, readings.values())):
+        name = next(name for name, values in readings.items() if len(values) != gpus)
+        raise ValueError(f"{name[:60]} has {len(readings[name])} values for {gpus} GPUs")
+
+
+class Gpu(Model):
+    index: int = Field(ge=0, lt=4096, description="The index that nvidia-smi shows.")
+    uuid: Name | None = None
+    pci: Name | None = Field(None, description="Domain, bus and device, as in 0000:9b:00.")
+    model: Name | None = None
+    status: Name | None = Field(
+        None, description="Absent if the GPU answered; `lost` if it is gone; `stalled` if a call hangs."
+    )
+    jobs: list[Name] | None = Field(None, max_length=64)
+
+
+class Event(Model):
+    type: Name = Field(description="`xid` so far. Readers skip types that they do not know.")
+    gpu: int | None = Field(None, description="The GPU's index, if the event concerns one.")
+    code: int | None = Field(None, ge=0, lt=2**31)
+
+
+class Telemetry(Record):
+    """All the GPUs of one node at one moment, and the events since the record before."""
+
+    type: Literal["telemetry"] = "telemetry"
+    cluster: Name = "default"
+    recording: Name | None = Field(
+        None, description="Set if the data is not live. It keeps one playback apart from all other data."
+    )
+    node: Name
+    time: Time = Field(description="When the GPUs were read, by the node's clock.")
+    sent_at: Time | None = Field(None, description="When it was published, by the same clock.")
+    driver_version: Name | None = None
+    driver_status: Name | None = Field(
+        None, description="Absent if the driver answered; else `stalled` or `unavailable`."
+    )
+    gpus: list[Gpu] = Field(max_length=MAX_GPUS_PER_NODE)
+    metrics: Readings = Field(
+        default_factory=dict,
+        max_length=512,
+        description="One array per metric, in the order of `gpus`. A missing value is null, never zero.",
+    )
+    events: list[Event] = Field(default_factory=list, max_length=4096)
+
+    @model_validator(mode="after")
+    def _one_value_per_gpu(self) -> Self:
+        require_one_value_per_gpu(self.metrics, len(self.gpus))
+        if len({gpu.index for gpu in self.gpus}) != len(self.gpus):
+            raise ValueError("two GPUs have the same index")
+        return self
+
+
+class Tick(Record):
+    """Marks the passing of time in a partition, whether or not its nodes speak.
+
+    Workers write ticks for live data. Whoever publishes a recording writes that recording's ticks.
+    """
+
+    type: Literal["tick"] = "tick"
+    time: Time
+    cluster: Name | None = None
+    recording: Name | None = None
+    end: bool = Field(False, description="The recording is over.")
+
+
+TelemetryEntry = Telemetry | Tick
+
+_CONTROL = TypeAdapter[Tick](Tick)
+
+
+def decode_telemetry(raw: bytes | str) -> TelemetryEntry:
+    """Raises `ValidationError`. Nearly every record is telemetry, so that is tried first."""
+    try:
+        return Telemetry.model_validate_json(raw)
+    except ValidationError as error:
+        if not any(problem["loc"] == ("type",) for problem in error.errors(include_input=False)):
+            raise
+    return _CONTROL.validate_json(raw)
+
+
+def by_metric(per_gpu: Sequence[Mapping[str, float]]) -> Readings:
+    """Each GPU's readings, turned into one array per metric."""
+    names = dict.fromkeys(name for readings in per_gpu for name in readings)
+    return {name: [readings.get(name) for readings in per_gpu] for name in names}
+
+
+def short_pci(address: str) -> str:
+    """NVML's `00000000:9B:00.0` as the kernel's Xid lines spell it: `0000:9b:00`."""
+    domain, _, rest = address.lower().partition(":")
+    return f"{domain[-4:]}:{rest.partition('.')[0]}" if ":" in rest else address
