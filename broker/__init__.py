@@ -1,0 +1,1 @@
+"""Kafka: settings, topics, publishing, subscribing, and the demo's embedded broker."""

@@ -1,0 +1,74 @@
+"""Turns librdkafka's stream of errors into one line that names the cause."""
+
+import logging
+import re
+import time
+from typing import Any, Protocol
+
+from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka.admin import ClusterMetadata
+
+from gpuvigil.broker.settings import KafkaSettings, librdkafka_config
+from gpuvigil.schemas.errors import GpuvigilError
+
+log = logging.getLogger(__name__)
+
+REPEAT_WARNING_S = 60.0
+
+_REMEDIES = {
+    KafkaError._AUTHENTICATION: "Check sasl_mechanism, sasl_username and the password.",
+    KafkaError._SSL: "Check tls_ca_file, the client certificate, and that this port speaks TLS.",
+    KafkaError._RESOLVE: "Check the host name in --brokers.",
+}
+_REFUSALS = (KafkaError._AUTHENTICATION, KafkaError._SSL)
+
+
+class Client(Protocol):
+    def list_topics(self, topic: str | None = ..., timeout: float = ...) -> ClusterMetadata: ...
+    def poll(self, timeout: float, /) -> object: ...
+
+
+class Connection:
+    """Watches the errors of one client, which is built from `config()`."""
+
+    def __init__(self, settings: KafkaSettings) -> None:
+        self._settings = settings
+        self._error: KafkaError | None = None
+        self._quiet_until = float("inf")
+
+    def config(self) -> dict[str, Any]:
+        return librdkafka_config(self._settings) | {"error_cb": self._note, "log_level": 0}
+
+    def establish(self, client: Client) -> ClusterMetadata:
+        deadline = time.monotonic() + self._settings.connect_timeout_s
+        while True:
+            try:
+                metadata = client.list_topics(timeout=min(2.0, self._settings.connect_timeout_s))
+            except KafkaException:
+                client.poll(0)
+                if time.monotonic() > deadline or (self._error and self._error.code() in _REFUSALS):
+                    raise GpuvigilError(self._diagnosis()) from None
+            else:
+                client.poll(0)
+                self._quiet_until = 0.0
+                return metadata
+
+    def _note(self, error: KafkaError) -> None:
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:
+            self._error = error
+        elif time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + REPEAT_WARNING_S
+            log.warning("Kafka at %s does not answer (%s). Retrying.", self._settings.brokers, self._cause())
+
+    def _cause(self) -> str:
+        text = self._error.str() if self._error else "no answer in time"
+        return " ".join(re.sub(r"^\S+: | \(after \d+ms.*", "", text).split())
+
+    def _diagnosis(self) -> str:
+        if self._error and self._error.code() in _REMEDIES:
+            remedy = _REMEDIES[self._error.code()]
+        elif "Disconnected" in self._cause():
+            remedy = "Check that the TLS and SASL settings match what this port expects."
+        else:
+            remedy = "Start Kafka, or name your broker with --brokers."
+        return f"Cannot connect to Kafka at {self._settings.brokers}: {self._cause()}. {remedy}"

@@ -1,0 +1,69 @@
+"""An idempotent producer that never fails in silence."""
+
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
+
+from gpuvigil.broker.connection import Connection
+from gpuvigil.broker.settings import KafkaSettings
+from gpuvigil.schemas.errors import GpuvigilError
+
+QUEUE_KIB = 64 * 1024
+_BY_KEY = -1
+
+
+class Publisher:
+    """Retries through an outage of any length. What the broker refuses raises `GpuvigilError`."""
+
+    def __init__(self, settings: KafkaSettings) -> None:
+        connection = Connection(settings)
+        self._producer = Producer(
+            connection.config()
+            | {
+                "enable.idempotence": True,
+                "compression.type": "lz4",
+                # librdkafka's default would send a key to another partition than Java and Faust do.
+                "partitioner": "murmur2_random",
+                "message.timeout.ms": 0,
+                "queue.buffering.max.kbytes": QUEUE_KIB,
+                "allow.auto.create.topics": False,
+            }
+        )
+        connection.establish(self._producer)
+        self._refusal: str | None = None
+
+    def offer(self, topic: str, value: bytes, key: str | None = None, partition: int = _BY_KEY) -> bool:
+        """Queues a record unless the queue is full."""
+        self._producer.poll(0)
+        self._raise_refusal()
+        try:
+            self._producer.produce(topic, value, key, partition=partition, on_delivery=self._delivered)
+        except BufferError:
+            return False
+        except KafkaException as error:
+            raise GpuvigilError(_refused(topic, error.args[0])) from None
+        return True
+
+    def send(self, topic: str, value: bytes, key: str | None = None, partition: int = _BY_KEY) -> None:
+        """Queues a record, and waits for room if need be."""
+        while not self.offer(topic, value, key, partition):
+            self._producer.poll(0.1)
+
+    def flush(self, timeout_s: float) -> int:
+        """Waits for the broker's answers, and returns how many are still outstanding."""
+        outstanding = self._producer.flush(timeout_s)
+        self._raise_refusal()
+        return outstanding
+
+    def _delivered(self, error: KafkaError | None, message: Message) -> None:
+        if error and not self._refusal:
+            self._refusal = _refused(str(message.topic()), error)
+
+    def _raise_refusal(self) -> None:
+        if self._refusal:
+            raise GpuvigilError(self._refusal)
+
+
+def _refused(topic: str, error: KafkaError) -> str:
+    return (
+        f"Kafka refused a record for {topic}: {error.str()}. "
+        "Compare the topic and its ACLs with `gpuvigil topics --print`."
+    )

@@ -1,0 +1,133 @@
+"""Alerts for Python programs."""
+
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Generator, Iterator
+from contextlib import closing
+
+from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, KafkaException, Message, TopicPartition
+from pydantic import ValidationError
+
+from gpuvigil.broker.connection import Connection
+from gpuvigil.broker.settings import KafkaSettings
+from gpuvigil.broker.topics import Topics
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.base import first_problem
+from gpuvigil.schemas.errors import GpuvigilError
+
+log = logging.getLogger(__name__)
+
+REMEMBERED_ALERTS = 100_000
+POLL_S = 0.25
+_DENIALS = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.GROUP_AUTHORIZATION_FAILED)
+
+
+def subscribe(
+    settings: KafkaSettings | None = None,
+    *,
+    from_beginning: bool = False,
+    group: str | None = None,
+    idle_timeout_s: float | None = None,
+) -> Generator[Alert, None, None]:
+    """Yields each revision of each alert once, in order for each alert.
+
+    With a `group`, a later call resumes after the last alert that the loop's body finished, and
+    `from_beginning` matters only the first time. Repeats are removed within one call, not across calls.
+    The loop ends when nothing new has come for `idle_timeout_s`, and otherwise never.
+
+    Raises `GpuvigilError` if Kafka cannot be reached at the start, or denies access.
+    """
+    idle_since = None
+    with closing(follow(settings or KafkaSettings(), from_beginning=from_beginning, group=group)) as alerts:
+        for alert in alerts:
+            if alert:
+                yield alert
+            if alert or idle_since is None:
+                idle_since = time.monotonic()
+            elif idle_timeout_s is not None and time.monotonic() - idle_since > idle_timeout_s:
+                return
+
+
+def follow(
+    settings: KafkaSettings, *, from_beginning: bool = False, group: str | None = None
+) -> Generator[Alert | None, None, None]:
+    """As `subscribe`, but yields None once connected, and a few times a second while there is no news."""
+    topic = Topics(settings.topic_prefix).alerts
+    connection = Connection(settings)
+    consumer = Consumer(
+        connection.config()
+        | {
+            # librdkafka insists on a name even when no group is joined.
+            "group.id": group or f"{topic}.unused",
+            "enable.auto.commit": group is not None,
+            "enable.auto.offset.store": False,
+            "auto.offset.reset": "earliest" if from_beginning else "latest",
+        }
+    )
+    with closing(consumer):
+        if topic not in connection.establish(consumer).topics:
+            log.warning("Waiting for topic %s, which `gpuvigil process` creates.", topic)
+            from_beginning = True
+        while not (partitions := _partitions(consumer, topic)):
+            time.sleep(1)
+            yield None
+        if group:
+            consumer.subscribe([topic])
+        else:
+            start = OFFSET_BEGINNING if from_beginning else OFFSET_END
+            consumer.assign([TopicPartition(topic, partition, start) for partition in partitions])
+        yield None
+        yield from _news(consumer, remember_position=group is not None)
+
+
+def _partitions(consumer: Consumer, topic: str) -> list[int]:
+    try:
+        metadata = consumer.list_topics(topic, timeout=5).topics[topic]
+    except KafkaException:
+        return []
+    _raise_denial(metadata.error)
+    return list(metadata.partitions)
+
+
+def _news(consumer: Consumer, *, remember_position: bool) -> Iterator[Alert | None]:
+    repeats = RepeatFilter()
+    while True:
+        message = consumer.poll(POLL_S)
+        if message is None or message.error():
+            _raise_denial(message.error() if message is not None else None)
+            yield None
+            continue
+        alert = _decode(message)
+        if alert and repeats.is_new(alert):
+            yield alert
+        if remember_position:
+            consumer.store_offsets(message)
+
+
+def _raise_denial(error: KafkaError | None) -> None:
+    if error and error.code() in _DENIALS:
+        raise GpuvigilError(f"Kafka denies access: {error.str()}. See `gpuvigil topics --print` for the ACLs.")
+
+
+def _decode(message: Message) -> Alert | None:
+    try:
+        return Alert.model_validate_json(message.value() or b"")
+    except ValidationError as error:
+        where = f"{message.topic()}[{message.partition()}] at offset {message.offset()}"
+        log.warning("Skipped a record in %s that is no alert: %s", where, first_problem(error))
+        return None
+
+
+class RepeatFilter:
+    """Knows the highest revision of the most recently seen alerts."""
+
+    def __init__(self) -> None:
+        self._revisions: OrderedDict[str, int] = OrderedDict()
+
+    def is_new(self, alert: Alert) -> bool:
+        highest = self._revisions.pop(alert.id, -1)
+        self._revisions[alert.id] = max(highest, alert.revision)
+        if len(self._revisions) > REMEMBERED_ALERTS:
+            self._revisions.popitem(last=False)
+        return alert.revision > highest

@@ -1,0 +1,135 @@
+"""The topics, their settings, and who needs which rights on them."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka.admin import AdminClient, ClusterMetadata
+from confluent_kafka.cimpl import NewTopic
+
+from gpuvigil.broker.connection import Connection
+from gpuvigil.broker.settings import KafkaSettings
+from gpuvigil.schemas.errors import GpuvigilError
+
+DEFAULT_PARTITIONS = 8
+_DAY_MS = 86_400_000
+
+
+class Grant(NamedTuple):
+    command: str
+    operations: tuple[str, ...]
+    resource_type: str
+    resource: str
+
+
+@dataclass(frozen=True)
+class Topics:
+    prefix: str
+
+    @property
+    def telemetry(self) -> str:
+        return f"{self.prefix}.telemetry"
+
+    @property
+    def summaries(self) -> str:
+        return f"{self.prefix}.summaries"
+
+    @property
+    def checkpoints(self) -> str:
+        return f"{self.prefix}.checkpoints"
+
+    @property
+    def alerts(self) -> str:
+        return f"{self.prefix}.alerts"
+
+    @property
+    def dead_letters(self) -> str:
+        return f"{self.prefix}.dead-letters"
+
+    @property
+    def worker_group(self) -> str:
+        return f"{self.prefix}.process"
+
+    @property
+    def copartitioned(self) -> tuple[str, ...]:
+        """A worker owns partition N of each of these, so they need equally many."""
+        return self.telemetry, self.summaries, self.checkpoints
+
+    def configs(self) -> dict[str, dict[str, str]]:
+        # The broker's clock, not a recording's or a node's, then drives retention and watermarks.
+        stamped = {"message.timestamp.type": "LogAppendTime"}
+        # Compaction spares the newest segment, and a worker that starts reads all that is left.
+        compacted = {"cleanup.policy": "compact", "segment.ms": "600000", "min.cleanable.dirty.ratio": "0.1"}
+        return {
+            self.telemetry: {"retention.ms": str(_DAY_MS)} | stamped,
+            self.summaries: {"retention.ms": str(_DAY_MS)},
+            self.checkpoints: compacted,
+            self.alerts: {"retention.ms": str(30 * _DAY_MS)},
+            self.dead_letters: {"retention.ms": str(7 * _DAY_MS)},
+        }
+
+    def grants(self) -> list[Grant]:
+        return [
+            Grant("collect", ("Write",), "topic", self.telemetry),
+            *(Grant("process", ("Read", "Write"), "topic", topic) for topic in self.copartitioned),
+            Grant("process", ("Write",), "topic", self.alerts),
+            Grant("process", ("Write",), "topic", self.dead_letters),
+            Grant("process", ("Read",), "group", self.worker_group),
+            Grant("alerts", ("Read",), "topic", self.alerts),
+        ]
+
+
+class TopicAdmin:
+    def __init__(self, settings: KafkaSettings) -> None:
+        self._timeout_s = settings.connect_timeout_s
+        self._topics = Topics(settings.topic_prefix)
+        connection = Connection(settings)
+        self._client = AdminClient(connection.config())
+        self._metadata: ClusterMetadata = connection.establish(self._client)
+
+    def partitions(self, topic: str) -> int:
+        """Zero if the topic is missing."""
+        known = self._metadata.topics.get(topic)
+        return len(known.partitions) if known else 0
+
+    def create_missing(
+        self, names: Sequence[str], partitions: int = DEFAULT_PARTITIONS, replicas: int | None = None
+    ) -> list[str]:
+        """Returns the topics that were missing. Those that exist already decide the partition count."""
+        missing = [name for name in names if not self.partitions(name)]
+        if not missing:
+            return []
+        partitions = next(filter(None, map(self.partitions, self._topics.copartitioned)), partitions)
+        replicas = replicas or min(3, len(self._metadata.brokers))
+        configs = self._topics.configs()
+        wanted = [NewTopic(name, partitions, replicas, config=configs[name]) for name in missing]
+        for name, outcome in self._client.create_topics(wanted, request_timeout=self._timeout_s).items():
+            try:
+                outcome.result()
+            except KafkaException as failure:
+                if failure.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                    raise GpuvigilError(
+                        f"Cannot create topic {name}: {failure.args[0].str().rstrip('.')}. "
+                        "Give the output of `gpuvigil topics --print` to whoever runs Kafka."
+                    ) from None
+        self._await_metadata(missing)
+        return missing
+
+    def require(self, names: Sequence[str]) -> None:
+        if missing := [name for name in names if not self.partitions(name)]:
+            raise GpuvigilError(
+                f"Topics missing, or hidden from this user: {', '.join(missing)}. Create them with "
+                "`gpuvigil topics`, or give the output of `gpuvigil topics --print` to whoever runs Kafka."
+            )
+        counts = {name: self.partitions(name) for name in names if name in self._topics.copartitioned}
+        if len(set(counts.values())) > 1:
+            found = ", ".join(f"{name} has {count}" for name, count in counts.items())
+            raise GpuvigilError(f"These topics need equally many partitions, but {found}. Recreate them alike.")
+
+    def _await_metadata(self, names: Sequence[str]) -> None:
+        deadline = time.monotonic() + self._timeout_s
+        while not all(map(self.partitions, names)) and time.monotonic() < deadline:
+            time.sleep(0.1)
+            self._metadata = self._client.list_topics(timeout=self._timeout_s)
