@@ -1,0 +1,1 @@
+"""Online models for what no named detector knows."""

@@ -1,0 +1,45 @@
+"""What a window detector is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+from gpuvigil.models.arrays import Floats, Mask
+from gpuvigil.models.baselines import Expected
+from gpuvigil.models.diagnosis import Diagnosis
+from gpuvigil.models.memory import Declaration, Memory
+from gpuvigil.models.window import Window
+from gpuvigil.schemas.kinds import Kind
+
+At = tuple[int, int]  # a GPU's place in a window's arrays
+
+
+class Patience(NamedTuple):
+    """How much evidence starts a finding, and how much ends it."""
+
+    fire_s: float
+    fire_samples: int
+    clear_s: float
+
+
+class Verdict(NamedTuple):
+    """A score of 1 or more is faulty, under 0.5 is sound, and NaN says nothing either way.
+
+    A fault that shows only under load scores NaN at idle, and so resolves only under load.
+    """
+
+    score: Floats
+    explain: Callable[[At], Diagnosis]
+    blind: tuple[Mask, str] | None = None
+
+
+class Detector(ABC):
+    """Keeps no state of its own: what it `remembers` is stored, restored and migrated for it."""
+
+    kind: ClassVar[Kind]
+    needs: ClassVar[tuple[str | tuple[str, ...], ...]]  # of a tuple of metrics, any one will do
+    patience: ClassVar[Patience]
+    remembers: ClassVar[Declaration] = {}
+
+    @abstractmethod
+    def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict: ...

@@ -1,0 +1,99 @@
+"""A GPU at the limits that its maker set. Power capping is normal, and plays no part here."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuvigil.models.arrays import Floats, only, otherwise
+from gpuvigil.models.baselines import Expected
+from gpuvigil.models.detectors.base import At, Detector, Patience, Verdict
+from gpuvigil.models.diagnosis import Diagnosis, measured
+from gpuvigil.models.memory import Memory
+from gpuvigil.models.window import Window
+from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.metrics import ClockEvent
+
+THERMAL_SLOWDOWN = ClockEvent.SOFTWARE_THERMAL | ClockEvent.HARDWARE_THERMAL
+
+# The score climbs from 0 to 1 over the last degrees below the limit, so it clears at half of them.
+APPROACH_C = 10.0
+
+
+class Limits(NamedTuple):
+    operating: float
+    slowdown: float
+
+
+# For sources that report no limits. A card that is sound at 85 °C must stay quiet when its model is unknown.
+_LIMITS_BY_MODEL = {
+    "A100": Limits(85, 89),
+    "T4": Limits(85, 93),
+    "H100": Limits(87, 89),
+    "H200": Limits(87, 89),
+    "B200": Limits(88, 91),
+}
+_UNKNOWN_MODEL = Limits(90, 95)
+_MEMORY_LIMIT_C = {"A100": 95.0, "H100": 95.0, "H200": 95.0}
+
+
+@lru_cache(maxsize=256)
+def _family(model: str | None) -> str:
+    words = (model or "").upper().replace("-", " ").split()
+    return next((word for word in words if word in _LIMITS_BY_MODEL), "")
+
+
+class Overheating(Detector):
+    kind = Kind.OVERHEATING
+    needs = (("temperature_c", "temperature_margin_c", "clock_event_reasons"),)
+    patience = Patience(fire_s=60, fire_samples=3, clear_s=600)
+
+    def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
+        temperature = window.mean["temperature_c"]
+        limit, slowdown_limit = _core_limits(window)
+        memory_temperature = window.mean["memory_temperature_c"]
+        memory_limit = otherwise(
+            window.latest["max_memory_temperature_c"],
+            window.per_gpu(lambda gpu: _MEMORY_LIMIT_C.get(_family(gpu.model), np.nan)),
+        )
+        slowed = only(window.mean["utilization_pct"] != 0, window.share_with(THERMAL_SLOWDOWN))
+        in_hardware = window.share_with(ClockEvent.HARDWARE_THERMAL)
+
+        over = np.fmax(temperature - limit, memory_temperature - memory_limit)
+        score = np.fmax(1 + over / APPROACH_C, 2 * slowed)
+        works = expected.power.loaded | ~window.has("power_w") | (window.busy_share > 0.5)
+
+        def explain(at: At) -> Diagnosis:
+            if memory_temperature[at] >= memory_limit[at] and not temperature[at] >= limit[at]:
+                text = f"has memory at {memory_temperature[at]:.0f} °C, with a limit of {memory_limit[at]:.0f} °C"
+            elif temperature[at] > 0:
+                text = f"runs at {temperature[at]:.0f} °C, with a limit of {limit[at]:.0f} °C"
+            else:
+                text = "is too hot"
+            if slowed[at] >= 0.5:
+                text += ", and slows its clock to protect itself"
+            critical = in_hardware[at] >= 0.5 or temperature[at] >= slowdown_limit[at]
+            evidence = measured(
+                temperature_c=temperature[at],
+                limit_c=limit[at],
+                memory_temperature_c=memory_temperature[at],
+                slowed_share=slowed[at],
+                sm_clock_mhz=window.mean["sm_clock_mhz"][at],
+                expected_clock_mhz=expected.clock.expected[at],
+                power_w=window.mean["power_w"][at],
+            )
+            return Diagnosis(Severity.CRITICAL if critical else Severity.WARNING, Action.INSPECT, text, evidence)
+
+        return Verdict(only(works | (score >= 1), score), explain)
+
+
+def _core_limits(window: Window) -> tuple[Floats, Floats]:
+    """Ada and later GPUs report their headroom in place of a fixed limit."""
+
+    def typical(which: int) -> Floats:
+        return window.per_gpu(lambda gpu: _LIMITS_BY_MODEL.get(_family(gpu.model), _UNKNOWN_MODEL)[which])
+
+    from_headroom = window.mean["temperature_c"] + window.mean["temperature_margin_c"]
+    operating = otherwise(otherwise(from_headroom, window.latest["max_operating_temperature_c"]), typical(0))
+    slowdown = otherwise(from_headroom - window.latest["slowdown_margin_c"], window.latest["slowdown_temperature_c"])
+    return operating, otherwise(slowdown, operating + typical(1) - typical(0))

@@ -1,0 +1,46 @@
+"""What a detector says about one GPU, and the words for it."""
+
+from typing import NamedTuple
+
+from gpuvigil.models.inventory import subject_of
+from gpuvigil.schemas.alerts import Evidence
+from gpuvigil.schemas.base import utc
+from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.summaries import Finding
+from gpuvigil.schemas.telemetry import Gpu
+
+
+class Diagnosis(NamedTuple):
+    severity: Severity
+    action: Action
+    text: str  # completes "GPU 3 on n17 ..."
+    evidence: Evidence
+
+    def as_finding(self, kind: Kind, node: str, gpu: Gpu | None, since: float) -> Finding:
+        return Finding(
+            kind=kind,
+            subject=subject_of(node, gpu),
+            jobs=(gpu.jobs or []) if gpu else [],
+            since=utc(since),
+            severity=self.severity,
+            action=self.action,
+            text=self.text,
+            evidence=self.evidence,
+        )
+
+
+def measured(**values: float) -> Evidence:
+    """Evidence with sensible precision, and without the values that are unknown."""
+    return {
+        name: round(value) if abs(value) >= 100 or value % 1 == 0 else float(f"{value:.3g}")
+        for name, value in values.items()
+        if abs(value) < float("inf")
+    }
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"

@@ -1,0 +1,27 @@
+"""Both stages in one process, with a counter in place of a log."""
+
+from collections.abc import Iterable
+from itertools import count
+
+from gpuvigil.models.fleet_stage import FleetStage
+from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.summaries import Summary
+from gpuvigil.schemas.telemetry import TelemetryEntry
+
+
+class Engine:
+    def __init__(self) -> None:
+        self._node_stage = NodeStage()
+        self._fleet_stage = FleetStage()
+        self._offsets = count()
+        # By node, the kinds that no window so far could judge, and why.
+        self.blind: dict[str, dict[str, str]] = {}
+
+    def process(self, entries: Iterable[TelemetryEntry]) -> list[Alert]:
+        outputs = self._node_stage.process(Logged(next(self._offsets), entry) for entry in entries)
+        for output in outputs:
+            if isinstance(output, Summary):
+                so_far = self.blind.get(output.node, output.blind)
+                self.blind[output.node] = {kind: why for kind, why in output.blind.items() if kind in so_far}
+        return self._fleet_stage.process(outputs)

@@ -1,0 +1,99 @@
+"""Xid events. One fault logs many codes, so a GPU's codes make one finding, led by the worst."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from gpuvigil.models.diagnosis import Diagnosis
+from gpuvigil.models.facts.xid_table import UNKNOWN, Xid
+from gpuvigil.models.inventory import WHOLE_NODE, Sample
+from gpuvigil.schemas.kinds import Kind, Severity
+from gpuvigil.schemas.summaries import Finding
+
+BURST_GAP_S = 180.0
+QUIET_S = 3600.0
+HISTORY_S = 24 * 3600.0
+REPEATS_TO_ESCALATE = {Kind.XID: 3, Kind.APP_FAULT: 5}
+MAX_CODES = 32
+
+
+@dataclass
+class XidHistory:
+    """One GPU's present episode, and the times of its recent bursts."""
+
+    last_at: float = 0.0
+    codes: list[int] = field(default_factory=list)
+    finding: Finding | None = None
+    bursts: dict[Kind, list[float]] = field(default_factory=dict)
+    burst_seen_at: dict[Kind, float] = field(default_factory=dict)
+
+
+@dataclass
+class Xids:
+    histories: dict[str, XidHistory] = field(default_factory=dict)
+
+    def findings(self) -> dict[str, Finding]:
+        return {key: history.finding for key, history in self.histories.items() if history.finding}
+
+    def observe(self, sample: Sample, table: Mapping[int, Xid], lost: Collection[str]) -> None:
+        for key, history in list(self.histories.items()):
+            quiet_s = sample.time - history.last_at
+            if quiet_s > HISTORY_S or (key != WHOLE_NODE and key not in sample.gpus):
+                del self.histories[key]
+            elif quiet_s > QUIET_S or key in lost:
+                history.codes, history.finding = [], None
+        for event in sample.record.events:
+            if event.type == "xid" and event.code and (key := sample.key_of(event)) not in lost:
+                self._add(sample, key, event.code, table)
+
+    def _add(self, sample: Sample, key: str, code: int, table: Mapping[int, Xid]) -> None:
+        history = self.histories.setdefault(key, XidHistory())
+        kind = table.get(code, UNKNOWN).kind
+        if not history.finding and sample.time - history.last_at > BURST_GAP_S:
+            history.codes = []
+        # Codes that raise nothing must not keep a finding alive either.
+        if kind or not history.finding:
+            history.last_at = sample.time
+        if code not in history.codes and len(history.codes) < MAX_CODES:
+            history.codes.append(code)
+        if kind:
+            _count_burst(history, kind, sample.time)
+
+        lead = max(history.codes, key=lambda code: _gravity(table.get(code, UNKNOWN)))
+        xid = table.get(lead, UNKNOWN)
+        if xid.kind:
+            finding = _diagnose(lead, xid, history).as_finding(
+                xid.kind, sample.record.node, sample.gpus.get(key), sample.time
+            )
+            earlier = history.finding
+            if earlier and earlier.kind == finding.kind:
+                severity = max(earlier.severity, finding.severity, key=lambda severity: severity.rank)
+                kept = {"since": earlier.since, "jobs": earlier.jobs, "severity": severity}
+                finding = finding.model_copy(update=kept)
+            history.finding = finding
+
+
+def _gravity(xid: Xid) -> tuple[bool, int, bool]:
+    """Of codes that are equally grave, `max` takes the first, which is the likelier cause."""
+    return xid.kind is Kind.XID, xid.severity.rank, xid.kind is not None
+
+
+def _count_burst(history: XidHistory, kind: Kind, time: float) -> None:
+    if time - history.burst_seen_at.get(kind, 0) > BURST_GAP_S:
+        recent = [start for start in history.bursts.get(kind, []) if time - start < HISTORY_S]
+        history.bursts[kind] = [*recent, time]
+    history.burst_seen_at[kind] = time
+
+
+def _diagnose(lead: int, xid: Xid, history: XidHistory) -> Diagnosis:
+    assert xid.kind
+    bursts = len(history.bursts.get(xid.kind, ()))
+    followers = [code for code in history.codes if code != lead]
+    text = f"logged Xid {lead}: {xid.meaning}"
+    if followers:
+        text += f" (with Xid {', '.join(map(str, followers))})"
+    severity, action = xid.severity, xid.action
+    if bursts >= REPEATS_TO_ESCALATE[xid.kind]:
+        text += f"; {bursts} bursts in 24 h"
+        severity = list(Severity)[min(severity.rank + 1, Severity.CRITICAL.rank)]
+        action = xid.on_repeat or action
+    return Diagnosis(severity, action, text, {"xids": [lead, *followers], "bursts_in_24h": bursts})

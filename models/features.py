@@ -1,0 +1,32 @@
+"""The features that a window's summary carries."""
+
+from gpuvigil.models.arrays import Floats
+from gpuvigil.models.baselines import Expected
+from gpuvigil.models.window import Window
+
+_MEANS = (
+    "utilization_pct",
+    "memory_utilization_pct",
+    "memory_used_bytes",
+    "temperature_c",
+    "power_w",
+    "sm_clock_mhz",
+    "fan_pct",
+)
+_SPREADS = ("utilization_pct", "temperature_c", "power_w", "sm_clock_mhz")
+_SLOPES = ("memory_used_bytes", "temperature_c", "power_w")
+_RATES = ("ecc_corrected_total",)
+_LATEST = ("memory_total_bytes", "power_limit_w")
+
+
+def rolling_features(window: Window, expected: Expected) -> dict[str, Floats]:
+    """Slopes and rates are per second."""
+    return {
+        **{f"{metric}.mean": window.mean[metric] for metric in _MEANS},
+        **{f"{metric}.spread": window.spread[metric] for metric in _SPREADS},
+        **{f"{metric}.slope": window.slope[metric] for metric in _SLOPES},
+        **{f"{metric}.rate": window.growth[metric] / window.elapsed for metric in _RATES},
+        **{f"{metric}.latest": window.latest[metric] for metric in _LATEST},
+        "temperature_c.expected": expected.thermal.temperature,
+        "sm_clock_mhz.expected": expected.clock.expected,
+    }

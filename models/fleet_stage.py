@@ -1,0 +1,148 @@
+"""The second stage: one partition of summaries in, alerts out.
+
+Summaries from different telemetry partitions interleave differently from run to run. They wait until
+every partition has passed their window and are then decided in sorted order, so lag delays alerts and
+never changes them. Facts concern one node, and are decided at once.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gpuvigil.models.anomaly.detector import Anomalies
+from gpuvigil.models.lifecycle import Lifecycle
+from gpuvigil.models.snapshot import SnapshotCodec
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.summaries import Facts, Summary, SummaryEntry, Watermark
+from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, WINDOW_S, fleet_window
+
+RESEND_WINDOWS = round(3600 / WINDOW_S)
+ABANDONED_WINDOWS = round(ABANDONED_RECORDING_S / WINDOW_S)
+# A summary further ahead of its own partition than this has a time that cannot be trusted.
+AHEAD_WINDOWS = 2
+ENDED = 2**62
+
+Marks = dict[int, int]  # for each telemetry partition, the first fleet window that it has not passed
+
+
+@dataclass
+class Cluster:
+    lifecycle: Lifecycle
+    marks: Marks = field(default_factory=dict)  # a recording's own; live clusters share theirs
+    heard_in: int = 0  # the live window
+    waiting: dict[int, list[Summary]] = field(default_factory=dict)
+    decided_until: dict[str, float] = field(default_factory=dict)
+    anomalies: Anomalies = field(default_factory=Anomalies)
+
+    def hold(self, summary: Summary, marks: Marks) -> None:
+        """A summary that is late, or far ahead, joins the next window: none is reopened."""
+        window = fleet_window(summary.time.timestamp())
+        open_window = marks.get(summary.origin.partition, window)
+        in_time = open_window <= window <= open_window + AHEAD_WINDOWS
+        self.waiting.setdefault(window if in_time else open_window, []).append(summary)
+
+    def decide_before(self, window: int) -> list[Alert]:
+        alerts = []
+        for due in sorted(waiting for waiting in self.waiting if waiting < window):
+            # A node that catches up has many summaries in one window. Each is decided in its turn.
+            for summaries in _rounds(self.waiting.pop(due)):
+                alerts += self._decide(summaries)
+        return alerts
+
+    def _decide(self, summaries: list[Summary]) -> list[Alert]:
+        summaries = [each for each in summaries if each.time.timestamp() >= self.decided_until.get(each.node, 0)]
+        anomalies = self.anomalies.judge(summaries)
+        for summary in summaries:
+            self.decided_until[summary.node] = summary.time.timestamp()
+            self.lifecycle.report("windows", summary, summary.findings)
+            self.lifecycle.report("fleet", summary, anomalies.get(summary.node, []))
+        return self.lifecycle.settle()
+
+
+def _rounds(summaries: list[Summary]) -> list[list[Summary]]:
+    rounds: list[list[Summary]] = []
+    turns: dict[str, int] = {}
+    for summary in sorted(summaries, key=lambda summary: (summary.time, summary.node)):
+        turn = turns[summary.node] = turns.get(summary.node, -1) + 1
+        if turn == len(rounds):
+            rounds.append([])
+        rounds[turn].append(summary)
+    return rounds
+
+
+@dataclass
+class _State:
+    seen: dict[int, tuple[int, int]] = field(default_factory=dict)
+    live_marks: Marks = field(default_factory=dict)
+    live_window: int = 0
+    resent_in: int = 0
+    clusters: dict[tuple[str, str | None], Cluster] = field(default_factory=dict)
+
+
+_CODEC = SnapshotCodec(_State)
+
+
+class FleetStage:
+    def __init__(self, snapshot: bytes | None = None) -> None:
+        self._state = _CODEC.load(snapshot) if snapshot else _State()
+
+    def snapshot(self) -> bytes:
+        return _CODEC.dump(self._state)
+
+    def process(self, batch: Iterable[SummaryEntry]) -> list[Alert]:
+        return [alert for entry in batch if self._is_new(entry) for alert in self._take(entry)]
+
+    def _is_new(self, entry: SummaryEntry) -> bool:
+        origin = entry.origin
+        if (origin.offset, origin.sequence) <= self._state.seen.get(origin.partition, (-1, 0)):
+            return False
+        self._state.seen[origin.partition] = origin.offset, origin.sequence
+        return True
+
+    def _take(self, entry: SummaryEntry) -> list[Alert]:
+        if isinstance(entry, Watermark):
+            return self._advance_recording(entry) if entry.recording else self._advance_live(entry)
+        cluster = self._cluster(entry.cluster, entry.recording)
+        if isinstance(entry, Facts):
+            cluster.lifecycle.report("facts", entry, entry.findings)
+            return cluster.lifecycle.settle()
+        cluster.hold(entry, cluster.marks if entry.recording else self._state.live_marks)
+        return []
+
+    def _cluster(self, name: str, recording: str | None) -> Cluster:
+        clusters = self._state.clusters
+        if (name, recording) not in clusters:
+            clusters[name, recording] = Cluster(Lifecycle(name))
+        clusters[name, recording].heard_in = self._state.live_window
+        return clusters[name, recording]
+
+    def _advance_recording(self, mark: Watermark) -> list[Alert]:
+        name = mark.cluster or "default"
+        cluster = self._cluster(name, mark.recording)
+        passed = _passed_by_all(cluster.marks, mark)
+        if passed == ENDED:
+            del self._state.clusters[name, mark.recording]
+        return [] if passed is None else cluster.decide_before(passed)
+
+    def _advance_live(self, mark: Watermark) -> list[Alert]:
+        state = self._state
+        passed = _passed_by_all(state.live_marks, mark)
+        if passed is None or passed <= state.live_window:
+            return []
+        state.live_window, state.resent_in = passed, state.resent_in or passed
+        alerts = []
+        for (name, recording), cluster in list(state.clusters.items()):
+            cluster.heard_in = cluster.heard_in or passed
+            if not recording:
+                alerts += cluster.decide_before(passed)
+            elif passed - cluster.heard_in > ABANDONED_WINDOWS:
+                del state.clusters[name, recording]
+        if passed - state.resent_in >= RESEND_WINDOWS:
+            state.resent_in = passed
+            alerts += [alert for cluster in state.clusters.values() for alert in cluster.lifecycle.open_alerts()]
+        return alerts
+
+
+def _passed_by_all(marks: Marks, mark: Watermark) -> int | None:
+    window = ENDED if mark.end else fleet_window(mark.time.timestamp())
+    marks[mark.origin.partition] = max(window, marks.get(mark.origin.partition, window))
+    return min(marks.values()) if len(marks) >= mark.partitions else None

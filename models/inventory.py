@@ -1,0 +1,88 @@
+"""The GPUs that a node is known to have. A GPU that stops reporting is remembered, not dropped."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpuvigil.schemas.alerts import Subject
+from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE, Event, Gpu, Readings, Telemetry
+
+ABSENT = "absent"
+WHOLE_NODE = ""
+
+# A GPU's key is its UUID or, where the source gives none, its place. Its index may change at a reboot.
+Gpus = dict[str, Gpu]
+
+
+class Sample(NamedTuple):
+    """A telemetry record with one value for every known GPU, in the inventory's order."""
+
+    time: float
+    gpus: Gpus
+    metrics: Readings
+    record: Telemetry
+
+    def key_of(self, event: Event) -> str:
+        matches = [key for key, gpu in self.gpus.items() if gpu.index == event.gpu]
+        return min(matches, key=lambda key: self.gpus[key].status == ABSENT, default=WHOLE_NODE)
+
+
+def subject_of(node: str, gpu: Gpu | None) -> Subject:
+    return Subject(node=node, gpu=gpu.index, uuid=gpu.uuid, pci=gpu.pci) if gpu else Subject(node=node)
+
+
+@dataclass
+class Inventory:
+    # Replaced on every change and never edited, so that a closed window can keep the one it saw.
+    gpus: Gpus = field(default_factory=dict)
+    reported: list[Gpu] = field(default_factory=list)
+    # Where each known GPU stands in a record. None while records list just the known GPUs, in order.
+    positions: list[int | None] | None = None
+
+    def align(self, record: Telemetry, time: float) -> Sample:
+        if record.gpus != self.reported:
+            self._update(record.gpus)
+        metrics = record.metrics
+        if self.positions is not None:
+            metrics = {
+                name: [None if position is None else values[position] for position in self.positions]
+                for name, values in metrics.items()
+            }
+        return Sample(time, self.gpus, metrics, record)
+
+    def _update(self, reported: list[Gpu]) -> None:
+        missing = dict(self.gpus)
+        present: Gpus = {}
+        # A UUID is the surer match, so those choose first.
+        for gpu in sorted(reported, key=lambda gpu: gpu.uuid is None):
+            key = next((key for key, known in missing.items() if _is_same(gpu, known)), None)
+            if key:
+                present[key] = _completed(gpu, missing.pop(key))
+        matched = {gpu.index for gpu in present.values()}
+        for newcomer in (gpu for gpu in reported if gpu.index not in matched):
+            missing = {key: known for key, known in missing.items() if not _same_place(newcomer, known)}
+            key = newcomer.uuid or newcomer.pci or f"#{newcomer.index}"
+            while key in present or key in missing:
+                key += "+"
+            present[key] = newcomer
+        room = MAX_GPUS_PER_NODE - len(present)
+        absent = {key: gpu.model_copy(update={"status": ABSENT}) for key, gpu in [*missing.items()][:room]}
+
+        self.gpus = dict(sorted((present | absent).items(), key=lambda item: (item[1].index, item[0])))
+        self.reported = reported
+        position = {gpu.index: place for place, gpu in enumerate(reported)}
+        positions = [position[gpu.index] if key in present else None for key, gpu in self.gpus.items()]
+        self.positions = None if positions == list(range(len(reported))) else positions
+
+
+def _is_same(a: Gpu, b: Gpu) -> bool:
+    return a.uuid == b.uuid if a.uuid and b.uuid else _same_place(a, b)
+
+
+def _same_place(a: Gpu, b: Gpu) -> bool:
+    return a.pci == b.pci if a.pci and b.pci else a.index == b.index
+
+
+def _completed(gpu: Gpu, known: Gpu) -> Gpu:
+    """A lost GPU can no longer say who it is."""
+    identity = {name: getattr(gpu, name) or getattr(known, name) for name in ("uuid", "pci", "model")}
+    return gpu.model_copy(update=identity)

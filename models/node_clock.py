@@ -1,0 +1,30 @@
+"""Puts a node with a wrong clock back on the broker's time."""
+
+from dataclasses import dataclass
+
+TOLERATED_S = 10.0
+STEADY_RECORDS = 3
+
+
+@dataclass
+class NodeClock:
+    """A wrong clock shows as a steady gap between sending and appending.
+
+    Records that waited out an outage show a gap too, but they arrive in a burst, so theirs shrinks.
+    """
+
+    correction: float = 0.0
+    gap: float = 0.0
+    sent_at: float = 0.0
+    steady_for: int = 0
+
+    def observe(self, sent_at: float, appended_at: float) -> None:
+        gap = appended_at - sent_at
+        steady = abs(gap - self.gap) < 0.5 * (sent_at - self.sent_at) and self.sent_at > 0
+        self.steady_for = self.steady_for + 1 if steady else 0
+        self.gap, self.sent_at = gap, sent_at
+        # Nothing is appended before it is sent, so a clock that runs ahead needs no second look.
+        runs_ahead = gap < self.correction - TOLERATED_S
+        runs_behind = gap > self.correction + TOLERATED_S and self.steady_for >= STEADY_RECORDS
+        if runs_ahead or runs_behind:
+            self.correction = gap if abs(gap) > TOLERATED_S else 0.0

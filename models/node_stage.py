@@ -1,0 +1,161 @@
+"""The first stage: one partition of telemetry in; facts, summaries and watermarks out.
+
+Its output is a function of its input log alone, however that is cut into batches.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpuvigil.models.judge import LAYOUT, ClosedWindow, judge
+from gpuvigil.models.memory import Columns
+from gpuvigil.models.node import Node
+from gpuvigil.models.snapshot import SnapshotCodec
+from gpuvigil.models.window_buffer import WindowBuffer
+from gpuvigil.schemas.base import LATEST, utc
+from gpuvigil.schemas.summaries import Facts, Origin, SummaryEntry, Watermark
+from gpuvigil.schemas.telemetry import Telemetry, TelemetryEntry, Tick
+from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, fleet_window
+
+# How long a live record may take from the GPU to the broker and still count for its fleet window.
+LATENESS_S = 5.0
+REMEMBERED_EVENT_RECORDS = 64
+
+
+class Logged(NamedTuple):
+    offset: int
+    entry: TelemetryEntry
+    appended_at: float | None = None  # by the broker's clock, if it stamps the topic
+
+
+@dataclass
+class _State:
+    columns: Columns = field(default_factory=lambda: LAYOUT.columns)
+    live_time: float = 0.0
+    nodes: dict[tuple[str, str | None, str], Node] = field(default_factory=dict)
+
+
+_CODEC = SnapshotCodec(_State)
+
+
+class NodeStage:
+    def __init__(self, partition: int = 0, partitions: int = 1, snapshot: bytes | None = None) -> None:
+        self._partition = partition
+        self._partitions = partitions
+        self._state = _CODEC.load(snapshot) if snapshot else _State()
+        if self._state.columns != LAYOUT.columns:
+            for node in self._state.nodes.values():
+                if node.learned.keys:
+                    node.learned.rows = LAYOUT.adopt(node.learned.rows, self._state.columns)
+            self._state.columns = LAYOUT.columns
+        self._offset = self._sequence = 0
+        self._outputs: list[SummaryEntry] = []
+        self._closed: list[ClosedWindow] = []
+
+    def snapshot(self) -> bytes:
+        return _CODEC.dump(self._state)
+
+    def process(self, batch: Iterable[Logged]) -> list[SummaryEntry]:
+        for self._offset, entry, appended_at in batch:
+            self._sequence = 0
+            if appended_at is not None:
+                self._pass_live_time(appended_at)
+            if isinstance(entry, Telemetry):
+                self._take(entry, appended_at)
+            elif entry.recording:
+                self._pass_recorded_time(entry)
+            elif appended_at is None:
+                self._pass_live_time(entry.time.timestamp())
+        outputs = [*self._outputs, *judge(self._closed)]
+        self._outputs, self._closed = [], []
+        return sorted(outputs, key=lambda output: (output.origin.offset, output.origin.sequence))
+
+    def _take(self, record: Telemetry, appended_at: float | None) -> None:
+        node = self._node_of(record)
+        node.heard_at = self._state.live_time
+        if record.sent_at and appended_at is not None:
+            node.clock.observe(record.sent_at.timestamp(), appended_at)
+        time = min(max(record.time.timestamp() + node.clock.correction, 0), LATEST.timestamp() - 1)
+        has_new_events = bool(record.events) and self._is_first_sight(node, record)
+        if time <= node.time:
+            # Its readings are repeated or overtaken, but an Xid is never dropped for being late.
+            if has_new_events and node.check_late_events(record):
+                self._report_facts(node)
+            return
+
+        node.time = time
+        sample = node.inventory.align(record, time)
+        closes = node.buffer.closes_before(sample)
+        if closes:
+            self._close_window(node)
+        node.buffer.add(sample)
+        node.driver_version = record.driver_version or node.driver_version
+        # Facts that hold are repeated with each window, so the fleet stage recovers from any loss.
+        if node.check_facts(sample) or (closes and node.facts):
+            self._report_facts(node)
+
+    def _node_of(self, record: Telemetry) -> Node:
+        key = (record.cluster, record.recording, record.node)
+        if key not in self._state.nodes:
+            self._state.nodes[key] = Node(record.node, record.cluster, record.recording)
+        return self._state.nodes[key]
+
+    @staticmethod
+    def _is_first_sight(node: Node, record: Telemetry) -> bool:
+        seen, time = node.event_times, record.time.timestamp()
+        if time in seen or (len(seen) == REMEMBERED_EVENT_RECORDS and time < seen[0]):
+            return False
+        node.event_times = sorted([*seen, time])[-REMEMBERED_EVENT_RECORDS:]
+        return True
+
+    def _close_window(self, node: Node) -> None:
+        if node.buffer.is_usable():
+            self._closed.append(
+                ClosedWindow(node, node.buffer, node.facts, node.driver_version, self._origin(), utc(node.time))
+            )
+        node.buffer = WindowBuffer()
+
+    def _report_facts(self, node: Node) -> None:
+        self._outputs.append(
+            Facts(
+                origin=self._origin(),
+                cluster=node.cluster,
+                recording=node.recording,
+                node=node.name,
+                time=utc(node.time),
+                gpus=list(node.inventory.gpus.values()),
+                findings=list(node.facts.values()),
+            )
+        )
+
+    def _pass_live_time(self, time: float) -> None:
+        state = self._state
+        before, state.live_time = state.live_time, max(state.live_time, time)
+        if fleet_window(time - LATENESS_S) > fleet_window(before - LATENESS_S):
+            self._mark(Tick(time=utc(max(time - LATENESS_S, 0))))
+            for key, node in list(state.nodes.items()):
+                node.heard_at = node.heard_at or time
+                if node.recording and time - node.heard_at > ABANDONED_RECORDING_S:
+                    del state.nodes[key]
+
+    def _pass_recorded_time(self, tick: Tick) -> None:
+        if tick.end:
+            for key in [key for key in self._state.nodes if key[:2] == (tick.cluster, tick.recording)]:
+                self._close_window(self._state.nodes.pop(key))
+        self._mark(tick)
+
+    def _mark(self, tick: Tick) -> None:
+        self._outputs.append(
+            Watermark(
+                origin=self._origin(),
+                partitions=self._partitions,
+                time=tick.time,
+                cluster=tick.cluster,
+                recording=tick.recording,
+                end=tick.end,
+            )
+        )
+
+    def _origin(self) -> Origin:
+        self._sequence += 1
+        return Origin(partition=self._partition, offset=self._offset, sequence=self._sequence)
