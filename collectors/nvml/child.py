@@ -1,0 +1,52 @@
+"""The parent's end of the probe process."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+
+class Child:
+    def __init__(self) -> None:
+        # -P: a file in the working directory must not stand in for a module.
+        command = [sys.executable, "-P", "-m", "gpuvigil.collectors.nvml.probe"]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        self._received = b""
+        self._asked = False
+
+    def sample(self, deadline_s: float) -> dict[str, Any] | None:
+        """None if no reply came in time. The request then stands, and the next call waits for it."""
+        assert self._process.stdin
+        assert self._process.stdout
+        if not self._asked:
+            self._asked = True
+            with suppress(BrokenPipeError):
+                self._process.stdin.write(b"\n")
+        deadline = time.monotonic() + deadline_s
+        while b"\n" not in self._received:
+            if not select.select([self._process.stdout], [], [], max(deadline - time.monotonic(), 0))[0]:
+                return None
+            chunk = os.read(self._process.stdout.fileno(), 1 << 16)
+            if not chunk:
+                return {"error": "the process that calls NVML crashed. Check that nvidia-smi works here."}
+            self._received += chunk
+        line, _, self._received = self._received.partition(b"\n")
+        self._asked = False
+        reply: dict[str, Any] = json.loads(line)
+        return reply
+
+    def stop(self) -> None:
+        """A process that is stuck in the driver can outlive even this: see `has_ended`."""
+        self._process.kill()
+        for pipe in (self._process.stdin, self._process.stdout):
+            if pipe:
+                pipe.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.5)
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None

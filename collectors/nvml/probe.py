@@ -1,0 +1,131 @@
+"""The child process. For each line on standard input it reads every GPU and answers with a line of JSON.
+
+Each GPU has a thread of its own, so a call that hangs on one leaves the others reporting.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import Any
+
+import pynvml as nvml
+
+from gpuvigil.collectors.nvml.readings import GpuLostError, Handle, open_gpu, read_identity, read_metrics
+
+READ_DEADLINE_S = 0.8
+STALE_AFTER_S = 5.0
+MAX_EVENTS = 1024
+
+Reply = dict[str, Any]
+
+_INIT_FAILURES = {
+    nvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
+        "libnvidia-ml.so.1 was not found. Install the NVIDIA driver, or give the container its GPUs. "
+        "With no GPU at hand, try `gpuvigil demo`."
+    ),
+    nvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded. Run `modprobe nvidia`, or reboot.",
+    nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "the loaded driver is not the one installed. Reboot the node.",
+    nvml.NVML_ERROR_NO_PERMISSION: "permission denied. This user needs access to /dev/nvidia*.",
+}
+
+
+class Device:
+    def __init__(self, index: int, event_set: Any) -> None:
+        self.index = index
+        self.handle: Handle | None = None
+        self._event_set = event_set
+        self._identity: dict[str, str] = {}
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._reading: Future[Reply] | None = None
+        self._asked_at = 0.0
+
+    def ask(self) -> Future[Reply] | None:
+        """Starts a read, unless one that is still running or still fresh is waiting to be collected."""
+        if self._reading and not (self._reading.done() and time.monotonic() - self._asked_at > STALE_AFTER_S):
+            return None
+        self._reading, self._asked_at = self._thread.submit(self._read), time.monotonic()
+        return self._reading
+
+    def collect(self) -> Reply:
+        reply: Reply = {"status": "stalled"}
+        if self._reading and self._reading.done():
+            reply, self._reading = self._reading.result(), None
+        return {"index": self.index, **self._identity, **reply}
+
+    def _read(self) -> Reply:
+        try:
+            if self.handle is None:
+                self._open()
+            return {"metrics": read_metrics(self.handle)}
+        except GpuLostError:
+            return {"status": "lost"}
+        except nvml.NVMLError:
+            # This process may not open the GPU, as in a container that was given others.
+            return {}
+
+    def _open(self) -> None:
+        self.handle = open_gpu(self.index)
+        self._identity = read_identity(self.handle)
+        if self._event_set is not None:
+            with suppress(nvml.NVMLError):
+                nvml.nvmlDeviceRegisterEvents(self.handle, nvml.nvmlEventTypeXidCriticalError, self._event_set)
+
+
+class Probe:
+    def __init__(self) -> None:
+        nvml.nvmlInit()
+        self._driver_version = self._event_set = None
+        with suppress(nvml.NVMLError):
+            self._driver_version = nvml.nvmlSystemGetDriverVersion()
+        with suppress(nvml.NVMLError):
+            self._event_set = nvml.nvmlEventSetCreate()
+        self._devices = [Device(index, self._event_set) for index in range(nvml.nvmlDeviceGetCount())]
+
+    def sample(self) -> Reply:
+        wait([reading for device in self._devices if (reading := device.ask())], READ_DEADLINE_S)
+        gpus = [device.collect() for device in self._devices]
+        return {"driver_version": self._driver_version, "gpus": gpus, "events": self._xids()}
+
+    def _xids(self) -> list[Reply]:
+        # Two handles of one GPU compare unequal, but point to the same place.
+        indices = {_address(device.handle): device.index for device in self._devices if device.handle is not None}
+        events: list[Reply] = []
+        # The wait ends in a timeout error when no event is left.
+        with suppress(nvml.NVMLError):
+            while self._event_set is not None and len(events) < MAX_EVENTS:
+                event = nvml.nvmlEventSetWait(self._event_set, 0)
+                code = min(event.eventData, 2**31 - 1)
+                events.append({"type": "xid", "gpu": indices.get(_address(event.device)), "code": code})
+        return events
+
+
+def _address(handle: Handle) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def main() -> None:
+    # Ctrl-C goes to the parent too, which then closes standard input.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Whatever the driver's library prints must not end up among the replies.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    with suppress(BrokenPipeError):
+        try:
+            probe = Probe()
+        except nvml.NVMLError as error:
+            cause = _INIT_FAILURES.get(error.value, f"NVML error {error.value}. Check that nvidia-smi works here.")
+            print(json.dumps({"error": cause}), file=replies, flush=True)
+        else:
+            for _request in sys.stdin:
+                print(json.dumps(probe.sample()), file=replies, flush=True)
+    # An orderly exit would wait for threads that are stuck in the driver.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Timestamps, however they are spelled."""
+
+import re
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+
+from dateutil import parser
+
+from gpuvigil.collectors.recordings.rows import BadLineError, DateOrder, ReadOptions
+from gpuvigil.schemas.base import LATEST
+from gpuvigil.schemas.errors import InputError
+
+_NUMBER = re.compile(r"\d{5,19}([.,]\d+)?(e\+?\d\d?)?", re.IGNORECASE)
+_DAY_AND_MONTH = re.compile(r"(\d\d?)[-./](\d\d?)[-./](\d{4}|\d\d)\b")
+_SPREADSHEET_EPOCH = datetime(1899, 12, 30)  # noqa: DTZ001
+# Parsed against both, a timestamp that lacks its date or its hour comes out differently.
+_FILLERS = (datetime(2001, 1, 1, 1), datetime(2002, 2, 2, 2))  # noqa: DTZ001
+
+
+class TimeReader:
+    """Reads one file's timestamps, as seconds since 1970."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._zone = options.zone
+        self._order = options.date_order
+        self._last_text: str | None = None
+        self._last = 0.0
+
+    def read(self, text: str) -> float:
+        if text != self._last_text:
+            try:
+                seconds = self._seconds(self._parse(text))
+            except (ValueError, OverflowError, OSError):
+                raise BadLineError(f"{text[:40]!r} is no date and time") from None
+            if not 0 <= seconds < LATEST.timestamp() - 86_400:
+                raise BadLineError(f"{text[:40]!r} is out of range")
+            self._last_text, self._last = text, seconds
+        return self._last
+
+    def _seconds(self, moment: datetime) -> float:
+        if moment.tzinfo:
+            return moment.timestamp()
+        seconds = moment.replace(tzinfo=self._zone).timestamp()
+        # When clocks go back an hour repeats, and only the order of the lines says which pass this is.
+        if seconds < self._last - 600:
+            return moment.replace(tzinfo=self._zone, fold=1).timestamp()
+        return seconds
+
+    def _parse(self, text: str) -> datetime:
+        if _NUMBER.fullmatch(text):
+            return _from_number(float(text.replace(",", ".")))
+        if len(text) > len("2026-01-01"):
+            try:
+                return datetime.fromisoformat(text.replace("/", "-"))
+            except ValueError:
+                pass
+        day_first = self._is_day_first(text)
+        first, second = (
+            parser.parse(text[:100], default=filler, dayfirst=day_first, tzinfos=self._named_zone)
+            for filler in _FILLERS
+        )
+        if first != second:
+            raise ValueError(text)
+        return first
+
+    def _is_day_first(self, text: str) -> bool:
+        match = _DAY_AND_MONTH.match(text)
+        if not match:
+            return False
+        first, second = int(match[1]), int(match[2])
+        if not self._order and max(first, second) > 12:
+            self._order = DateOrder.DAY_FIRST if first > 12 else DateOrder.MONTH_FIRST
+        if not self._order and first != second:
+            raise InputError(f"the date {match[0]} could be day or month first. Pass --date-order dmy or mdy.")
+        return self._order is DateOrder.DAY_FIRST
+
+    def _named_zone(self, name: str | None, offset: int | None) -> tzinfo | None:
+        if offset is not None:
+            return timezone(timedelta(seconds=offset))
+        if name and self._zone is UTC:
+            raise InputError(f"the zone {name} is ambiguous. Name it with --tz, as in --tz Europe/Berlin.")
+        return None
+
+
+def _from_number(number: float) -> datetime:
+    if number < 100_000:
+        return _SPREADSHEET_EPOCH + timedelta(milliseconds=round(number * 86_400_000))
+    while number > 1e11:  # milliseconds, microseconds or nanoseconds
+        number /= 1000
+    if number < 1e8:
+        raise ValueError(number)
+    return datetime.fromtimestamp(number, UTC)
