@@ -1,0 +1,1 @@
+"""The Faust worker, and its checkpoints."""

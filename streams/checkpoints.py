@@ -1,0 +1,64 @@
+"""A stage's snapshot and its input offset, as records of the compacted checkpoints topic.
+
+A snapshot is cut into chunks that fit Kafka's record limit, and a manifest is written last. Two slots
+take turns, so a worker that dies half way through leaves the checkpoint before it whole.
+"""
+
+import logging
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from gpuvigil.schemas.base import Model
+from gpuvigil.schemas.errors import GpuvigilError
+
+log = logging.getLogger(__name__)
+
+MANIFEST_VERSION = 1
+CHUNK_BYTES = 512 * 1024
+SLOTS = (0, 1)
+
+
+class Manifest(Model):
+    version: int = MANIFEST_VERSION
+    next_offset: int
+    chunks: int
+    crc32: int
+
+
+class Checkpoint(NamedTuple):
+    next_offset: int
+    snapshot: bytes
+    slot: int
+
+
+def checkpoint_records(name: str, checkpoint: Checkpoint) -> Iterator[tuple[str, bytes]]:
+    """Keys and values, in the order in which they must be written."""
+    snapshot = checkpoint.snapshot
+    starts = range(0, len(snapshot), CHUNK_BYTES)
+    for number, start in enumerate(starts):
+        yield f"{name}/{checkpoint.slot}/{number}", snapshot[start : start + CHUNK_BYTES]
+    manifest = Manifest(next_offset=checkpoint.next_offset, chunks=len(starts), crc32=zlib.crc32(snapshot))
+    yield f"{name}/{checkpoint.slot}", manifest.model_dump_json().encode()
+
+
+def latest_checkpoint(name: str, records: Mapping[bytes, bytes]) -> Checkpoint | None:
+    written = [slot for slot in SLOTS if f"{name}/{slot}".encode() in records]
+    whole = [checkpoint for slot in written if (checkpoint := _read_slot(name, slot, records))]
+    if len(whole) < len(written):
+        consequence = "Using the other one." if whole else "Starting afresh: baselines will be learned again."
+        log.warning("A checkpoint of %s is incomplete or damaged. %s", name, consequence)
+    return max(whole, key=lambda checkpoint: checkpoint.next_offset, default=None)
+
+
+def _read_slot(name: str, slot: int, records: Mapping[bytes, bytes]) -> Checkpoint | None:
+    try:
+        manifest = Manifest.model_validate_json(records[f"{name}/{slot}".encode()])
+        if manifest.version != MANIFEST_VERSION:
+            raise GpuvigilError(f"The checkpoint of {name} is from a newer release. Upgrade this worker.")
+        snapshot = b"".join(records[f"{name}/{slot}/{number}".encode()] for number in range(manifest.chunks))
+    except (KeyError, ValidationError):
+        return None
+    return Checkpoint(manifest.next_offset, snapshot, slot) if zlib.crc32(snapshot) == manifest.crc32 else None

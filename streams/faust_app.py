@@ -1,0 +1,82 @@
+"""Faust, set up so that it commits nothing by itself. Every use of its private API is in this file."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import faust
+from faust.transport.drivers import aiokafka as driver
+from faust.types import TP
+from mode import CrashingSupervisor
+
+from gpuvigil.broker.settings import KafkaSettings, sasl_password, ssl_context
+from gpuvigil.broker.topics import Topics
+from gpuvigil.streams.stages import Incoming
+
+
+class Bundle(bytes):
+    """A whole fetch of one partition, posing as one record's value: Faust spends 200 µs on a record."""
+
+    records: list[Incoming]
+
+
+class _BundlingConsumer(driver.Consumer):
+    async def _getmany(self, active_partitions: set[TP] | None, timeout: float) -> Mapping[TP, list[Any]]:
+        fetched = await super()._getmany(active_partitions, timeout)
+        return {tp: records if self._is_changelog_tp(tp) else _bundled(records) for tp, records in fetched.items()}
+
+
+def _bundled(records: list[Any]) -> list[Any]:
+    if not records:
+        return records
+    bundle = Bundle(b"bundle")
+    bundle.records = records
+    return [replace(records[-1], value=bundle)]
+
+
+class App(faust.App):
+    def _new_consumer(self) -> Any:
+        transport = self.transport
+        transport.Consumer = _BundlingConsumer  # type: ignore[misc]
+        return super()._new_consumer()
+
+    async def commit_offsets(self, offsets: Mapping[TP, int]) -> bool:
+        """False if the group has moved on, which a rebalance then settles."""
+        committed: bool = await self.consumer._commit(offsets)  # type: ignore[attr-defined]
+        return committed
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self._crash_reason
+
+
+def build_app(settings: KafkaSettings, partitions: int, datadir: str, session_timeout_s: float) -> App:
+    credentials: Any = ssl_context(settings)
+    if settings.sasl_mechanism:
+        # Beside SASL credentials Faust ignores its own `ssl_context`, and would send them in the clear.
+        credentials = faust.SASLCredentials(
+            username=settings.sasl_username,
+            password=sasl_password(settings),
+            mechanism=settings.sasl_mechanism,
+            ssl_context=credentials,
+        )
+    return App(
+        Topics(settings.topic_prefix).worker_group,
+        broker=[f"kafka://{address}" for address in settings.brokers.split(",")],
+        broker_credentials=credentials,
+        broker_client_id="gpuvigil",
+        broker_session_timeout=session_timeout_s,
+        broker_heartbeat_interval=min(3, session_timeout_s / 4),
+        agent_supervisor=CrashingSupervisor,
+        consumer_auto_offset_reset="earliest",
+        # A bundle is up to 1 MiB.
+        stream_buffer_maxsize=16,
+        stream_recovery_delay=0,
+        store="memory://",
+        table_standby_replicas=0,
+        topic_partitions=partitions,
+        topic_allow_declare=False,
+        topic_disable_leader=True,
+        datadir=datadir,
+        web_enabled=False,
+    )

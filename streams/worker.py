@@ -1,0 +1,230 @@
+"""The worker: both stages, for the partitions that Faust assigns to it.
+
+For each partition the order is fixed: output is delivered, then state is checkpointed with its offset,
+then that offset is committed. Any failure ends the process. A restart resumes from the checkpoint, and
+so can only repeat output.
+"""
+
+import asyncio
+import logging
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from faust.types import TP, StreamT
+
+from gpuvigil.broker.publisher import Publisher
+from gpuvigil.broker.settings import KafkaSettings
+from gpuvigil.broker.topics import Topics
+from gpuvigil.schemas.errors import GpuvigilError
+from gpuvigil.schemas.telemetry import Tick
+from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records, latest_checkpoint
+from gpuvigil.streams.faust_app import build_app
+from gpuvigil.streams.stages import Incoming, Outgoing, Place, Stage, SummariesToAlerts, TelemetryToSummaries
+
+log = logging.getLogger(__name__)
+
+TICK_S = 2.0
+SHUTDOWN_S = 10.0
+
+
+class WorkerOptions(NamedTuple):
+    partitions: int
+    checkpoint_interval_s: float | None = 60.0  # None: never
+    session_timeout_s: float = 15.0
+    on_progress: Callable[[], None] = lambda: None
+
+
+@dataclass
+class _Partition:
+    name: str
+    stage: Stage
+    generation: int
+    next_offset: int | None
+    slot: int
+    saved_offset: int | None
+    gap_at: int | None = None
+    saved_at: float = field(default_factory=time.monotonic)
+    busy: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+def run_worker(settings: KafkaSettings, options: WorkerOptions, stop: threading.Event) -> None:
+    """Returns once `stop` is set."""
+
+    async def main() -> None:
+        with tempfile.TemporaryDirectory(prefix="gpuvigil-") as datadir:
+            await _Worker(settings, options, datadir).run(stop)
+
+    asyncio.run(main())
+
+
+class _Worker:
+    def __init__(self, settings: KafkaSettings, options: WorkerOptions, datadir: str) -> None:
+        self._options = options
+        self._topics = topics = Topics(settings.topic_prefix)
+        self._publisher = Publisher(settings)
+        self._owned: dict[TP, _Partition] = {}
+        self._failure: BaseException | None = None
+
+        self._app = app = build_app(settings, options.partitions, datadir, options.session_timeout_s)
+        raw: dict[str, Any] = {"key_serializer": "raw", "value_serializer": "raw"}
+        inputs = app.topic(topics.telemetry, topics.summaries, acks=False, **raw)
+        app.agent(inputs, name="stages")(self._consume)
+        self._checkpoints = app.Table(
+            "checkpoints",
+            key_type=bytes,
+            value_type=bytes,
+            changelog_topic=app.topic(topics.checkpoints, acks=False, partitions=options.partitions, **raw),
+            recovery_buffer_size=8,
+        )
+        self._checkpoints.on_recover(self._recover)
+        app.on_partitions_revoked.connect(self._drop_state)
+
+    async def run(self, stop: threading.Event) -> None:
+        self._app.finalize()
+        tasks = [asyncio.create_task(self._app.start()), asyncio.create_task(self._tick())]
+        try:
+            while not stop.is_set():
+                await asyncio.sleep(0.1)
+                for task in tasks:
+                    if task.done():
+                        task.result()
+                if failure := self._failure or self._app.failure:
+                    raise failure
+            await self._save_all()
+        finally:
+            self._owned = {}
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait([asyncio.create_task(self._app.stop())], timeout=SHUTDOWN_S)
+
+    async def _consume(self, stream: StreamT[Any]) -> None:
+        async for event in stream.events():
+            message: Any = event.message
+            partition = self._owned.get(message.tp)
+            if partition and partition.generation == message.generation_id:
+                try:
+                    async with partition.busy:
+                        await self._advance(message.tp, partition, message.value.records)
+                except Exception as error:
+                    # Its state may be ahead of its output now, and must never be saved.
+                    self._owned, self._failure = {}, error
+
+    async def _advance(self, tp: TP, partition: _Partition, records: Sequence[Incoming]) -> None:
+        if partition.next_offset is not None:
+            records = [record for record in records if record.offset >= partition.next_offset]
+            if records and not await self._continues_at(records[0].offset, tp, partition):
+                return
+        if not records:
+            return
+        await self._deliver(partition.stage.process(records))
+        partition.next_offset = records[-1].offset + 1
+        self._options.on_progress()
+        interval_s = self._options.checkpoint_interval_s
+        if interval_s is not None and time.monotonic() - partition.saved_at >= interval_s:
+            await self._save(tp, partition)
+
+    async def _continues_at(self, offset: int, tp: TP, partition: _Partition) -> bool:
+        """A gap is stepped over only if the records in it are truly gone. Otherwise they are fetched again."""
+        expected = partition.next_offset
+        if expected is None or offset in (expected, partition.gap_at):
+            partition.gap_at = None
+            return True
+        if (await self._app.consumer.earliest_offsets(tp))[tp] > expected:
+            log.warning("%d records of %s were deleted unread. Raise its retention.", offset - expected, tp.topic)
+            return True
+        if partition.gap_at is None and self._owned.get(tp) is partition:
+            partition.gap_at = offset
+            await self._app.consumer.seek(tp, expected)
+        return False
+
+    async def _deliver(self, outgoing: Iterable[Outgoing]) -> None:
+        outstanding = 0
+        for record in outgoing:
+            outstanding += 1
+            while not self._publisher.offer(*record):
+                await asyncio.sleep(0.05)
+        while outstanding:
+            outstanding = await asyncio.to_thread(self._publisher.flush, 0.5)
+
+    async def _save(self, tp: TP, partition: _Partition) -> None:
+        offset = partition.next_offset
+        if offset is None or offset == partition.saved_offset or self._owned.get(tp) is not partition:
+            return
+        checkpoint = Checkpoint(offset, partition.stage.snapshot(), slot=1 - partition.slot)
+        records = checkpoint_records(partition.name, checkpoint)
+        await self._deliver(Outgoing(self._topics.checkpoints, value, key, tp.partition) for key, value in records)
+        partition.slot, partition.saved_offset, partition.saved_at = checkpoint.slot, offset, time.monotonic()
+        # The checkpoint decides where to resume, so a commit that a rebalance overtakes costs nothing.
+        if self._owned.get(tp) is partition:
+            await self._app.commit_offsets({tp: offset})
+
+    async def _save_all(self) -> None:
+        """Spares the next owner from repeating the last minute."""
+        if self._options.checkpoint_interval_s is None:
+            return
+        try:
+            async with asyncio.timeout(SHUTDOWN_S):
+                for tp, partition in list(self._owned.items()):
+                    async with partition.busy:
+                        await self._save(tp, partition)
+        except TimeoutError:
+            log.warning("Kafka took no last checkpoint. The next worker will resume from the one before.")
+
+    async def _drop_state(self, *_: object, **__: object) -> None:
+        self._owned = {}
+
+    async def _recover(self) -> None:
+        # Faust swallows whatever this raises.
+        try:
+            await self._restore_assignment()
+        except Exception as error:
+            self._failure = error
+
+    async def _restore_assignment(self) -> None:
+        app, topics = self._app, self._topics
+        generation = app.consumer_generation_id
+        inputs = sorted(tp for tp in app.consumer.assignment() if tp.topic != topics.checkpoints)
+        owned = {tp: self._restore(tp, generation) for tp in inputs}
+        resume_at = {tp: each.next_offset for tp, each in owned.items() if each.next_offset is not None}
+        if resume_at:
+            for tp, end in (await app.consumer.highwaters(*resume_at)).items():
+                if resume_at[tp] > end:
+                    raise GpuvigilError(
+                        f"{tp.topic} ends before its checkpoint, so it was recreated or lost data. "
+                        f"To start afresh, delete {topics.summaries}, {topics.checkpoints} "
+                        f"and the group {topics.worker_group}."
+                    )
+            # Faust seeks to the committed offsets next.
+            committed = await app.commit_offsets(resume_at)
+            if not committed and not self._is_overtaken(generation):
+                raise GpuvigilError("Kafka refused the offsets to resume from. Start the worker again.")
+        if not self._is_overtaken(generation):
+            self._owned = owned
+            count = sum(tp.topic == topics.telemetry for tp in owned)
+            log.info("Processing %d of %d partitions of %s.", count, self._options.partitions, topics.telemetry)
+
+    def _is_overtaken(self, generation: int) -> bool:
+        return self._app.consumer_generation_id != generation
+
+    def _restore(self, tp: TP, generation: int) -> _Partition:
+        is_node_stage = tp.topic == self._topics.telemetry
+        name = f"{'node' if is_node_stage else 'fleet'}/{tp.partition}"
+        offset, snapshot, slot = latest_checkpoint(name, self._checkpoints.data) or (None, None, 1)
+        place = Place(self._topics, tp.partition, self._options.partitions)
+        stage = (TelemetryToSummaries if is_node_stage else SummariesToAlerts)(place, snapshot)
+        return _Partition(name, stage, generation, offset, slot, saved_offset=offset)
+
+    async def _tick(self) -> None:
+        """Each tick waits for the one before, so an outage leaves no backlog of them."""
+        topic = self._topics.telemetry
+        while True:
+            await asyncio.sleep(TICK_S)
+            tick = Tick(time=datetime.now(UTC)).encode()
+            await self._deliver([Outgoing(topic, tick, None, tp.partition) for tp in self._owned if tp.topic == topic])
+            if self._app.unassigned and not self._app.rebalancing:
+                self._options.on_progress()
