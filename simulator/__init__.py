@@ -1,0 +1,1 @@
+"""A seeded fleet with workloads, thermal lag and labelled faults."""

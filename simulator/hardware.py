@@ -1,0 +1,59 @@
+"""The boards that the simulator knows."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+class Board(NamedTuple):
+    limit_w: float
+    idle_w: float
+    context_w: float  # with a program loaded that computes nothing
+    max_clock_mhz: float
+    idle_clock_mhz: float
+    memory_mib: float
+    resistance: float  # °C per watt, from the core to the inlet
+    max_operating_c: float
+    slowdown_c: float
+    has_fan: bool = False
+
+
+BOARDS = {
+    "NVIDIA H100 80GB HBM3": Board(700, 70, 115, 1980, 345, 81_079, 0.047, 87, 89),
+    "NVIDIA A100-SXM4-80GB": Board(400, 60, 80, 1410, 210, 81_051, 0.085, 85, 89),
+    "NVIDIA RTX A6000": Board(300, 22, 70, 1900, 210, 48_600, 0.15, 93, 95, has_fan=True),
+}
+MODEL_SHARES = (0.6, 0.25, 0.15)
+GPUS_PER_NODE = 8
+
+
+class Hardware:
+    """Every attribute is `(nodes, GPUS_PER_NODE)`. No two chips, and no two slots, are quite alike."""
+
+    def __init__(self, nodes: int, rng: np.random.Generator) -> None:
+        self.shape = (nodes, GPUS_PER_NODE)
+        self.models: list[str] = rng.choice(list(BOARDS), nodes, p=MODEL_SHARES).tolist()
+        boards = np.array([BOARDS[model] for model in self.models], dtype=float)
+        spec = dict(zip(Board._fields, np.repeat(boards.T[..., None], GPUS_PER_NODE, -1), strict=True))
+        self.limit_w: Floats = spec["limit_w"]
+        self.idle_w: Floats = spec["idle_w"] * rng.normal(1, 0.03, self.shape)
+        self.context_w: Floats = spec["context_w"] * rng.normal(1, 0.03, self.shape)
+        self.max_clock_mhz: Floats = spec["max_clock_mhz"]
+        self.idle_clock_mhz: Floats = spec["idle_clock_mhz"]
+        self.memory_bytes: Floats = spec["memory_mib"] * 2**20
+        self.max_operating_c: Floats = spec["max_operating_c"]
+        self.slowdown_c: Floats = spec["slowdown_c"]
+        self.has_fan = spec["has_fan"] > 0
+
+        self.appetite: Floats = np.clip(rng.normal(1, 0.02, self.shape), 0.95, 1.05)
+        self.resistance: Floats = spec["resistance"] * rng.uniform(0.83, 1.17, self.shape)
+        self.sink_lag_s: Floats = rng.uniform(25, 60, (nodes, 1)) * rng.normal(1, 0.05, self.shape)
+        self.sink_share: Floats = rng.uniform(0.3, 0.5, (nodes, 1)) + 0.3 * self.has_fan
+        # The GPUs at the back breathe the air of those in front.
+        at_the_back = np.arange(GPUS_PER_NODE) >= GPUS_PER_NODE // 2
+        self.preheat_c: Floats = rng.uniform(0, 5, (nodes, 1)) * at_the_back
+        self.inlet_c: Floats = rng.uniform(19, 25, (nodes, 1)) + rng.normal(0, 0.7, self.shape)
+        self.daily_swing_c: Floats = rng.uniform(0.5, 4, (nodes, 1))

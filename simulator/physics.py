@@ -1,0 +1,94 @@
+"""From load and condition to readings: power against the cap, the clock that buys it, and heat."""
+
+import math
+
+import numpy as np
+
+from gpuvigil.schemas.metrics import MIB, ClockEvent
+from gpuvigil.simulator.faults import Condition
+from gpuvigil.simulator.hardware import Floats, Hardware
+from gpuvigil.simulator.workloads import Load
+
+# Power grows a little faster than the clock, since the voltage follows it.
+POWER_EXPONENT = 1.3
+CLOCK_STEP_MHZ = 15
+CORE_LAG_S = 1.5
+CHASSIS_LAG_S = 150.0
+DAY_S = 86_400.0
+
+
+class Physics:
+    def __init__(self, hardware: Hardware, rng: np.random.Generator, step_s: float) -> None:
+        self._hardware, self._rng, self._step_s = hardware, rng, step_s
+        self._core_c = self._sink_c = hardware.idle_w * hardware.resistance
+        self._temperature = hardware.inlet_c + self._core_c
+        self._chassis_load = np.zeros((hardware.shape[0], 1))
+        self._energy_j = rng.uniform(1e6, 1e9, hardware.shape)
+
+    def step(self, now_s: float, load: Load, condition: Condition) -> dict[str, Floats]:
+        hardware, noise = self._hardware, self._noise
+        inlet = hardware.inlet_c + hardware.daily_swing_c * math.sin(2 * math.pi * now_s / DAY_S)
+        inlet = inlet + hardware.preheat_c * self._chassis_load
+        resistance = hardware.resistance * condition.resistance
+        # Fans speed up with load, which flattens the rise of temperature.
+        resistance = resistance * (1.08 - 0.1 * self._chassis_load)
+
+        chance = np.where(load.in_step, self._rng.random((hardware.shape[0], 1)), self._rng.random(hardware.shape))
+        computing, resident = chance < load.duty, load.memory > 0
+        working_w, speed, reasons = self._govern(load, condition, inlet, resistance)
+        resting_w = np.where(resident, hardware.context_w, hardware.idle_w)
+        power = np.where(computing, working_w, resting_w) * noise(0.005)
+
+        # The longer the step, the more of it passed unseen at the load's average.
+        seen = 1 / max(self._step_s, 1)
+        mean_power = seen * power + (1 - seen) * (resting_w + load.duty * (working_w - resting_w))
+        self._energy_j = self._energy_j + mean_power * self._step_s
+        self._core_c = self._lag(self._core_c, power * resistance, CORE_LAG_S)
+        self._sink_c = self._lag(self._sink_c, mean_power * resistance, hardware.sink_lag_s)
+        chassis_load = (mean_power / hardware.limit_w).mean(-1, keepdims=True)
+        self._chassis_load = self._lag(self._chassis_load, chassis_load, CHASSIS_LAG_S)
+        self._temperature = inlet + self._core_c + hardware.sink_share * (self._sink_c - self._core_c)
+        temperature = self._temperature + self._rng.normal(0, 0.4, hardware.shape)
+
+        clock = np.where(computing, speed, condition.clock_cap) * hardware.max_clock_mhz
+        clock = np.where(resident, clock, hardware.idle_clock_mhz)
+        utilization = computing * np.minimum(100, 101.5 * noise(0.01))
+        used = (load.memory + (1 - load.memory) * condition.leaked * resident) * hardware.memory_bytes
+        fan = np.clip(30 + 1.1 * (inlet + self._sink_c - 40), 30, 100)
+        return {
+            "utilization_pct": utilization.round(),
+            "memory_utilization_pct": (0.45 * utilization * load.demand * noise(0.05)).round(),
+            "memory_used_bytes": used // (2 * MIB) * (2 * MIB),
+            "memory_total_bytes": hardware.memory_bytes,
+            "temperature_c": temperature.round(),
+            "max_operating_temperature_c": hardware.max_operating_c,
+            "slowdown_temperature_c": hardware.slowdown_c,
+            "power_w": power.round(2),
+            "power_limit_w": hardware.limit_w,
+            "default_power_limit_w": hardware.limit_w,
+            "energy_j": self._energy_j.round(),
+            "sm_clock_mhz": clock // CLOCK_STEP_MHZ * CLOCK_STEP_MHZ,
+            "clock_event_reasons": np.where(computing, reasons, ClockEvent.IDLE.value),
+            "fan_pct": np.where(hardware.has_fan, fan.round(), np.nan),
+        }
+
+    def _govern(self, load: Load, condition: Condition, inlet: Floats, resistance: Floats) -> tuple[Floats, ...]:
+        """The power and the share of the top clock while computing, and what holds them down."""
+        hardware = self._hardware
+        wanted = np.maximum(
+            load.demand * hardware.limit_w * hardware.appetite * self._noise(0.02) - hardware.context_w, 1
+        )
+        too_hot = self._temperature >= hardware.max_operating_c - 1
+        bearable = np.where(too_hot, (hardware.max_operating_c + 1 - inlet) / resistance, np.inf)
+        allowed = np.minimum(0.985 * hardware.limit_w, bearable)
+        affordable = (np.maximum(allowed - hardware.context_w, 1) / wanted) ** (1 / POWER_EXPONENT)
+        speed = np.clip(affordable, 0.1, condition.clock_cap)
+        cause = np.where(too_hot, ClockEvent.SOFTWARE_THERMAL.value, ClockEvent.POWER_CAP.value)
+        return (hardware.context_w + wanted * speed**POWER_EXPONENT, speed, cause * (affordable < condition.clock_cap))
+
+    def _lag(self, value: Floats, target: Floats, time_constant_s: Floats | float) -> Floats:
+        result: Floats = target + (value - target) * np.exp(-self._step_s / time_constant_s)
+        return result
+
+    def _noise(self, share: float) -> Floats:
+        return self._rng.normal(1, share, self._hardware.shape)
