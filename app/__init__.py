@@ -1,0 +1,33 @@
+"""Streaming anomaly detection for NVIDIA GPU fleets.
+
+The names exported here are the whole public Python API. All else is private, and may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpuvigil.broker.settings import KafkaSettings
+    from gpuvigil.broker.subscriber import subscribe
+    from gpuvigil.schemas.alerts import Alert, Subject
+    from gpuvigil.schemas.errors import GpuvigilError
+    from gpuvigil.schemas.kinds import Severity
+
+__all__ = ["Alert", "GpuvigilError", "KafkaSettings", "Severity", "Subject", "subscribe"]
+
+# Loaded on first use: the process that calls NVML imports this package, and must stay small.
+_HOMES = {
+    "Alert": "schemas.alerts",
+    "GpuvigilError": "schemas.errors",
+    "KafkaSettings": "broker.settings",
+    "Severity": "schemas.kinds",
+    "Subject": "schemas.alerts",
+    "subscribe": "broker.subscriber",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

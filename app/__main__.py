@@ -1,0 +1,3 @@
+from gpuvigil.cli import main
+
+main()

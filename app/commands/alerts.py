@@ -1,0 +1,32 @@
+from contextlib import closing
+from itertools import islice
+from typing import Annotated
+
+from typer import Option
+
+from gpuvigil.broker.subscriber import follow
+from gpuvigil.broker.topics import Topics
+from gpuvigil.commands import options
+from gpuvigil.commands.running import HealthFile, stop_on_signal, until
+from gpuvigil.config import load_settings
+from gpuvigil.display import AlertPrinter, say
+
+
+def alerts(
+    from_beginning: Annotated[bool, Option("--from-beginning", help="Start with the oldest alert kept.")] = False,
+    as_json: options.Json = False,
+    count: options.Count = None,
+    brokers: options.Brokers = None,
+    topic_prefix: options.TopicPrefix = None,
+    config: options.Config = None,
+) -> None:
+    """Follow the alerts topic."""
+    settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix)
+    printer = AlertPrinter(as_json=as_json)
+    with closing(follow(settings, from_beginning=from_beginning)) as news:
+        next(news)  # It is connected now, or has raised.
+        stop = stop_on_signal()
+        earlier = "" if from_beginning else " For earlier alerts, pass --from-beginning."
+        say(f"Following {Topics(settings.topic_prefix).alerts}.{earlier} Ctrl-C stops.")
+        for alert in islice(filter(None, HealthFile(settings.health_file).watching(until(stop, news))), count):
+            printer.show(alert)

@@ -1,0 +1,97 @@
+import bz2
+import gzip
+import json
+import lzma
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import zstandard
+from typer import Option
+
+from gpuvigil.commands import options
+from gpuvigil.commands.collect import publish_recording
+from gpuvigil.commands.recorded import Coverage
+from gpuvigil.commands.running import stop_on_signal, until
+from gpuvigil.config import load_settings
+from gpuvigil.display import progress_bar, say
+from gpuvigil.schemas.errors import InputError
+from gpuvigil.schemas.telemetry import Telemetry
+
+_OPENERS: dict[str, Callable[..., Any]] = {
+    ".gz": partial(gzip.GzipFile, compresslevel=5, mtime=0),
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": zstandard.open,
+}
+
+
+def simulate(
+    gpus: Annotated[int, Option(min=1, max=1_000_000, metavar="N", help="Eight to a node.")] = 64,
+    seconds: Annotated[int, Option(min=1, max=10**9, metavar="N", help="Simulated time.")] = 1800,
+    seed: Annotated[int, Option(min=0, metavar="N", help="The same seed gives the same fleet.")] = 0,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Write JSON Lines here instead, or - to print them.")
+    ] = None,
+    labels: Annotated[Path | None, Option(metavar="FILE", help="Write the faults here, as JSON Lines.")] = None,
+    faults: Annotated[bool, Option(help="Include a few faults.")] = True,
+    speed: Annotated[
+        float | None, Option(min=0.001, metavar="N", help="Start now, at N times real time. Default: no waiting.")
+    ] = None,
+    cluster: options.Cluster = None,
+    brokers: options.Brokers = None,
+    topic_prefix: options.TopicPrefix = None,
+    create_topics: options.CreateTopics = None,
+    config: options.Config = None,
+) -> None:
+    """Publish a simulated fleet, sampled at 1 Hz, with a few faults."""
+    from gpuvigil.simulator.faults import a_few_faults
+    from gpuvigil.simulator.fleet import CLUSTER, START, Fleet
+    from gpuvigil.simulator.pacing import paced
+
+    settings = load_settings(
+        config, brokers=brokers, topic_prefix=topic_prefix, create_topics=create_topics, cluster=cluster
+    )
+    start = datetime.now(UTC).replace(microsecond=0) if speed else START
+    # However long the run, its faults begin within the first hours.
+    planned = a_few_faults(gpus, min(seconds, 4 * 3600), seed) if faults else []
+    fleet = Fleet(gpus, seed, planned, start=start, cluster=cluster or CLUSTER)
+    if labels:
+        with _create(labels) as file:
+            file.write("".join(json.dumps(label) + "\n" for label in fleet.labels()).encode())
+
+    def records() -> Iterator[Telemetry]:
+        stop = stop_on_signal()
+        for label in fleet.labels():
+            say(f"Simulated fault: {label['scenario']} on {label['node']} GPU {label['gpus'][0]} at {label['start']}")
+        stream = paced(fleet.records(seconds), speed, stop) if speed else until(stop, fleet.records(seconds))
+        with progress_bar("Simulating", gpus * seconds) as advance:
+            for record in stream:
+                advance(len(record.gpus))
+                yield record
+
+    if out:
+        _write(out, records())
+    else:
+        publish_recording(settings, records())
+
+
+def _create(path: Path) -> Any:
+    if str(path) == "-":
+        return nullcontext(sys.stdout.buffer)
+    try:
+        return _OPENERS.get(path.suffix, open)(path, "wb")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Check the folder and its permissions.") from None
+
+
+def _write(path: Path, records: Iterable[Telemetry]) -> None:
+    coverage = Coverage()
+    with _create(path) as file:
+        for record in coverage.counting(records):
+            file.write(record.encode() + b"\n")
+    say(f"Wrote {coverage}.")

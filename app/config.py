@@ -1,0 +1,66 @@
+"""Settings come from flags, then `GPUVIGIL_*` variables, then a TOML file."""
+
+import difflib
+import socket
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, ValidationError
+from pydantic_settings import EnvSettingsSource, SettingsError
+
+from gpuvigil.broker.settings import KafkaSettings
+from gpuvigil.broker.topics import DEFAULT_PARTITIONS
+from gpuvigil.schemas.base import Name, first_problem
+from gpuvigil.schemas.errors import InputError
+
+CONFIG_VERSION = 1
+
+
+class Settings(KafkaSettings):
+    config_version: int = Field(CONFIG_VERSION, ge=1, le=CONFIG_VERSION)
+    cluster: Name = "default"
+    node: Name = Field(default_factory=socket.gethostname)
+    interval_s: float = Field(1.0, ge=0.01, le=600)
+
+    create_topics: bool = True
+    partitions: int = Field(DEFAULT_PARTITIONS, ge=1, le=1024)
+    replicas: int | None = Field(None, ge=1)
+    checkpoint_interval_s: float = Field(60, gt=0, le=3600)
+    session_timeout_s: float = Field(15, ge=6, le=60)
+    health_file: Path | None = None
+
+
+def load_settings(config: Path | None, **flags: object) -> Settings:
+    given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    from_file = _read_toml(config) if config else {}
+    try:
+        from_environment = EnvSettingsSource(Settings)()
+        return Settings(**(from_file | from_environment | given))
+    except SettingsError as error:
+        raise InputError(f"Bad setting in the environment: {error}. See docs/configuration.md.") from None
+    except ValidationError as error:
+        name = str(next(iter(error.errors()[0]["loc"]), ""))
+        if name in given:
+            where = f" in --{name.removesuffix('_s').replace('_', '-')}"
+        elif name in from_environment:
+            where = f" in GPUVIGIL_{name.upper()}"
+        else:
+            where = f" in {config}" if name in from_file else ""
+        raise InputError(f"Bad setting{where}: {first_problem(error)}. See docs/configuration.md.") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        is_utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        settings = tomllib.loads(content.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check --config.") from None
+    except (tomllib.TOMLDecodeError, UnicodeError) as error:
+        raise InputError(f"Cannot read {path}: {error}. It must be TOML, in UTF-8.") from None
+    for name in settings.keys() - Settings.model_fields.keys():
+        alike = difflib.get_close_matches(name.lower(), Settings.model_fields, n=1)
+        hint = f"Did you mean {alike[0]}?" if alike else "See docs/configuration.md."
+        raise InputError(f"Unknown setting {name} in {path}. {hint}")
+    return settings

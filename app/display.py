@@ -1,0 +1,97 @@
+"""Alerts and progress on the terminal. Standard output carries alerts and nothing else."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC
+from functools import partial
+
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+from rich.text import Text
+
+from gpuvigil.logs import printable
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.kinds import Severity
+
+_STYLES = {Severity.CRITICAL: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "cyan"}
+_COLUMNS = {"TIME (UTC)": 19, "STATE": 8, "KIND": 16}
+_NARROW = 100
+# Wide enough that a line in a file or a pipe is never wrapped.
+_UNWRAPPED = 10_000
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class AlertPrinter:
+    """A table that grows a row with each revision, or one JSON object a line."""
+
+    def __init__(self, *, as_json: bool) -> None:
+        self._as_json = as_json
+        self._console = Console(highlight=False, width=None if sys.stdout.isatty() else _UNWRAPPED)
+        self._kinds: dict[str, str] = {}
+        self._explained: set[str] = set()
+
+    def show(self, alert: Alert) -> None:
+        if self._as_json:
+            sys.stdout.buffer.write(alert.encode() + b"\n")
+            sys.stdout.flush()
+        else:
+            if not self._kinds:
+                self._print_row([Text(name, "bold") for name in _COLUMNS], Text("ALERT", "bold"))
+            self._print_alert(alert)
+        self._kinds[alert.id] = alert.kind
+
+    def tally(self) -> str:
+        counts = Counter(self._kinds.values()).most_common()
+        by_kind = ", ".join(f"{count} {kind}" for kind, count in counts)
+        return f"{plural(len(self._kinds), 'alert')}: {by_kind}" if counts else "no alerts"
+
+    def _print_alert(self, alert: Alert) -> None:
+        if alert.state == "resolved":
+            state = Text("resolved", "green")
+            body = Text(printable(f"({alert.resolution}) {alert.summary}"), "dim")
+        else:
+            state = Text(alert.severity.value, _STYLES[alert.severity])
+            body = Text(printable(f"{'(update) ' * (alert.id in self._kinds)}{alert.summary}"))
+            jobs = f" · {'jobs' if alert.jobs[1:] else 'job'} {', '.join(alert.jobs[:3])}" * bool(alert.jobs)
+            details = f"action: {alert.action}{jobs} · cluster {alert.cluster} · id {alert.id}"
+            body.append(f"\n{printable(details)}", "dim")
+            # Once for each kind is enough.
+            if alert.kind not in self._explained:
+                self._explained.add(alert.kind)
+                body.append(f"\n{printable(alert.runbook)}", "dim italic")
+        time = alert.time.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S")
+        self._print_row([Text(time), state, Text(printable(alert.kind))], body)
+
+    def _print_row(self, cells: list[Text], body: Text) -> None:
+        table = Table.grid(padding=(0, 2))
+        if self._console.width < _NARROW:
+            table.add_row("", body)
+            self._console.print(Text("  ").join(cells))
+        else:
+            for width in _COLUMNS.values():
+                table.add_column(width=width)
+            table.add_row(*cells, body)
+        with self._console.capture() as captured:
+            self._console.print(table)
+        print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+
+
+@contextmanager
+def progress_bar(description: str, total: float | None) -> Iterator[Callable[[int], None]]:
+    """Shows on a terminal only, and leaves no trace. Yields the function that advances it."""
+    console = Console(stderr=True)
+    progress = Progress(
+        console=console, transient=True, redirect_stdout=sys.stdout.isatty(), disable=not sys.stderr.isatty()
+    )
+    with progress:
+        yield partial(progress.advance, progress.add_task(description, total=total or None))

@@ -1,0 +1,59 @@
+"""Logging: short lines on standard error, and no floods."""
+
+import logging
+import sys
+import time
+
+BURST = 5
+BURST_WINDOW_S = 60.0
+
+
+class _Folding(logging.Filter):
+    """Lets a few lines a minute through from each place. Faust logs 75 a second while a broker is down."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._bursts: dict[object, tuple[float, int]] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_ours = record.name.startswith("gpuvigil")
+        source = (record.pathname, record.lineno) if is_ours else "libraries"
+        now = time.monotonic()
+        started_at, lines = self._bursts.get(source, (now, 0))
+        if now - started_at > BURST_WINDOW_S:
+            started_at, lines = now, 0
+        self._bursts[source] = started_at, lines + 1
+        # A warning about a file is said once for that file, however many files there are.
+        return lines < (BURST if is_ours else 1) or ".recordings." in record.name
+
+
+class _OneLine(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        message = record.getMessage()
+        if not record.name.startswith("gpuvigil"):
+            message = f"{record.name.partition('.')[0]}: {' '.join(message.split())[:300]}"
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        return printable(prefix + message)
+
+
+class _CurrentStderr(logging.Handler):
+    """Looks standard error up each time, since a progress bar stands in for it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Names come from users and files, and must not steer the terminal."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def set_up_logging(*, debug: bool) -> None:
+    if debug:
+        logging.basicConfig(level=logging.INFO)
+        return
+    handler = _CurrentStderr()
+    handler.addFilter(_Folding())
+    handler.setFormatter(_OneLine())
+    logging.basicConfig(level=logging.ERROR, handlers=[handler], force=True)
+    logging.getLogger("gpuvigil").setLevel(logging.INFO)
