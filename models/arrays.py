@@ -23,7 +23,7 @@ def _unpack(packed: Any) -> Floats:
     return np.frombuffer(data, "<f8").reshape(shape).copy()
 
 
-StoredFloats = Annotated[Floats, PlainSerializer(_pack), PlainValidator(_unpack)]
+StoredFloats = Annotated[Floats, PlainValidator(_unpack), PlainSerializer(_pack)]
 
 
 def known(values: Floats) -> Mask:

@@ -16,7 +16,7 @@ from gpuvigil.models.causes import causes_of
 from gpuvigil.models.detectors import DETECTORS, latch
 from gpuvigil.models.detectors.base import Detector, Verdict
 from gpuvigil.models.features import rolling_features
-from gpuvigil.models.memory import Layout, Memory
+from gpuvigil.models.memory import Declaration, Layout, Memory
 from gpuvigil.models.node import Findings, Learned, Node
 from gpuvigil.models.window import Window
 from gpuvigil.models.window_buffer import WindowBuffer
@@ -25,12 +25,14 @@ from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.summaries import Origin, Summary
 from gpuvigil.schemas.telemetry import Readings
 
-LAYOUT = Layout(
-    {"window": window.REMEMBERS, "signals": SIGNALS_REMEMBER}
-    | baselines.REMEMBERS
-    | {detector.kind: detector.remembers for detector in DETECTORS}
-    | {f"{detector.kind}.latch": latch.REMEMBERS for detector in DETECTORS}
-)
+OWNERS: dict[str, Declaration] = {
+    "window": window.REMEMBERS,
+    "signals": SIGNALS_REMEMBER,
+    **baselines.REMEMBERS,
+    **{detector.kind: detector.remembers for detector in DETECTORS},
+    **{f"{detector.kind}.latch": latch.REMEMBERS for detector in DETECTORS},
+}
+LAYOUT = Layout(OWNERS)
 
 
 class ClosedWindow(NamedTuple):

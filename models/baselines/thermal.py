@@ -20,9 +20,11 @@ from gpuvigil.models.window import Window
 TIME_CONSTANTS_S = np.array([36.0, 240.0])
 
 # In °C at full power: coolant, resistance, the two soaks, neighbours, and the bend of the fan curve.
-PRIOR = np.array([25.0, 30.0, -8.0, -1.0, 0.0, 0.0])
-PRIOR_SPREAD = np.array([20.0, 50.0, 10.0, 3.0, 4.0, 8.0])
+# The last two terms are the heat that the metal held, or lacked, when the samples began. They fade.
+PRIOR = np.array([25.0, 30.0, -8.0, -1.0, 0.0, 0.0, 0.0, 0.0])
+PRIOR_SPREAD = np.array([20.0, 50.0, 10.0, 3.0, 4.0, 8.0, 15.0, 4.0])
 TERMS = len(PRIOR)
+INITIAL_HEAT = np.arange(TERMS) >= TERMS - len(TIME_CONSTANTS_S)
 
 SENSOR_NOISE_C = 1.0
 ADAPTATION_TIME_S = 14 * 86_400
@@ -33,6 +35,7 @@ MIN_MARGIN_C = 4.5
 
 REMEMBERS = {
     "full_power": Remember(),
+    "began_at": Remember(),
     "soaked": Remember(width=len(TIME_CONSTANTS_S)),
     "coefficients": Remember(0, TERMS),  # as departures from the prior
     "certainty": Remember(0, TERMS**2),  # how much of the prior's covariance has been removed
@@ -49,9 +52,12 @@ class ThermalBaseline(NamedTuple):
 
 def expect(window: Window, power: PowerBaseline, memory: Memory) -> ThermalBaseline:
     terms = _terms(window, power, memory)
+    kept = ~(window.after_gap[..., None] & INITIAL_HEAT)
+    memory["coefficients"] = memory["coefficients"] * kept
     coefficients = PRIOR + memory["coefficients"]
     prior_covariance = np.diag(PRIOR_SPREAD**2)
-    covariance = prior_covariance - memory["certainty"].reshape(*window.shape, TERMS, TERMS)
+    certainty = memory["certainty"].reshape(*window.shape, TERMS, TERMS)
+    covariance = prior_covariance - certainty * (kept[..., :, None] & kept[..., None, :])
     leverage = (covariance * terms[..., None, :]).sum(-1)
     doubt = np.sqrt(np.maximum((leverage * terms).sum(-1), 0))
 
@@ -88,7 +94,10 @@ def _terms(window: Window, power: PowerBaseline, memory: Memory) -> Floats:
     load = draw / full
     neighbours = otherwise(mean(only(window.others, draw[:, None, :])), 0) / full
     soaking = _soaking(window, memory) / full[..., None]
-    return np.stack([np.ones_like(load), load, *np.moveaxis(soaking, -1, 0), neighbours, load * (1 - load)], -1)
+    memory["began_at"] = began_at = np.where(window.after_gap, window.start, memory["began_at"])
+    initial_heat = mean(np.exp((began_at[..., None] - window.times)[..., None, :] / TIME_CONSTANTS_S[:, None]))
+    steady, bend = np.stack([np.ones_like(load), load], -1), np.stack([neighbours, load * (1 - load)], -1)
+    return np.concatenate([steady, soaking, bend, initial_heat], -1)
 
 
 def _soaking(window: Window, memory: Memory) -> Floats:
