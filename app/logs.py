@@ -17,6 +17,9 @@ class _Folding(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         is_ours = record.name.startswith("gpuvigil")
+        # Every new Kafka says this once, while it sets up its first group.
+        if not is_ours and "GroupCoordinatorNotAvailable" in record.getMessage():
+            return False
         source = (record.pathname, record.lineno) if is_ours else "libraries"
         now = time.monotonic()
         started_at, lines = self._bursts.get(source, (now, 0))

@@ -58,17 +58,17 @@ class Connection:
             self._error = error
         elif time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + REPEAT_WARNING_S
-            log.warning("Kafka at %s does not answer (%s). Retrying.", self._settings.brokers, self._cause())
+            log.warning("Lost Kafka at %s: %s. Retrying.", self._settings.brokers, self._cause())
 
     def _cause(self) -> str:
-        text = self._error.str() if self._error else "no answer in time"
+        text = self._error.str() if self._error else "no answer"
         return " ".join(re.sub(r"^\S+: | \(after \d+ms.*", "", text).split())
 
     def _diagnosis(self) -> str:
         if self._error and self._error.code() in _REMEDIES:
             remedy = _REMEDIES[self._error.code()]
-        elif "Disconnected" in self._cause():
-            remedy = "Check that the TLS and SASL settings match what this port expects."
-        else:
+        elif "refused" in self._cause():
             remedy = "Start Kafka, or name your broker with --brokers."
+        else:
+            remedy = "Check --brokers, and that the TLS and SASL settings match what this port expects."
         return f"Cannot connect to Kafka at {self._settings.brokers}: {self._cause()}. {remedy}"

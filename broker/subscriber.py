@@ -78,7 +78,7 @@ def follow(
             start = OFFSET_BEGINNING if from_beginning else OFFSET_END
             consumer.assign([TopicPartition(topic, partition, start) for partition in partitions])
         yield None
-        yield from _news(consumer, remember_position=group is not None)
+        yield from _news(consumer, in_group=group is not None)
 
 
 def _partitions(consumer: Consumer, topic: str) -> list[int]:
@@ -90,24 +90,29 @@ def _partitions(consumer: Consumer, topic: str) -> list[int]:
     return list(metadata.partitions)
 
 
-def _news(consumer: Consumer, *, remember_position: bool) -> Iterator[Alert | None]:
+def _news(consumer: Consumer, *, in_group: bool) -> Iterator[Alert | None]:
     repeats = RepeatFilter()
     while True:
         message = consumer.poll(POLL_S)
         if message is None or message.error():
-            _raise_denial(message.error() if message is not None else None)
+            error = message.error() if message is not None else None
+            # librdkafka looks for the group's coordinator even when it joins no group.
+            if in_group or not (error and error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED):
+                _raise_denial(error)
             yield None
             continue
         alert = _decode(message)
         if alert and repeats.is_new(alert):
             yield alert
-        if remember_position:
+        if in_group:
             consumer.store_offsets(message)
 
 
 def _raise_denial(error: KafkaError | None) -> None:
     if error and error.code() in _DENIALS:
-        raise GpuvigilError(f"Kafka denies access: {error.str()}. See `gpuvigil topics --print` for the ACLs.")
+        raise GpuvigilError(
+            f"Kafka denies access: {error.str().rstrip('.')}. See `gpuvigil topics --print` for the ACLs."
+        )
 
 
 def _decode(message: Message) -> Alert | None:

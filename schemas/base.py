@@ -12,6 +12,8 @@ LATEST = datetime(2500, 1, 1, tzinfo=UTC)
 
 Time = Annotated[AwareDatetime, Field(ge=EARLIEST, lt=LATEST)]
 Name = Annotated[str, Field(min_length=1, max_length=255)]
+# Optional text. Empty counts as absent, which is how some languages write it.
+Label = Annotated[str, Field(max_length=255)]
 
 
 def _readable(version: int) -> int:

@@ -54,7 +54,7 @@ class Summary(NodeReport):
     start: Time
     seconds: float = Field(ge=0, allow_inf_nan=False, description="The time that the samples cover.")
     samples: int
-    driver_version: Name | None = None
+    driver_version: str | None = None
     features: Readings = Field(description="One array per feature, in the order of `gpus`.")
     blind: dict[str, str] = Field({}, description="Kinds that cannot be judged on this node, and why.")
 

@@ -1,11 +1,11 @@
 """What the telemetry topic holds: one record per node per tick, and the ticks that mark time."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
-from gpuvigil.schemas.base import Model, Name, Record, Time
+from gpuvigil.schemas.base import Label, Model, Name, Record, Time
 
 MAX_GPUS_PER_NODE = 64
 
@@ -20,10 +20,10 @@ def require_one_value_per_gpu(readings: Readings, gpus: int) -> None:
 
 class Gpu(Model):
     index: int = Field(ge=0, lt=4096, description="The index that nvidia-smi shows.")
-    uuid: Name | None = None
-    pci: Name | None = Field(None, description="Domain, bus and device, as in 0000:9b:00.")
-    model: Name | None = None
-    status: Name | None = Field(
+    uuid: Label | None = None
+    pci: Label | None = Field(None, description="Domain, bus and device, as in 0000:9b:00.")
+    model: Label | None = None
+    status: Label | None = Field(
         None, description="Absent if the GPU answered; `lost` if it is gone; `stalled` if a call hangs."
     )
     jobs: list[Name] | None = Field(None, max_length=64)
@@ -46,8 +46,8 @@ class Telemetry(Record):
     node: Name
     time: Time = Field(description="When the GPUs were read, by the node's clock.")
     sent_at: Time | None = Field(None, description="When it was published, by the same clock.")
-    driver_version: Name | None = None
-    driver_status: Name | None = Field(
+    driver_version: Label | None = None
+    driver_status: Label | None = Field(
         None, description="Absent if the driver answered; else `stalled` or `unavailable`."
     )
     gpus: list[Gpu] = Field(max_length=MAX_GPUS_PER_NODE)
@@ -81,7 +81,7 @@ class Tick(Record):
 
 TelemetryEntry = Telemetry | Tick
 
-_CONTROL = TypeAdapter[Tick](Tick)
+_BY_TYPE = TypeAdapter[TelemetryEntry](Annotated[TelemetryEntry, Field(discriminator="type")])
 
 
 def decode_telemetry(raw: bytes | str) -> TelemetryEntry:
@@ -91,7 +91,7 @@ def decode_telemetry(raw: bytes | str) -> TelemetryEntry:
     except ValidationError as error:
         if not any(problem["loc"] == ("type",) for problem in error.errors(include_input=False)):
             raise
-    return _CONTROL.validate_json(raw)
+    return _BY_TYPE.validate_json(raw)
 
 
 def by_metric(per_gpu: Sequence[Mapping[str, float]]) -> Readings:

@@ -74,7 +74,7 @@ SCENARIOS = {
     "uncorrectable_error": Scenario(Kind.XID, _uncorrectable_error, 1, (MINUTE, MINUTE)),
     "clock_lock": Scenario(Kind.SLOW_GPU, _clock_lock, 3 * MINUTE, (30 * MINUTE, 2 * HOUR)),
     "cooling_failure": Scenario(Kind.OVERHEATING, _cooling_failure, 4 * MINUTE, (30 * MINUTE, 2 * HOUR)),
-    "memory_leak": Scenario(Kind.OOM_RISK, _memory_leak, 6 * MINUTE, (25 * MINUTE, 2 * HOUR)),
+    "memory_leak": Scenario(Kind.OOM_RISK, _memory_leak, 6 * MINUTE, (25 * MINUTE, 55 * MINUTE)),
     "bad_address": Scenario(Kind.APP_FAULT, _bad_address, 1, (MINUTE, MINUTE)),
 }
 
@@ -121,6 +121,8 @@ def a_few_faults(gpus: int, seconds: float, seed: int) -> list[Fault]:
     for number, node in enumerate(faulty.tolist()):
         name = names[number % len(names)]
         gpu = int(rng.integers(min(GPUS_PER_NODE, gpus - node * GPUS_PER_NODE)))
-        start_s = round(rng.uniform(0.25, 0.4) * seconds)
+        # However long the run, there is something to see in its first minutes.
+        horizon_s = min(seconds, max(10 * MINUTE * (number + 1), SCENARIOS[name].shows_within_s / 0.6))
+        start_s = round(rng.uniform(0.25, 0.4) * horizon_s)
         faults.append(Fault(name, node, [gpu], start_s, round(rng.uniform(*SCENARIOS[name].lasts_s)), rng.random()))
     return sorted(faults, key=lambda fault: fault.start_s)

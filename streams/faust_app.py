@@ -1,5 +1,6 @@
 """Faust, set up so that it commits nothing by itself. Every use of its private API is in this file."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,9 @@ from gpuvigil.broker.settings import KafkaSettings, sasl_password, ssl_context
 from gpuvigil.broker.topics import Topics
 from gpuvigil.streams.stages import Incoming
 
+# A Faust service logs under the module of its class, and this chatter is not ours.
+_FAUST_LOG = logging.getLogger("faust")
+
 
 class Bundle(bytes):
     """A whole fetch of one partition, posing as one record's value: Faust spends 200 µs on a record."""
@@ -21,6 +25,8 @@ class Bundle(bytes):
 
 
 class _BundlingConsumer(driver.Consumer):
+    logger = _FAUST_LOG
+
     async def _getmany(self, active_partitions: set[TP] | None, timeout: float) -> Mapping[TP, list[Any]]:
         fetched = await super()._getmany(active_partitions, timeout)
         return {tp: records if self._is_changelog_tp(tp) else _bundled(records) for tp, records in fetched.items()}
@@ -35,6 +41,8 @@ def _bundled(records: list[Any]) -> list[Any]:
 
 
 class App(faust.App):
+    logger = _FAUST_LOG
+
     def _new_consumer(self) -> Any:
         transport = self.transport
         transport.Consumer = _BundlingConsumer  # type: ignore[misc]

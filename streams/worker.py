@@ -9,7 +9,6 @@ import asyncio
 import logging
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -48,7 +47,6 @@ class _Partition:
     slot: int
     saved_offset: int | None
     gap_at: int | None = None
-    saved_at: float = field(default_factory=time.monotonic)
     busy: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -87,6 +85,8 @@ class _Worker:
     async def run(self, stop: threading.Event) -> None:
         self._app.finalize()
         tasks = [asyncio.create_task(self._app.start()), asyncio.create_task(self._tick())]
+        if interval_s := self._options.checkpoint_interval_s:
+            tasks.append(asyncio.create_task(self._save_regularly(interval_s)))
         try:
             while not stop.is_set():
                 await asyncio.sleep(0.1)
@@ -95,7 +95,8 @@ class _Worker:
                         task.result()
                 if failure := self._failure or self._app.failure:
                     raise failure
-            await self._save_all()
+            if interval_s:
+                await self._save_on_leaving()
         finally:
             self._owned = {}
             for task in tasks:
@@ -124,9 +125,6 @@ class _Worker:
         await self._deliver(partition.stage.process(records))
         partition.next_offset = records[-1].offset + 1
         self._options.on_progress()
-        interval_s = self._options.checkpoint_interval_s
-        if interval_s is not None and time.monotonic() - partition.saved_at >= interval_s:
-            await self._save(tp, partition)
 
     async def _continues_at(self, offset: int, tp: TP, partition: _Partition) -> bool:
         """A gap is stepped over only if the records in it are truly gone. Otherwise they are fetched again."""
@@ -158,20 +156,25 @@ class _Worker:
         checkpoint = Checkpoint(offset, partition.stage.snapshot(), slot=1 - partition.slot)
         records = checkpoint_records(partition.name, checkpoint)
         await self._deliver(Outgoing(self._topics.checkpoints, value, key, tp.partition) for key, value in records)
-        partition.slot, partition.saved_offset, partition.saved_at = checkpoint.slot, offset, time.monotonic()
+        partition.slot, partition.saved_offset = checkpoint.slot, offset
         # The checkpoint decides where to resume, so a commit that a rebalance overtakes costs nothing.
         if self._owned.get(tp) is partition:
             await self._app.commit_offsets({tp: offset})
 
     async def _save_all(self) -> None:
+        for tp, partition in list(self._owned.items()):
+            async with partition.busy:
+                await self._save(tp, partition)
+
+    async def _save_regularly(self, interval_s: float) -> None:
+        while True:
+            await asyncio.sleep(interval_s)
+            await self._save_all()
+
+    async def _save_on_leaving(self) -> None:
         """Spares the next owner from repeating the last minute."""
-        if self._options.checkpoint_interval_s is None:
-            return
         try:
-            async with asyncio.timeout(SHUTDOWN_S):
-                for tp, partition in list(self._owned.items()):
-                    async with partition.busy:
-                        await self._save(tp, partition)
+            await asyncio.wait_for(self._save_all(), SHUTDOWN_S)
         except TimeoutError:
             log.warning("Kafka took no last checkpoint. The next worker will resume from the one before.")
 

@@ -57,8 +57,7 @@ def simulate(
         config, brokers=brokers, topic_prefix=topic_prefix, create_topics=create_topics, cluster=cluster
     )
     start = datetime.now(UTC).replace(microsecond=0) if speed else START
-    # However long the run, its faults begin within the first hours.
-    planned = a_few_faults(gpus, min(seconds, 4 * 3600), seed) if faults else []
+    planned = a_few_faults(gpus, seconds, seed) if faults else []
     fleet = Fleet(gpus, seed, planned, start=start, cluster=cluster or CLUSTER)
     if labels:
         with _create(labels) as file:
