@@ -1,0 +1,85 @@
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support import kafka as real_kafka
+from tests.support import nvml
+from tests.support.commands import Background
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome, report.longrepr = "failed", f"Nothing may be skipped in CI. {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def traces():
+    folder = os.environ.get("GPUVIGIL_TEST_DATA")
+    if not folder:
+        pytest.skip("needs the real recordings: set GPUVIGIL_TEST_DATA (see CONTRIBUTING.md)")
+    return Path(folder, "traces").resolve()
+
+
+@pytest.fixture(scope="session")
+def kafka(tmp_path_factory):
+    if missing := real_kafka.missing_tools():
+        pytest.skip(f"the broker tests need Java 17, Maven and OpenSSL; missing: {', '.join(missing)}")
+    broker = real_kafka.Kafka(tmp_path_factory.mktemp("kafka"))
+    try:
+        broker.start()
+        yield broker
+    finally:
+        broker.kill()
+
+
+@pytest.fixture
+def prefix():
+    return f"test-{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def pipeline(kafka, prefix):
+    """The environment of commands that share a fresh set of topics."""
+    return {
+        "GPUVIGIL_BROKERS": kafka.plain,
+        "GPUVIGIL_TOPIC_PREFIX": prefix,
+        "GPUVIGIL_PARTITIONS": 3,
+        "GPUVIGIL_CHECKPOINT_INTERVAL_S": 0.5,
+        "GPUVIGIL_SESSION_TIMEOUT_S": 6,
+    }
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("the fake NVML library needs a C compiler")
+    return nvml.build(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def fake_nvml(nvml_library, tmp_path_factory):
+    return nvml.FakeNvml(nvml_library, tmp_path_factory.mktemp("controls"))
+
+
+@pytest.fixture
+def start(tmp_path_factory):
+    """Starts a command in the background, and ends it with the test."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Background(tmp_path_factory.mktemp("command"), arguments, **options))
+        return started[-1]
+
+    yield start
+    for command in started:
+        command.kill()

@@ -1,0 +1,168 @@
+"""What must hold for every detector. The fleet here has every fault that the simulator knows."""
+
+import random
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuvigil.models import judge
+from gpuvigil.models.detectors import DETECTORS
+from gpuvigil.models.engine import Engine
+from gpuvigil.models.fleet_stage import FleetStage
+from gpuvigil.models.memory import Layout, Remember
+from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.schemas.errors import GpuvigilError
+from gpuvigil.schemas.metrics import METRICS
+from gpuvigil.schemas.summaries import SUMMARY_ENTRY
+from gpuvigil.schemas.telemetry import Event, Gpu, Telemetry
+from gpuvigil.schemas.timeline import as_recording
+from gpuvigil.simulator.faults import SCENARIOS, Fault
+from gpuvigil.simulator.fleet import Fleet
+from tests.support.scenes import HOUR, alerts_of, at
+
+
+@pytest.fixture(scope="module")
+def log():
+    faults = [Fault(name, node, [node % 8], start_s=900, seconds=1500) for node, name in enumerate(SCENARIOS)]
+    records = Fleet(8 * len(faults), seed=1, faults=faults, step_s=3).records(3300)
+    return [Logged(offset, entry) for offset, entry in enumerate(as_recording(records, "contract"))]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(log):
+    summaries = NodeStage().process(log)
+    return summaries, FleetStage().process(summaries)
+
+
+def cut(items, seed, pieces):
+    edges = [0, *sorted(random.Random(seed).sample(range(len(items)), pieces - 1)), len(items)]
+    return [items[start:stop] for start, stop in pairwise(edges)]
+
+
+def encoded(records):
+    return [record.encode() for record in records]
+
+
+def test_each_simulated_fault_raises_its_kind_on_its_gpu(undisturbed):
+    raised = {(alert.kind, each.node, each.gpu) for alert in undisturbed[1] for each in alert.subjects}
+
+    for node, scenario in enumerate(SCENARIOS.values()):
+        assert (scenario.kind, f"sim-{node:03d}", node % 8) in raised
+
+
+def test_batches_and_restores_at_any_point_change_no_byte_of_the_output(log, undisturbed):
+    node_snapshot = fleet_snapshot = None
+    summaries, alerts = [], []
+    for batch in cut(log, seed=0, pieces=80):
+        node_stage, fleet_stage = NodeStage(snapshot=node_snapshot), FleetStage(fleet_snapshot)
+        on_the_wire = encoded(node_stage.process(batch))
+        summaries += on_the_wire
+        alerts += fleet_stage.process(map(SUMMARY_ENTRY.validate_json, on_the_wire))
+        node_snapshot, fleet_snapshot = node_stage.snapshot(), fleet_stage.snapshot()
+
+    assert summaries == encoded(undisturbed[0])
+    assert encoded(alerts) == encoded(undisturbed[1])
+
+
+def test_repeated_telemetry_and_repeated_summaries_change_no_alert(log, undisturbed):
+    summaries, alerts = undisturbed
+    twice = [each.entry for batch in cut(log[:-1], 1, 30) for each in batch + batch[-200:]]
+
+    assert Engine().process([*twice, log[-1].entry]) == alerts
+    assert FleetStage().process(each for batch in cut(summaries, 2, 30) for each in batch + batch) == alerts
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_lag_between_partitions_changes_no_alert(log, undisturbed, seed):
+    def belongs(entry, partition):
+        return entry.type == "tick" or int(entry.node[-3:]) % 2 == partition
+
+    outputs = [NodeStage(part, 2).process(each for each in log if belongs(each.entry, part)) for part in (0, 1)]
+    pieces = zip(*(cut(output, seed + 10 * part, 4) for part, output in enumerate(outputs)), strict=True)
+    interleaved = [entry for pair in pieces for piece in pair for entry in piece]
+
+    assert sorted(encoded(FleetStage().process(interleaved))) == sorted(encoded(undisturbed[1]))
+
+
+@pytest.mark.parametrize("detector", DETECTORS, ids=lambda detector: detector.kind)
+def test_a_detector_that_lacks_a_metric_is_blind_and_quiet(detector, log):
+    need = detector.needs[0]
+    missing = {need} if isinstance(need, str) else set(need)
+    node = next(node for node, each in enumerate(SCENARIOS.values()) if each.kind is detector.kind)
+    name = f"sim-{node:03d}"
+    records = [
+        entry.model_copy(update={"metrics": {key: entry.metrics[key] for key in entry.metrics.keys() - missing}})
+        for _, entry, _ in log
+        if entry.type == "telemetry" and entry.node == name
+    ]
+    engine = Engine()
+
+    assert detector.kind not in {alert.kind for alert in alerts_of(records, engine=engine)}
+    assert engine.blind[name][detector.kind].startswith("needs ")
+
+
+def test_state_does_not_grow_with_time():
+    node_stage, fleet_stage, sizes = NodeStage(), FleetStage(), []
+    log = [Logged(*each) for each in enumerate(as_recording(Fleet(32, 2, step_s=60).records(48 * HOUR), "r"))]
+    for start in range(0, len(log) - 2000, 2000):
+        fleet_stage.process(node_stage.process(log[start : start + 2000]))
+        sizes.append(len(node_stage.snapshot()) + len(fleet_stage.snapshot()))
+
+    assert max(sizes[3:]) < 1.5 * max(sizes[:3])
+
+
+def test_a_new_detector_keeps_what_the_others_have_learned(log, undisturbed, monkeypatch):
+    before = NodeStage()
+    first_half = before.process(log[: len(log) // 2])
+    owners = {"newcomer": {"field": Remember(0, 3)}} | judge.OWNERS
+    for module in ("judge", "node_stage"):
+        monkeypatch.setattr(f"gpuvigil.models.{module}.LAYOUT", Layout(owners))
+
+    second_half = NodeStage(snapshot=before.snapshot()).process(log[len(log) // 2 :])
+
+    assert encoded(first_half + second_half) == encoded(undisturbed[0])
+
+
+def test_a_snapshot_of_a_later_format_is_refused():
+    with pytest.raises(GpuvigilError, match="Upgrade"):
+        NodeStage(snapshot=b"\x63" + NodeStage().snapshot()[1:])
+
+
+@st.composite
+def odd_records(draw):
+    time, records = 0.0, []
+    values = st.one_of(st.none(), st.floats(), st.sampled_from([0, 1, 50, 99.5, 100, 700, 2**31 - 16]))
+    for _ in range(draw(st.integers(1, 25))):
+        time += draw(st.sampled_from([-100, 0, 1e-6, 1, 20, 40, 600, 1e8]))
+        gpus = [
+            Gpu(
+                index=index,
+                uuid=draw(st.sampled_from([None, "a", f"u{index}"])),
+                status=draw(st.sampled_from([None, None, None, "lost", "stalled", "new"])),
+            )
+            for index in draw(st.sampled_from([[0, 1]] * 6 + [[], [1], [1, 0, 7]]))
+        ]
+        readings = draw(st.lists(values, min_size=len(gpus), max_size=len(gpus)))
+        names = draw(st.sampled_from([list(METRICS), list(METRICS)[::2], ["unknown"]]))
+        events = st.builds(Event, type=st.just("xid"), gpu=st.sampled_from([None, 0, 9]), code=st.integers(0, 200))
+        metrics = dict.fromkeys(names, readings)
+        records.append(
+            Telemetry(node="n", time=at(time), gpus=gpus, metrics=metrics, events=draw(st.lists(events, max_size=2)))
+        )
+    return records
+
+
+@settings(max_examples=150)
+@given(odd_records())
+def test_no_valid_record_can_stop_a_worker(records):
+    stage = NodeStage()
+    log = [Logged(*each) for each in enumerate(as_recording(records, "r"))]
+    summaries = stage.process(log[:-1])
+    summaries += NodeStage(snapshot=stage.snapshot()).process(log[-1:])
+
+    alerts = FleetStage().process(map(SUMMARY_ENTRY.validate_json, encoded(summaries)))
+
+    revisions = [(alert.id, alert.revision) for alert in alerts]
+    assert len(set(revisions)) == len(revisions)

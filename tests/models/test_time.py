@@ -1,0 +1,99 @@
+"""Live time: watermarks, late data, and wrong clocks."""
+
+from datetime import timedelta
+from itertools import count
+
+import pytest
+
+from gpuvigil.models.fleet_stage import FleetStage
+from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.schemas.telemetry import Tick
+from tests.support.scenes import HOUR, START, at, between, scene, seconds_in, story
+
+YEAR = 365 * 24 * HOUR
+SLOW = between(0, float("inf"), [3], {"sm_clock_mhz": 1500, "power_w": 500})
+
+
+class Live:
+    """Two telemetry partitions, whose broker stamps each record."""
+
+    def __init__(self):
+        self._nodes = [NodeStage(partition, 2) for partition in (0, 1)]
+        self._fleet, self._offsets = FleetStage(), count()
+
+    def append(self, entry, seconds, partition=0):
+        logged = Logged(next(self._offsets), entry, at(seconds).timestamp())
+        return self._fleet.process(self._nodes[partition].process([logged]))
+
+    def tick(self, seconds):
+        return [alert for partition in (0, 1) for alert in self.append(Tick(time=at(seconds)), seconds, partition)]
+
+    def run(self, records, appended=seconds_in):
+        return [
+            alert for record in records for alert in self.append(record, appended(record)) + self.tick(appended(record))
+        ]
+
+
+def test_a_window_waits_for_every_partition_but_a_fact_does_not():
+    live = Live()
+    live.tick(0)
+
+    alone = [alert for each in scene(300, SLOW, xids={200: [(0, 48)]}) for alert in live.append(each, seconds_in(each))]
+    caught_up = live.tick(300)
+
+    assert story(alone) == [("xid", "critical", [0])]
+    assert story(caught_up) == [("slow_gpu", "warning", [3])]
+    assert seconds_in(caught_up[0]) == 120
+
+
+def test_open_alerts_are_sent_again_unchanged_every_hour():
+    live = Live()
+    (alert,) = live.run(scene(200, SLOW))
+
+    repeats = [each for minute in range(4, 150) for each in live.tick(minute * 60)]
+
+    assert repeats == [alert, alert]
+
+
+def test_data_that_comes_hours_late_keeps_its_own_time():
+    live = Live()
+    live.tick(5 * HOUR)
+    spooled = [record.model_copy(update={"sent_at": record.time}) for record in scene(300, SLOW)]
+
+    (alert,) = live.run(spooled, appended=lambda record: 5 * HOUR + seconds_in(record) / 1000) + live.tick(5.1 * HOUR)
+
+    assert (alert.kind, seconds_in(alert)) == ("slow_gpu", 120)
+
+
+@pytest.mark.parametrize("error_s", [-YEAR, YEAR])
+@pytest.mark.parametrize("wrong_from", [0, 60])
+def test_a_node_with_a_wrong_clock_is_still_watched_in_true_time(error_s, wrong_from):
+    live, alerts = Live(), []
+    for record in scene(400, SLOW):
+        true_time = seconds_in(record)
+        claimed = record.time + timedelta(seconds=error_s * (true_time >= wrong_from))
+        alerts += live.append(record.model_copy(update={"time": claimed, "sent_at": claimed}), true_time)
+        alerts += live.tick(true_time)
+
+    assert story(alerts) == [("slow_gpu", "warning", [3])]
+    assert START < alerts[0].time < at(240)
+
+
+def test_an_xid_in_a_record_that_was_overtaken_counts_once():
+    live = Live()
+    records = list(scene(10, xids={3: [(1, 48)]}))
+
+    alerts = live.run([*records[:3], *records[4:], records[3], records[3]], appended=lambda record: 10)
+
+    assert story(alerts) == [("xid", "critical", [1])]
+
+
+def test_a_recording_named_like_a_live_cluster_cannot_touch_it():
+    live = Live()
+    live.run(scene(200, SLOW))
+    for record in scene(600):
+        assert live.append(record.model_copy(update={"recording": "r"}), 200) == []
+
+    end = Tick(time=at(600), cluster="default", recording="r", end=True)
+    assert live.append(end, 200, 0) + live.append(end, 200, 1) == []
+    assert story(live.run(scene(400, start=200))) == [("slow_gpu", "recovered", [3])]

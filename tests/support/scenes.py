@@ -1,0 +1,70 @@
+"""Small scripted nodes for the engine's tests."""
+
+import random
+from datetime import UTC, datetime, timedelta
+
+from gpuvigil.models.engine import Engine
+from gpuvigil.schemas.metrics import GIB
+from gpuvigil.schemas.telemetry import Event, Gpu, Telemetry, by_metric
+from gpuvigil.schemas.timeline import as_recording
+
+START = datetime(2026, 1, 5, tzinfo=UTC)
+MINUTE, HOUR = 60, 3600
+
+BUSY = {
+    "utilization_pct": 100,
+    "power_w": 600,
+    "temperature_c": 60,
+    "sm_clock_mhz": 1980,
+    "memory_used_bytes": 40 * GIB,
+}
+IDLE = {"utilization_pct": 0, "power_w": 70, "temperature_c": 28, "sm_clock_mhz": 345, "memory_used_bytes": 0}
+LIMITS = {"memory_total_bytes": 80 * GIB, "power_limit_w": 700}
+_IDENTITY = ("uuid", "status", "jobs", "model")
+
+
+def at(seconds):
+    return START + timedelta(seconds=seconds)
+
+
+def scene(seconds, script=lambda t, gpu: {}, *, gpus=4, step=1, node="n1", xids=None, noise_w=3.0, start=0, **fields):
+    """A busy node. `script(t, gpu)` returns what differs from that, or None for a GPU that is left out.
+
+    A value of None removes a metric. `xids` maps a time to `(gpu, code)` pairs.
+    """
+    rng = random.Random(node)
+    for tick in range(round(seconds / step)):
+        t = start + tick * step
+        described, readings = [], []
+        for index in range(gpus):
+            if (changes := script(t, index)) is None:
+                continue
+            values = {"uuid": f"GPU-{node}-{index}", "model": "NVIDIA H100"} | BUSY | LIMITS | changes
+            described.append(Gpu(index=index, **{name: values.pop(name, None) for name in _IDENTITY}))
+            if not values.pop("frozen", False) and values["power_w"]:
+                values["power_w"] = round(values["power_w"] + rng.uniform(-noise_w, noise_w), 2)
+            readings.append({} if described[-1].status else {k: v for k, v in values.items() if v is not None})
+        events = [Event(type="xid", gpu=gpu, code=code) for gpu, code in (xids or {}).get(t, ())]
+        yield Telemetry(node=node, time=at(t), gpus=described, metrics=by_metric(readings), events=events, **fields)
+
+
+def between(start, end, gpus, changes):
+    """A script in which some GPUs differ for a while."""
+    return lambda t, gpu: changes if start <= t < end and gpu in gpus else {}
+
+
+def alerts_of(*scenes, engine=None):
+    records = sorted((record for each in scenes for record in each), key=lambda record: record.time)
+    return (engine or Engine()).process(as_recording(records, "test"))
+
+
+def story(alerts):
+    """Each revision as (kind, its severity or resolution, GPUs)."""
+    return [
+        (alert.kind, alert.resolution or alert.severity.value, [subject.gpu for subject in alert.subjects])
+        for alert in alerts
+    ]
+
+
+def seconds_in(alert):
+    return (alert.time - START).total_seconds()

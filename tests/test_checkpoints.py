@@ -1,0 +1,34 @@
+import random
+
+import pytest
+
+from gpuvigil.schemas.errors import GpuvigilError
+from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records, latest_checkpoint
+
+OLDEST, OLDER, NEWEST = (Checkpoint(10 * n, random.Random(n).randbytes(1_200_000), n % 2) for n in range(3))
+
+
+def records_of(checkpoint):
+    return [(key.encode(), value) for key, value in checkpoint_records("node/0", checkpoint)]
+
+
+def test_a_large_snapshot_fits_kafkas_limit_and_comes_back_whole():
+    records = records_of(OLDER) + records_of(NEWEST)
+
+    assert max(len(value) for _, value in records) < 1_000_000
+    assert latest_checkpoint("node/0", dict(records)) == NEWEST
+
+
+def test_dying_at_any_point_of_a_checkpoint_leaves_the_one_before():
+    for written in range(len(records_of(NEWEST))):
+        compacted = dict(records_of(OLDEST) + records_of(OLDER) + records_of(NEWEST)[:written])
+
+        assert latest_checkpoint("node/0", compacted) == OLDER
+
+
+def test_a_checkpoint_of_a_later_release_is_refused_and_not_overwritten():
+    records = dict(records_of(OLDER))
+    records[b"node/0/1"] = records[b"node/0/1"].replace(b'"version":1', b'"version":2')
+
+    with pytest.raises(GpuvigilError, match="newer release"):
+        latest_checkpoint("node/0", records)

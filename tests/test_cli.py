@@ -1,0 +1,83 @@
+import pytest
+
+from gpuvigil.config import load_settings
+from tests.support.commands import error_of, json_lines, run
+from tests.support.scenes import scene
+
+
+def test_flags_beat_the_environment_which_beats_the_file(tmp_path, monkeypatch):
+    config = tmp_path / "gpuvigil.toml"
+    config.write_text('cluster = "file"\nnode = "file"\ntopic_prefix = "file"\n', encoding="utf-8-sig")
+    monkeypatch.setenv("GPUVIGIL_CLUSTER", "environment")
+    monkeypatch.setenv("GPUVIGIL_NODE", "environment")
+
+    settings = load_settings(config, cluster="flag", node=None)
+
+    assert (settings.cluster, settings.node, settings.topic_prefix) == ("flag", "environment", "file")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "cause"),
+    [
+        (["replay", "missing.csv"], {}, "missing.csv: No such file"),
+        (["replay", "."], {}, "Is a directory"),
+        (["replay", __file__, "--tz", "Mars/Olympus"], {}, "Unknown zone"),
+        (["replay"], {}, "Missing argument"),
+        (["process", "--brokrs", "x"], {}, "--brokers"),
+        (["process", "--topic-prefix", "a b"], {}, "in --topic-prefix"),
+        (["process"], {"GPUVIGIL_PARTITIONS": "many"}, "in GPUVIGIL_PARTITIONS"),
+        (["process", "--config", "missing.toml"], {}, "missing.toml"),
+        (["simulate", "--out", "no/such/folder.jsonl"], {}, "Cannot write"),
+    ],
+)
+def test_bad_usage_is_one_line_and_status_2(arguments, env, cause):
+    assert cause in error_of(*arguments, env=env)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [('broker = "x"', "Did you mean brokers?"), ("brokers = ", "TOML"), ("config_version = 2", "config_version")],
+)
+def test_a_wrong_config_file_is_named_with_its_fault(tmp_path, text, cause):
+    (tmp_path / "c.toml").write_text(text)
+
+    line = error_of("topics", "--print", "--config", tmp_path / "c.toml")
+
+    assert cause in line
+    assert "c.toml" in line
+
+
+def test_a_seed_gives_the_same_fleet_and_replay_finds_its_labelled_faults(tmp_path):
+    for name, seed in (("a", 7), ("b", 7), ("c", 8)):
+        files = ("--out", tmp_path / f"{name}.jsonl.zst", "--labels", tmp_path / f"{name}.labels")
+        run("simulate", "--gpus", 30, "--seconds", 900, "--seed", seed, *files)
+    a, b, c = ((tmp_path / f"{name}.jsonl.zst").read_bytes() for name in "abc")
+    assert a == b != c
+
+    replay = run("replay", tmp_path / "a.jsonl.zst", "--json")
+
+    labels = {(each["kind"], each["node"], *each["gpus"]) for each in json_lines((tmp_path / "a.labels").read_text())}
+    found = {(each["kind"], s["node"], s["gpu"]) for each in json_lines(replay.stdout) for s in each["subjects"]}
+    assert len(labels) == 3
+    assert found == labels
+    assert "30 GPUs on 4 nodes, 0.25 hours" in replay.stderr
+
+
+def test_names_stay_text_on_the_terminal(tmp_path):
+    (record,) = scene(1, node="[/bold]\x1b[2Jn1", xids={0: [(0, 48)]})
+    (tmp_path / "r.jsonl").write_bytes(record.encode())
+
+    table = run("replay", tmp_path / "r.jsonl").stdout
+
+    assert r"GPU 0 on [/bold]\x1b[2Jn1 logged Xid 48" in table
+
+
+def test_the_demo_shows_three_kinds_says_that_it_is_simulated_and_ends_cleanly(start):
+    demo = start("demo", "--json", env={"GPUVIGIL_SASL_MECHANISM": "PLAIN"})
+
+    demo.wait_for(lambda: len({alert["kind"] for alert in demo.records()}) >= 3)
+
+    assert demo.interrupt() == 0
+    assert not demo.left_a_process()
+    assert "This fleet is simulated" in demo.stderr
+    assert "warning" not in demo.stderr
