@@ -101,9 +101,10 @@ def test_however_it_was_saved_it_reads_as_the_clean_file(read, way):
 
 
 def test_what_nvidia_smi_could_not_read_is_absent(read):
-    (record,) = read(
-        f"{HEADER}\n2026/04/21 16:13:13, 0, [N/A], [Unknown Error], 70 W, 1 MiB\n2026/04/21 16:13:13, 1{', [GPU is lost]' * 4}"
-    )
+    unread = "2026/04/21 16:13:13, 0, [N/A], [Unknown Error], 70 W, 1 MiB"
+    lost = "2026/04/21 16:13:13, 1" + ", [GPU is lost]" * 4
+
+    (record,) = read("\n".join([HEADER, unread, lost]))
 
     assert record.metrics == {"power_w": [70, None], "memory_used_bytes": [MIB, None]}
     assert [gpu.status for gpu in record.gpus] == [None, "lost"]
