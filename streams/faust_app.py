@@ -29,6 +29,8 @@ class _BundlingConsumer(driver.Consumer):
 
     async def _getmany(self, active_partitions: set[TP] | None, timeout: float) -> Mapping[TP, list[Any]]:
         fetched = await super()._getmany(active_partitions, timeout)
+        # Faust would skip offsets that it has seen before, even after a seek. The worker keeps count itself.
+        self._read_offset.update({tp: None for tp in fetched if not self._is_changelog_tp(tp)})
         return {tp: records if self._is_changelog_tp(tp) else _bundled(records) for tp, records in fetched.items()}
 
 

@@ -43,9 +43,9 @@ class _Partition:
     name: str
     stage: Stage
     generation: int
-    next_offset: int | None
+    next_offset: int
     slot: int
-    saved_offset: int | None
+    saved_offset: int
     gap_at: int | None = None
     busy: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -116,11 +116,8 @@ class _Worker:
                     self._owned, self._failure = {}, error
 
     async def _advance(self, tp: TP, partition: _Partition, records: Sequence[Incoming]) -> None:
-        if partition.next_offset is not None:
-            records = [record for record in records if record.offset >= partition.next_offset]
-            if records and not await self._continues_at(records[0].offset, tp, partition):
-                return
-        if not records:
+        records = [record for record in records if record.offset >= partition.next_offset]
+        if not records or not await self._continues_at(records[0].offset, tp, partition):
             return
         await self._deliver(partition.stage.process(records))
         partition.next_offset = records[-1].offset + 1
@@ -129,7 +126,7 @@ class _Worker:
     async def _continues_at(self, offset: int, tp: TP, partition: _Partition) -> bool:
         """A gap is stepped over only if the records in it are truly gone. Otherwise they are fetched again."""
         expected = partition.next_offset
-        if expected is None or offset in (expected, partition.gap_at):
+        if offset in (expected, partition.gap_at):
             partition.gap_at = None
             return True
         if (await self._app.consumer.earliest_offsets(tp))[tp] > expected:
@@ -151,7 +148,7 @@ class _Worker:
 
     async def _save(self, tp: TP, partition: _Partition) -> None:
         offset = partition.next_offset
-        if offset is None or offset == partition.saved_offset or self._owned.get(tp) is not partition:
+        if offset == partition.saved_offset or self._owned.get(tp) is not partition:
             return
         checkpoint = Checkpoint(offset, partition.stage.snapshot(), slot=1 - partition.slot)
         records = checkpoint_records(partition.name, checkpoint)
@@ -192,8 +189,11 @@ class _Worker:
         app, topics = self._app, self._topics
         generation = app.consumer_generation_id
         inputs = sorted(tp for tp in app.consumer.assignment() if tp.topic != topics.checkpoints)
-        owned = {tp: self._restore(tp, generation) for tp in inputs}
-        resume_at = {tp: each.next_offset for tp, each in owned.items() if each.next_offset is not None}
+        # With no committed offset Faust cannot seek back, and loses what it fetched during the rebalance.
+        # So a partition with no checkpoint is given its first offset in so many words.
+        starts = await app.consumer.earliest_offsets(*inputs) if inputs else {}
+        owned = {tp: self._restore(tp, generation, starts[tp]) for tp in inputs}
+        resume_at = {tp: partition.next_offset for tp, partition in owned.items()}
         if resume_at:
             for tp, end in (await app.consumer.highwaters(*resume_at)).items():
                 if resume_at[tp] > end:
@@ -214,10 +214,10 @@ class _Worker:
     def _is_overtaken(self, generation: int) -> bool:
         return self._app.consumer_generation_id != generation
 
-    def _restore(self, tp: TP, generation: int) -> _Partition:
+    def _restore(self, tp: TP, generation: int, start: int) -> _Partition:
         is_node_stage = tp.topic == self._topics.telemetry
         name = f"{'node' if is_node_stage else 'fleet'}/{tp.partition}"
-        offset, snapshot, slot = latest_checkpoint(name, self._checkpoints.data) or (None, None, 1)
+        offset, snapshot, slot = latest_checkpoint(name, self._checkpoints.data) or (start, None, 1)
         place = Place(self._topics, tp.partition, self._options.partitions)
         stage = (TelemetryToSummaries if is_node_stage else SummariesToAlerts)(place, snapshot)
         return _Partition(name, stage, generation, offset, slot, saved_offset=offset)
