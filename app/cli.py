@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from gpuvigil.commands import alerts, collect, demo, process, replay, simulate, topics, watch
+from gpuvigil.commands import alerts, collect, demo, process, replay, resolve, simulate, topics, watch
 from gpuvigil.display import say
 from gpuvigil.logs import set_up_logging
 from gpuvigil.schemas.errors import GpuvigilError, InputError
@@ -21,6 +21,7 @@ for command in (
     collect.collect,
     process.process,
     alerts.alerts,
+    resolve.resolve,
     simulate.simulate,
     topics.topics,
 ):

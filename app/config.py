@@ -11,16 +11,18 @@ from pydantic_settings import EnvSettingsSource, SettingsError
 
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import DEFAULT_PARTITIONS
-from gpuvigil.schemas.base import Name, first_problem
+from gpuvigil.models.settings import DetectionSettings
+from gpuvigil.schemas.base import Label, Name, first_problem
 from gpuvigil.schemas.errors import InputError
 
 CONFIG_VERSION = 1
 
 
-class Settings(KafkaSettings):
+class Settings(KafkaSettings, DetectionSettings):
     config_version: int = Field(CONFIG_VERSION, ge=1, le=CONFIG_VERSION)
     cluster: Name = "default"
     node: Name = Field(default_factory=socket.gethostname)
+    labels: dict[Name, Label] = Field({}, max_length=64)
     interval_s: float = Field(1.0, ge=0.01, le=600)
 
     create_topics: bool = True

@@ -60,8 +60,9 @@ class AlertPrinter:
             state = Text("resolved", "green")
             body = Text(printable(f"({alert.resolution}) {alert.summary}"), "dim")
         else:
-            state = Text(alert.severity.value, _STYLES[alert.severity])
-            body = Text(printable(f"{'(update) ' * (alert.id in self._kinds)}{alert.summary}"))
+            state = Text(alert.severity.value, "dim" if alert.suppressed else _STYLES[alert.severity])
+            notes = "(suppressed) " * alert.suppressed + "(update) " * (alert.id in self._kinds)
+            body = Text(printable(notes + alert.summary))
             jobs = f" · {'jobs' if alert.jobs[1:] else 'job'} {', '.join(alert.jobs[:3])}" * bool(alert.jobs)
             details = f"action: {alert.action}{jobs} · cluster {alert.cluster} · id {alert.id}"
             body.append(f"\n{printable(details)}", "dim")

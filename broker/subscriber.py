@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, KafkaException, Message, TopicPartition
@@ -50,7 +50,11 @@ def subscribe(
 
 
 def follow(
-    settings: KafkaSettings, *, from_beginning: bool = False, group: str | None = None
+    settings: KafkaSettings,
+    *,
+    from_beginning: bool = False,
+    group: str | None = None,
+    on_caught_up: Callable[[], None] | None = None,
 ) -> Generator[Alert | None, None, None]:
     """As `subscribe`, but yields None once connected, and a few times a second while there is no news."""
     topic = Topics(settings.topic_prefix).alerts
@@ -62,6 +66,7 @@ def follow(
             "group.id": group or f"{topic}.unused",
             "enable.auto.commit": group is not None,
             "enable.auto.offset.store": False,
+            "enable.partition.eof": on_caught_up is not None,
             "auto.offset.reset": "earliest" if from_beginning else "latest",
         }
     )
@@ -78,7 +83,14 @@ def follow(
             start = OFFSET_BEGINNING if from_beginning else OFFSET_END
             consumer.assign([TopicPartition(topic, partition, start) for partition in partitions])
         yield None
-        yield from _news(consumer, in_group=group is not None)
+        unread = set(partitions)
+
+        def reached_end(partition: int | None) -> None:
+            unread.difference_update({partition})
+            if on_caught_up and not unread:
+                on_caught_up()
+
+        yield from _news(consumer, reached_end, in_group=group is not None)
 
 
 def _partitions(consumer: Consumer, topic: str) -> list[int]:
@@ -90,12 +102,14 @@ def _partitions(consumer: Consumer, topic: str) -> list[int]:
     return list(metadata.partitions)
 
 
-def _news(consumer: Consumer, *, in_group: bool) -> Iterator[Alert | None]:
+def _news(consumer: Consumer, reached_end: Callable[[int | None], None], *, in_group: bool) -> Iterator[Alert | None]:
     repeats = RepeatFilter()
     while True:
         message = consumer.poll(POLL_S)
         if message is None or message.error():
             error = message.error() if message is not None else None
+            if message is not None and error and error.code() == KafkaError._PARTITION_EOF:
+                reached_end(message.partition())
             # librdkafka looks for the group's coordinator even when it joins no group.
             if in_group or not (error and error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED):
                 _raise_denial(error)

@@ -78,6 +78,8 @@ class Topics:
             Grant("process", ("Write",), "topic", self.dead_letters),
             Grant("process", ("Read",), "group", self.worker_group),
             Grant("alerts", ("Read",), "topic", self.alerts),
+            Grant("resolve", ("Read",), "topic", self.alerts),
+            Grant("resolve", ("Write",), "topic", self.telemetry),
         ]
 
 

@@ -13,5 +13,5 @@ def page(alert: gpuvigil.Alert) -> None:
 
 # With a group, a restart resumes after the last alert that was handled.
 for alert in gpuvigil.subscribe(group="example-pager", from_beginning=True):
-    if alert.severity is gpuvigil.Severity.CRITICAL:
+    if alert.severity is gpuvigil.Severity.CRITICAL and not alert.suppressed:
         page(alert)

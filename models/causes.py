@@ -1,14 +1,35 @@
-"""One cause gives one alert: a symptom starts no finding on a GPU that already has one for its cause."""
+"""One cause gives one alert: a symptom starts none while its cause has one, or is about to."""
+
+from typing import NamedTuple
 
 from gpuvigil.schemas.kinds import Kind
 
-CAUSES: dict[Kind, frozenset[Kind]] = {
-    Kind.XID: frozenset({Kind.GPU_LOST}),
-    Kind.APP_FAULT: frozenset({Kind.GPU_LOST, Kind.XID}),
-    Kind.SLOW_GPU: frozenset({Kind.OVERHEATING}),
-    Kind.ANOMALY: frozenset(Kind) - {Kind.ANOMALY},
+
+class Causes(NamedTuple):
+    on_the_gpu: frozenset[Kind] = frozenset()
+    on_the_node: frozenset[Kind] = frozenset()
+
+
+_THERMAL = frozenset({Kind.OVERHEATING, Kind.COOLING_DEGRADED})
+# A job's ranks wait for each other, so what stops or slows one GPU shows on all.
+_STOPS_A_JOB = frozenset({Kind.GPU_LOST, Kind.XID, Kind.DRIVER_STALLED})
+_SLOWS_A_JOB = frozenset({Kind.OVERHEATING, Kind.SLOW_GPU, Kind.LINK_DEGRADED})
+
+_CAUSES = {
+    Kind.XID: Causes(frozenset({Kind.GPU_LOST})),
+    Kind.APP_FAULT: Causes(frozenset({Kind.GPU_LOST, Kind.XID})),
+    Kind.DRIVER_STALLED: Causes(frozenset({Kind.GPU_LOST, Kind.XID})),
+    Kind.MEMORY_ERRORS: Causes(frozenset({Kind.XID})),
+    Kind.LINK_DEGRADED: Causes(frozenset({Kind.XID}), frozenset({Kind.GPU_LOST})),
+    Kind.COOLING_DEGRADED: Causes(frozenset({Kind.OVERHEATING})),
+    Kind.SLOW_GPU: Causes(_THERMAL),
+    Kind.POWER_UNSTABLE: Causes(_THERMAL | {Kind.SLOW_GPU}),
+    Kind.JOB_HUNG: Causes(frozenset({Kind.OVERHEATING, Kind.SLOW_GPU}), _STOPS_A_JOB),
+    Kind.INPUT_BOUND: Causes(on_the_node=_STOPS_A_JOB | _SLOWS_A_JOB | {Kind.JOB_HUNG}),
+    Kind.IDLE_ALLOCATED: Causes(on_the_node=_STOPS_A_JOB | {Kind.JOB_HUNG}),
+    Kind.ANOMALY: Causes(frozenset(Kind) - {Kind.ANOMALY}),
 }
 
 
-def causes_of(kind: Kind) -> frozenset[Kind]:
-    return CAUSES.get(kind, frozenset())
+def causes_of(kind: Kind) -> Causes:
+    return _CAUSES.get(kind, Causes())

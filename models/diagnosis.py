@@ -15,6 +15,7 @@ class Diagnosis(NamedTuple):
     action: Action
     text: str  # completes "GPU 3 on n17 ..."
     evidence: Evidence
+    onset: float | None = None  # if the fault began before its score showed it
 
     def as_finding(self, kind: Kind, node: str, gpu: Gpu | None, since: float) -> Finding:
         return Finding(

@@ -5,15 +5,16 @@ from itertools import count
 
 from gpuvigil.models.fleet_stage import FleetStage
 from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.telemetry import TelemetryEntry
 
 
 class Engine:
-    def __init__(self) -> None:
-        self._node_stage = NodeStage()
-        self._fleet_stage = FleetStage()
+    def __init__(self, policy: Policy | None = None) -> None:
+        self._node_stage = NodeStage(policy=policy)
+        self._fleet_stage = FleetStage(policy=policy)
         self._offsets = count()
         # By node, the kinds that no window so far could judge, and why.
         self.blind: dict[str, dict[str, str]] = {}

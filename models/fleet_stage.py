@@ -9,10 +9,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from gpuvigil.models.anomaly.detector import Anomalies
-from gpuvigil.models.lifecycle import Lifecycle
+from gpuvigil.models.lifecycle import Lifecycle, resolved
+from gpuvigil.models.policy import Policy
 from gpuvigil.models.snapshot import SnapshotCodec
 from gpuvigil.schemas.alerts import Alert
-from gpuvigil.schemas.summaries import Facts, Summary, SummaryEntry, Watermark
+from gpuvigil.schemas.kinds import Kind, Resolution
+from gpuvigil.schemas.summaries import Facts, Resolved, Summary, SummaryEntry, Watermark
+from gpuvigil.schemas.telemetry import Resolve
 from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, WINDOW_S, fleet_window
 
 RESEND_WINDOWS = round(3600 / WINDOW_S)
@@ -40,21 +43,21 @@ class Cluster:
         in_time = open_window <= window <= open_window + AHEAD_WINDOWS
         self.waiting.setdefault(window if in_time else open_window, []).append(summary)
 
-    def decide_before(self, window: int) -> list[Alert]:
+    def decide_before(self, window: int, policy: Policy) -> list[Alert]:
         alerts = []
         for due in sorted(waiting for waiting in self.waiting if waiting < window):
             # A node that catches up has many summaries in one window. Each is decided in its turn.
             for summaries in _rounds(self.waiting.pop(due)):
-                alerts += self._decide(summaries)
+                alerts += self._decide(summaries, policy)
         return alerts
 
-    def _decide(self, summaries: list[Summary]) -> list[Alert]:
+    def _decide(self, summaries: list[Summary], policy: Policy) -> list[Alert]:
         summaries = [each for each in summaries if each.time.timestamp() >= self.decided_until.get(each.node, 0)]
-        anomalies = self.anomalies.judge(summaries)
+        self.anomalies.judge(summaries, policy)
         for summary in summaries:
             self.decided_until[summary.node] = summary.time.timestamp()
-            self.lifecycle.report("windows", summary, summary.findings)
-            self.lifecycle.report("fleet", summary, anomalies.get(summary.node, []))
+            self.lifecycle.report("windows", summary, summary.findings, policy)
+            self.lifecycle.report("fleet", summary, self.anomalies.findings_on(summary.node), policy)
         return self.lifecycle.settle()
 
 
@@ -82,7 +85,8 @@ _CODEC = SnapshotCodec(_State)
 
 
 class FleetStage:
-    def __init__(self, snapshot: bytes | None = None) -> None:
+    def __init__(self, snapshot: bytes | None = None, policy: Policy | None = None) -> None:
+        self._policy = policy or Policy()
         self._state = _CODEC.load(snapshot) if snapshot else _State()
 
     def snapshot(self) -> bytes:
@@ -101,12 +105,26 @@ class FleetStage:
     def _take(self, entry: SummaryEntry) -> list[Alert]:
         if isinstance(entry, Watermark):
             return self._advance_recording(entry) if entry.recording else self._advance_live(entry)
+        if isinstance(entry, Resolved):
+            return [self._obey(entry.command)]
         cluster = self._cluster(entry.cluster, entry.recording)
         if isinstance(entry, Facts):
-            cluster.lifecycle.report("facts", entry, entry.findings)
+            cluster.lifecycle.report("facts", entry, entry.findings, self._policy)
             return cluster.lifecycle.settle()
         cluster.hold(entry, cluster.marks if entry.recording else self._state.live_marks)
         return []
+
+    def _obey(self, command: Resolve) -> Alert:
+        """An alert that is not known here, such as one of a recording that has ended, is closed all the same."""
+        alert = command.alert
+        for (name, _), cluster in self._state.clusters.items():
+            if name == alert.cluster and (latest := cluster.lifecycle.close(alert.id)):
+                alert = max(alert, latest, key=lambda each: each.revision)
+                # With `relearn` it stays a suspect, and so stays closed until it has been ordinary again.
+                if alert.kind == Kind.ANOMALY and not command.relearn:
+                    for subject in alert.subjects:
+                        cluster.anomalies.forget(subject)
+        return resolved(alert, command.time, Resolution.FALSE_ALARM if command.false_alarm else Resolution.BY_HAND)
 
     def _cluster(self, name: str, recording: str | None) -> Cluster:
         clusters = self._state.clusters
@@ -121,7 +139,7 @@ class FleetStage:
         passed = _passed_by_all(cluster.marks, mark)
         if passed == ENDED:
             del self._state.clusters[name, mark.recording]
-        return [] if passed is None else cluster.decide_before(passed)
+        return [] if passed is None else cluster.decide_before(passed, self._policy)
 
     def _advance_live(self, mark: Watermark) -> list[Alert]:
         state = self._state
@@ -133,7 +151,7 @@ class FleetStage:
         for (name, recording), cluster in list(state.clusters.items()):
             cluster.heard_in = cluster.heard_in or passed
             if not recording:
-                alerts += cluster.decide_before(passed)
+                alerts += cluster.decide_before(passed, self._policy)
             elif passed - cluster.heard_in > ABANDONED_WINDOWS:
                 del state.clusters[name, recording]
         if passed - state.resent_in >= RESEND_WINDOWS:

@@ -49,6 +49,10 @@ class Inventory:
             }
         return Sample(time, self.gpus, metrics, record)
 
+    def key_of(self, subject: Subject) -> str | None:
+        wanted = Gpu.model_construct(index=subject.gpu or 0, uuid=subject.uuid, pci=subject.pci)
+        return next((key for key, gpu in self.gpus.items() if _is_same(gpu, wanted)), None)
+
     def _update(self, reported: list[Gpu]) -> None:
         missing = dict(self.gpus)
         present: Gpus = {}

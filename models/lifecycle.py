@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
 from gpuvigil.models.causes import causes_of
+from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert, Evidence, Subject
 from gpuvigil.schemas.kinds import Kind, Resolution
 from gpuvigil.schemas.summaries import Finding, NodeReport
@@ -28,6 +29,7 @@ class Group(NamedTuple):
 @dataclass
 class Episode:
     members: dict[str, list[Finding]] = field(default_factory=dict)  # by node
+    suppressed: dict[str, bool] = field(default_factory=dict)  # by node
     alert: Alert | None = None
 
 
@@ -36,24 +38,54 @@ class Lifecycle:
     cluster: str
     episodes: dict[Group, Episode] = field(default_factory=dict)
     groups_of: dict[tuple[Source, str], list[Group]] = field(default_factory=dict)
+    # Closed by hand, and ignored for as long as their node goes on reporting them.
+    closed: dict[tuple[Source, str], list[Finding]] = field(default_factory=dict)
     # What was reported since the last `settle`: when, and why it ends the alert if it does.
     touched: dict[Group, tuple[datetime, Resolution]] = field(default_factory=dict)
 
-    def report(self, source: Source, report: NodeReport, findings: list[Finding]) -> None:
+    def report(self, source: Source, report: NodeReport, findings: list[Finding], policy: Policy) -> None:
         grouped: dict[Group, list[Finding]] = {}
-        for finding in findings:
-            grouped.setdefault(_group_of(source, finding), []).append(finding)
+        for finding in self._still_open(source, report.node, findings):
+            tuning = policy.tuning_of(finding, report)
+            if tuning.enabled:
+                ranked = finding.model_copy(update={"severity": tuning.severity}) if tuning.severity else finding
+                grouped.setdefault(_group_of(source, finding), []).append(ranked)
         for group in self.groups_of.pop((source, report.node), ()):
             if group not in grouped:
                 ended = self.episodes[group].members.pop(report.node)
-                self.touched[group] = report.time, self._resolution(ended[0], report, findings)
+                del self.episodes[group].suppressed[report.node]
+                self.touched[group] = report.time, _resolution(ended[0], report, policy)
         for group, members in grouped.items():
             episode = self.episodes.setdefault(group, Episode())
-            if episode.members.get(report.node) != members:
-                episode.members[report.node] = members
+            suppressed = all(policy.suppresses(finding, report) for finding in members)
+            if (episode.members.get(report.node), episode.suppressed.get(report.node)) != (members, suppressed):
+                episode.members[report.node], episode.suppressed[report.node] = members, suppressed
                 self.touched[group] = report.time, Resolution.RECOVERED
         if grouped:
             self.groups_of[source, report.node] = list(grouped)
+
+    def close(self, alert_id: str) -> Alert | None:
+        """Ends an alert by hand. Returns its last revision, if it was open."""
+        for group, episode in self.episodes.items():
+            if episode.alert and episode.alert.id == alert_id:
+                del self.episodes[group]
+                for node, members in episode.members.items():
+                    self.groups_of[group.source, node].remove(group)
+                    self.closed.setdefault((group.source, node), []).extend(members)
+                return episode.alert
+        return None
+
+    def _still_open(self, source: Source, node: str, findings: list[Finding]) -> list[Finding]:
+        closed = self.closed.pop((source, node), None)
+        if not closed:
+            return findings
+        onsets = [(each.kind, each.subject.uuid or each.subject.gpu, each.since) for each in closed]
+        reported = [
+            each for each in findings if (each.kind, each.subject.uuid or each.subject.gpu, each.since) in onsets
+        ]
+        if reported:
+            self.closed[source, node] = reported
+        return [finding for finding in findings if finding not in reported]
 
     def settle(self) -> list[Alert]:
         """The revisions that the reports since the last call amount to."""
@@ -75,15 +107,6 @@ class Lifecycle:
 
     def open_alerts(self) -> list[Alert]:
         return [episode.alert for _, episode in sorted(self.episodes.items()) if episode.alert]
-
-    def _resolution(self, ended: Finding, report: NodeReport, findings: list[Finding]) -> Resolution:
-        subject = ended.subject
-        if subject.uuid and all(gpu.uuid != subject.uuid for gpu in report.gpus):
-            return Resolution.REPLACED
-        causes = causes_of(ended.kind)
-        if any(other.subject == subject and other.kind in causes for other in [*findings, *report.findings]):
-            return Resolution.SUPERSEDED
-        return Resolution.RECOVERED
 
     def _compose(self, episode: Episode, time: datetime) -> Alert:
         findings = sorted((each for members in episode.members.values() for each in members), key=_place)
@@ -107,12 +130,24 @@ class Lifecycle:
             evidence=_evidence(lead, findings),
             action=lead.action,
             runbook=lead.kind.runbook,
+            suppressed=all(episode.suppressed.values()),
         )
 
 
 def resolved(alert: Alert, time: datetime, resolution: Resolution) -> Alert:
     change = {"state": "resolved", "revision": alert.revision + 1, "resolution": resolution.value}
     return alert.model_copy(update=change | {"time": max(time, alert.time)})
+
+
+def _resolution(ended: Finding, report: NodeReport, policy: Policy) -> Resolution:
+    subject, causes = ended.subject, causes_of(ended.kind).on_the_gpu
+    if subject.uuid and all(gpu.uuid != subject.uuid for gpu in report.gpus):
+        return Resolution.REPLACED
+    if not policy.tuning_of(ended, report).enabled:
+        return Resolution.SWITCHED_OFF
+    if any(other.subject == subject and other.kind in causes for other in report.findings):
+        return Resolution.SUPERSEDED
+    return Resolution.RECOVERED
 
 
 def _group_of(source: Source, finding: Finding) -> Group:
@@ -128,7 +163,7 @@ def _place(finding: Finding) -> tuple[str, int]:
 
 def _substance(alert: Alert) -> tuple[object, ...]:
     """What makes a revision. Evidence that merely moves does not."""
-    return alert.severity, alert.subjects, alert.action, alert.evidence.get("xids")
+    return alert.severity, alert.subjects, alert.action, alert.suppressed, alert.evidence.get("xids")
 
 
 def _alert_id(cluster: str, kind: Kind, subject: Subject, onset: datetime) -> str:

@@ -57,6 +57,12 @@ class Memory:
     def __setitem__(self, name: str, values: Floats | Mask) -> None:
         self._view(name)[...] = values
 
+    def forget(self) -> None:
+        blank = self._layout.blank(1)[0]
+        for name, (start, stop) in self._layout.columns.items():
+            if name.rpartition(".")[0] == self._owner:
+                self._rows[..., start:stop] = blank[start:stop]
+
     def _view(self, name: str) -> Floats:
         start, stop = self._layout.columns[f"{self._owner}.{name}"]
         return self._rows[..., start] if stop - start == 1 else self._rows[..., start:stop]

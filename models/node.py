@@ -1,30 +1,29 @@
 """All that the node stage knows of one node."""
 
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from gpuvigil.models.arrays import StoredFloats
 from gpuvigil.models.facts.lost_gpus import LostGpus
-from gpuvigil.models.facts.xid_table import XIDS
+from gpuvigil.models.facts.ports import Ports
+from gpuvigil.models.facts.stalls import Stalls
 from gpuvigil.models.facts.xids import Xids
-from gpuvigil.models.inventory import Inventory, Sample
+from gpuvigil.models.inventory import WHOLE_NODE, Inventory, Sample
+from gpuvigil.models.learned import Findings, Learned
 from gpuvigil.models.node_clock import NodeClock
+from gpuvigil.models.policy import Policy
 from gpuvigil.models.window_buffer import WindowBuffer
-from gpuvigil.schemas.kinds import Kind
-from gpuvigil.schemas.summaries import Finding
-from gpuvigil.schemas.telemetry import Telemetry
+from gpuvigil.schemas.base import utc
+from gpuvigil.schemas.kinds import Kind, Severity
+from gpuvigil.schemas.summaries import Origin
+from gpuvigil.schemas.telemetry import Resolve, Telemetry
 
-Findings = dict[tuple[Kind, str], Finding]  # by kind and GPU key
 
+class About(NamedTuple):
+    """What the node's latest record said of the node itself."""
 
-@dataclass
-class Learned:
-    """The part that changes when a window is judged, which may be some records after it closed."""
-
-    keys: list[str] = field(default_factory=list)
-    rows: StoredFloats = field(default_factory=lambda: np.empty((0, 0)))
-    findings: Findings = field(default_factory=dict)
+    driver_version: str | None = None
+    labels: dict[str, str] | None = None
+    uptime_s: float | None = None
 
 
 @dataclass
@@ -34,36 +33,75 @@ class Node:
     recording: str | None
     time: float = -1.0
     heard_at: float = 0.0  # by the broker's clock
-    driver_version: str | None = None
+    about: About = field(default_factory=About)
     event_times: list[float] = field(default_factory=list)
     clock: NodeClock = field(default_factory=NodeClock)
     inventory: Inventory = field(default_factory=Inventory)
     buffer: WindowBuffer = field(default_factory=WindowBuffer)
     lost: LostGpus = field(default_factory=LostGpus)
     xids: Xids = field(default_factory=Xids)
+    stalls: Stalls = field(default_factory=Stalls)
+    ports: Ports = field(default_factory=Ports)
     facts: Findings = field(default_factory=dict)
     learned: Learned = field(default_factory=Learned)
 
-    def check_facts(self, sample: Sample) -> bool:
+    def describe(self, record: Telemetry) -> None:
+        uptime_s = (record.time - record.booted_at).total_seconds() if record.booted_at else None
+        self.about = About(record.driver_version or self.about.driver_version, record.labels, uptime_s)
+
+    def heading(self, origin: Origin, time: float, about: About) -> dict[str, Any]:
+        """The fields that every report of this node has."""
+        booted_at = None if about.uptime_s is None else utc(min(max(time - about.uptime_s, 0), time))
+        identity = {"cluster": self.cluster, "recording": self.recording, "node": self.name, "labels": about.labels}
+        return identity | {"origin": origin, "time": utc(time), "booted_at": booted_at}
+
+    def check_facts(self, sample: Sample, policy: Policy) -> bool:
         """Returns whether they changed."""
         self.lost.observe(sample)
-        if not (self.facts or self.lost.suspects or self.xids.histories or sample.record.events):
-            return False
-        return self._update_facts(sample)
+        self.stalls.observe(sample)
+        self.ports.observe(sample)
+        troubles = (self.facts, self.lost.suspects, self.xids.histories, self.stalls.stalls, self.ports.finding)
+        return bool(sample.record.events or any(troubles)) and self._update_facts(sample, policy)
 
-    def check_late_events(self, record: Telemetry) -> bool:
+    def check_late_events(self, record: Telemetry, policy: Policy) -> bool:
         """Counts the events of a record that came out of order as if they had come now."""
         sample = Sample(self.time, self.inventory.gpus, {}, record)
         self.lost.observe_events(sample)
-        return self._update_facts(sample)
+        return self._update_facts(sample, policy)
 
-    def _update_facts(self, sample: Sample) -> bool:
+    def dismiss(self, command: Resolve) -> None:
+        """A lost GPU or a stall stays a fact for as long as it lasts; the fleet stage keeps it closed."""
+        kind = command.alert.kind
+        for subject in (each for each in command.alert.subjects if each.node == self.name):
+            key = WHOLE_NODE if subject.gpu is None else self.inventory.key_of(subject)
+            if key is None:
+                continue
+            self.learned.dismiss(kind, key, relearn=command.relearn)
+            if kind in (Kind.XID, Kind.APP_FAULT):
+                self.xids.dismiss(key, forget_repeats=command.relearn)
+            elif kind == Kind.LINK_DEGRADED and key == WHOLE_NODE and command.relearn:
+                self.ports = Ports()
+
+    def _update_facts(self, sample: Sample, policy: Policy) -> bool:
         lost = self.lost.findings()
-        self.xids.observe(sample, XIDS, lost)
+        self.xids.observe(sample, policy.xids, lost)
+        xids = self.xids.findings()
+        self.stalls.forget({*lost, *(key for key, finding in xids.items() if finding.severity is Severity.CRITICAL)})
         before = self.facts
         self.facts = {
             (finding.kind, key): finding
-            for findings in (lost, self.xids.findings())
+            for findings in (lost, xids, self.stalls.findings(), self.ports.findings())
             for key, finding in findings.items()
         }
         return self.facts != before
+
+
+class ClosedWindow(NamedTuple):
+    """A window, and its node as it stood when the window closed."""
+
+    node: Node
+    buffer: WindowBuffer
+    facts: Findings
+    about: About
+    origin: Origin
+    time: float

@@ -7,14 +7,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpuvigil.models.judge import LAYOUT, ClosedWindow, judge
+from gpuvigil.models.judge import judge
+from gpuvigil.models.learned import LAYOUT
 from gpuvigil.models.memory import Columns
-from gpuvigil.models.node import Node
+from gpuvigil.models.node import ClosedWindow, Node
+from gpuvigil.models.policy import Policy
 from gpuvigil.models.snapshot import SnapshotCodec
 from gpuvigil.models.window_buffer import WindowBuffer
 from gpuvigil.schemas.base import LATEST, utc
-from gpuvigil.schemas.summaries import Facts, Origin, SummaryEntry, Watermark
-from gpuvigil.schemas.telemetry import Telemetry, TelemetryEntry, Tick
+from gpuvigil.schemas.summaries import Facts, Origin, Resolved, SummaryEntry, Watermark
+from gpuvigil.schemas.telemetry import Resolve, Telemetry, TelemetryEntry, Tick
 from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, fleet_window
 
 # How long a live record may take from the GPU to the broker and still count for its fleet window.
@@ -39,7 +41,10 @@ _CODEC = SnapshotCodec(_State)
 
 
 class NodeStage:
-    def __init__(self, partition: int = 0, partitions: int = 1, snapshot: bytes | None = None) -> None:
+    def __init__(
+        self, partition: int = 0, partitions: int = 1, snapshot: bytes | None = None, policy: Policy | None = None
+    ) -> None:
+        self._policy = policy or Policy()
         self._partition = partition
         self._partitions = partitions
         self._state = _CODEC.load(snapshot) if snapshot else _State()
@@ -62,13 +67,28 @@ class NodeStage:
                 self._pass_live_time(appended_at)
             if isinstance(entry, Telemetry):
                 self._take(entry, appended_at)
+            elif isinstance(entry, Resolve):
+                self._obey(entry)
             elif entry.recording:
                 self._pass_recorded_time(entry)
             elif appended_at is None:
                 self._pass_live_time(entry.time.timestamp())
-        outputs = [*self._outputs, *judge(self._closed)]
-        self._outputs, self._closed = [], []
+        self._judge_closed()
+        outputs, self._outputs = self._outputs, []
         return sorted(outputs, key=lambda output: (output.origin.offset, output.origin.sequence))
+
+    def _judge_closed(self) -> None:
+        self._outputs += judge(self._closed, self._policy)
+        self._closed = []
+
+    def _obey(self, command: Resolve) -> None:
+        self._judge_closed()
+        alert = command.alert
+        for node in self._state.nodes.values():
+            if (node.cluster, node.name) == (alert.cluster, command.node):
+                node.dismiss(command)
+        if command.node == alert.subjects[0].node:
+            self._outputs.append(Resolved(origin=self._origin(), cluster=alert.cluster, command=command))
 
     def _take(self, record: Telemetry, appended_at: float | None) -> None:
         node = self._node_of(record)
@@ -79,19 +99,19 @@ class NodeStage:
         has_new_events = bool(record.events) and self._is_first_sight(node, record)
         if time <= node.time:
             # Its readings are repeated or overtaken, but an Xid is never dropped for being late.
-            if has_new_events and node.check_late_events(record):
+            if has_new_events and node.check_late_events(record, self._policy):
                 self._report_facts(node)
             return
 
         node.time = time
+        node.describe(record)
         sample = node.inventory.align(record, time)
         closes = node.buffer.closes_before(sample)
         if closes:
             self._close_window(node)
         node.buffer.add(sample)
-        node.driver_version = record.driver_version or node.driver_version
         # Facts that hold are repeated with each window, so the fleet stage recovers from any loss.
-        if node.check_facts(sample) or (closes and node.facts):
+        if node.check_facts(sample, self._policy) or (closes and node.facts):
             self._report_facts(node)
 
     def _node_of(self, record: Telemetry) -> Node:
@@ -110,23 +130,12 @@ class NodeStage:
 
     def _close_window(self, node: Node) -> None:
         if node.buffer.is_usable():
-            self._closed.append(
-                ClosedWindow(node, node.buffer, node.facts, node.driver_version, self._origin(), utc(node.time))
-            )
+            self._closed.append(ClosedWindow(node, node.buffer, node.facts, node.about, self._origin(), node.time))
         node.buffer = WindowBuffer()
 
     def _report_facts(self, node: Node) -> None:
-        self._outputs.append(
-            Facts(
-                origin=self._origin(),
-                cluster=node.cluster,
-                recording=node.recording,
-                node=node.name,
-                time=utc(node.time),
-                gpus=list(node.inventory.gpus.values()),
-                findings=list(node.facts.values()),
-            )
-        )
+        heading = node.heading(self._origin(), node.time, node.about)
+        self._outputs.append(Facts(**heading, gpus=[*node.inventory.gpus.values()], findings=[*node.facts.values()]))
 
     def _pass_live_time(self, time: float) -> None:
         state = self._state

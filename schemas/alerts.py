@@ -37,6 +37,7 @@ class Alert(Record):
     evidence: Evidence = {}
     action: str = Field(description="What to do, as one word for programs. Later releases may add some.")
     runbook: str = Field(description="What to do, for people.")
+    suppressed: bool = Field(False, description="In maintenance or just after a boot: page nobody and act on nothing.")
     resolution: str | None = Field(None, description="Why it was resolved. Null while it fires.")
 
     def encode(self) -> bytes:

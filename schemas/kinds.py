@@ -29,6 +29,9 @@ class Resolution(StrEnum):
     RECOVERED = "recovered"
     SUPERSEDED = "superseded"
     REPLACED = "replaced"
+    SWITCHED_OFF = "switched_off"
+    BY_HAND = "by_hand"
+    FALSE_ALARM = "false_alarm"
 
 
 class Kind(StrEnum):
@@ -54,11 +57,29 @@ class Kind(StrEnum):
         "Drain the node and save the kernel log, then power-cycle it. "
         "If the GPU drops again, reseat it and check its power and cooling, or have it replaced.",
     )
+    DRIVER_STALLED = (
+        "driver_stalled",
+        "hardware",
+        "Drain the node and look for Xid 119 or 120 in the kernel log. Reset the GPU, or reboot if that hangs too. "
+        "After a driver upgrade, reboot to load the new module.",
+    )
+    MEMORY_ERRORS = (
+        "memory_errors",
+        "hardware",
+        "Check nvidia-smi -q -d ECC,ROW_REMAPPER. A pending remap needs a GPU reset. A failed remap, or errors "
+        "that go on after a reset, call for the vendor's field diagnostic and a replacement.",
+    )
     OVERHEATING = (
         "overheating",
         "hardware",
         "Move work off the GPU or lower its power limit (nvidia-smi -pl). "
         "Then check fans, airflow or coolant flow, and the inlet temperature.",
+    )
+    COOLING_DEGRADED = (
+        "cooling_degraded",
+        "hardware",
+        "For one GPU, check its heat sink, thermal paste and fan or cold plate. For several, check the node's fans, "
+        "filters, coolant flow and inlet temperature. It will throttle, and may fail, if this goes on.",
     )
     SLOW_GPU = (
         "slow_gpu",
@@ -66,11 +87,44 @@ class Kind(StrEnum):
         "Run nvidia-smi -q -d CLOCK,POWER,PERFORMANCE. Undo a forgotten clock lock (-rgc, -rac) "
         "or power limit (-pl). For a power brake, check the power supplies and their cables.",
     )
+    POWER_UNSTABLE = (
+        "power_unstable",
+        "hardware",
+        "Check the GPU's power cables and the node's power supplies, and look for power events in the BMC's log. "
+        "If another job shows the same on this GPU, run dcgmi diag -r 3.",
+    )
+    FAN_UNSTABLE = (
+        "fan_unstable",
+        "hardware",
+        "Check the fan for a worn bearing or an obstruction, and that only one program controls its speed.",
+    )
+    LINK_DEGRADED = (
+        "link_degraded",
+        "hardware",
+        "PCIe: reseat the GPU and its riser. NVLink: check nvidia-smi nvlink -s and -e, then reset the GPU. "
+        "InfiniBand: reseat or swap the cable, and check the switch's port.",
+    )
     OOM_RISK = (
         "oom_risk",
         "workload",
         "Have the job write a checkpoint now. Then look for tensors kept across steps, "
         "such as a loss stored without detaching it, or a cache with no bound.",
+    )
+    JOB_HUNG = (
+        "job_hung",
+        "workload",
+        "The GPUs are probably waiting in a collective for a rank that died or is stuck. Read the job's log, "
+        "dump each rank's stack (py-spy dump), then restart it from its last checkpoint.",
+    )
+    IDLE_ALLOCATED = (
+        "idle_allocated",
+        "efficiency",
+        "Ask the owner whether the job is still needed: a forgotten notebook or a dead script is the usual cause.",
+    )
+    INPUT_BOUND = (
+        "input_bound",
+        "efficiency",
+        "The GPUs wait for something. Check the data loader's workers, the host's CPU, storage and the network.",
     )
     APP_FAULT = (
         "app_fault",

@@ -63,6 +63,12 @@ METRICS = {
     "remapped_rows_uncorrected_total": _counter("Memory rows remapped after uncorrectable errors"),
     "remap_pending": Metric(Shape.LEVEL, 0, 1, "1 while a row remap waits for a GPU reset"),
     "remap_failed": Metric(Shape.LEVEL, 0, 1, "1 once a row remap has failed"),
+    "pcie_link_generation": Metric(Shape.LEVEL, 1, 16, "The PCIe link's present generation"),
+    "pcie_link_width": Metric(Shape.LEVEL, 1, 64, "The PCIe link's present lanes"),
+    "pcie_replays_total": _counter("PCIe packets sent again"),
+    "nvlink_links_up": Metric(Shape.LEVEL, 0, 256, "NVLinks that are up"),
+    "nvlink_crc_errors_total": _counter("NVLink CRC errors, over all links"),
+    "nvlink_recoveries_total": _counter("NVLink recoveries, over all links"),
 }
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, TypeAdapter, model_validator
 from gpuvigil.schemas.alerts import Evidence, Subject
 from gpuvigil.schemas.base import Model, Name, Record, Time
 from gpuvigil.schemas.kinds import Action, Kind, Severity
-from gpuvigil.schemas.telemetry import Gpu, Readings, require_one_value_per_gpu
+from gpuvigil.schemas.telemetry import Gpu, Readings, Resolve, require_one_value_per_gpu
 
 
 class Origin(Model):
@@ -37,6 +37,8 @@ class NodeReport(Record):
     recording: Name | None = None
     node: Name
     time: Time = Field(description="Event time of the record that decided it.")
+    booted_at: Time | None = None
+    labels: dict[str, str] | None = None
     gpus: list[Gpu] = Field(description="Every GPU that the node is known to have, lost ones too.")
     findings: list[Finding] = Field(description="All that hold now. One that is left out has ended.")
 
@@ -76,6 +78,15 @@ class Watermark(Record):
     end: bool = False
 
 
-SummaryEntry = Facts | Summary | Watermark
+class Resolved(Record):
+    """An operator's command, passed on once the node stage has obeyed it."""
+
+    type: Literal["resolved"] = "resolved"
+    origin: Origin
+    cluster: str
+    command: Resolve
+
+
+SummaryEntry = Facts | Summary | Watermark | Resolved
 
 SUMMARY_ENTRY = TypeAdapter[SummaryEntry](Annotated[SummaryEntry, Field(discriminator="type")])

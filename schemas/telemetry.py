@@ -1,10 +1,11 @@
-"""What the telemetry topic holds: one record per node per tick, and the ticks that mark time."""
+"""What the telemetry topic holds: one record per node per tick, ticks that mark time, and operators' commands."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
+from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import Label, Model, Name, Record, Time
 
 MAX_GPUS_PER_NODE = 64
@@ -35,6 +36,16 @@ class Event(Model):
     code: int | None = Field(None, ge=0, lt=2**31)
 
 
+class Port(Model):
+    """An InfiniBand or RoCE port."""
+
+    name: Name = Field(description="Device and port, as in mlx5_0/1.")
+    up: bool
+    rate_gbps: float | None = Field(None, ge=0, le=1e6)
+    link_downed_total: int | None = Field(None, ge=0, lt=2**63)
+    symbol_errors_total: int | None = Field(None, ge=0, lt=2**63)
+
+
 class Telemetry(Record):
     """All the GPUs of one node at one moment, and the events since the record before."""
 
@@ -46,6 +57,8 @@ class Telemetry(Record):
     node: Name
     time: Time = Field(description="When the GPUs were read, by the node's clock.")
     sent_at: Time | None = Field(None, description="When it was published, by the same clock.")
+    booted_at: Time | None = Field(None, description="When the node last started, by the same clock.")
+    labels: dict[Name, Label] | None = Field(None, max_length=64, description="Such as its rack.")
     driver_version: Label | None = None
     driver_status: Label | None = Field(
         None, description="Absent if the driver answered; else `stalled` or `unavailable`."
@@ -56,6 +69,7 @@ class Telemetry(Record):
         max_length=512,
         description="One array per metric, in the order of `gpus`. A missing value is null, never zero.",
     )
+    ports: list[Port] | None = Field(None, max_length=64, description="They need not be in every record.")
     events: list[Event] = Field(default_factory=list, max_length=4096)
 
     @model_validator(mode="after")
@@ -79,7 +93,18 @@ class Tick(Record):
     end: bool = Field(False, description="The recording is over.")
 
 
-TelemetryEntry = Telemetry | Tick
+class Resolve(Record):
+    """An operator closes an alert. One goes to each of its nodes' partitions, in order with their telemetry."""
+
+    type: Literal["resolve"] = "resolve"
+    time: Time
+    node: Name
+    alert: Alert = Field(description="Its latest revision.")
+    false_alarm: bool = False
+    relearn: bool = Field(False, description="Accept the present behaviour as normal.")
+
+
+TelemetryEntry = Telemetry | Tick | Resolve
 
 _BY_TYPE = TypeAdapter[TelemetryEntry](Annotated[TelemetryEntry, Field(discriminator="type")])
 

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from gpuvigil.broker.topics import Topics
 from gpuvigil.models.fleet_stage import FleetStage
 from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.dead_letters import DeadLetter
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY
@@ -42,6 +43,7 @@ class Place(NamedTuple):
     topics: Topics
     partition: int
     partitions: int
+    policy: Policy
 
 
 class Stage(ABC):
@@ -71,7 +73,7 @@ class Stage(ABC):
 class TelemetryToSummaries(Stage):
     def __init__(self, place: Place, snapshot: bytes | None) -> None:
         super().__init__(place)
-        self._stage = NodeStage(place.partition, place.partitions, snapshot)
+        self._stage = NodeStage(place.partition, place.partitions, snapshot, place.policy)
 
     def snapshot(self) -> bytes:
         return self._stage.snapshot()
@@ -96,7 +98,7 @@ class TelemetryToSummaries(Stage):
 class SummariesToAlerts(Stage):
     def __init__(self, place: Place, snapshot: bytes | None) -> None:
         super().__init__(place)
-        self._stage = FleetStage(snapshot)
+        self._stage = FleetStage(snapshot, place.policy)
 
     def snapshot(self) -> bytes:
         return self._stage.snapshot()

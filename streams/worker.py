@@ -19,6 +19,7 @@ from faust.types import TP, StreamT
 from gpuvigil.broker.publisher import Publisher
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import Topics
+from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.telemetry import Tick
 from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records, latest_checkpoint
@@ -33,6 +34,7 @@ SHUTDOWN_S = 10.0
 
 class WorkerOptions(NamedTuple):
     partitions: int
+    policy: Policy
     checkpoint_interval_s: float | None = 60.0  # None: never
     session_timeout_s: float = 15.0
     on_progress: Callable[[], None] = lambda: None
@@ -218,7 +220,7 @@ class _Worker:
         is_node_stage = tp.topic == self._topics.telemetry
         name = f"{'node' if is_node_stage else 'fleet'}/{tp.partition}"
         offset, snapshot, slot = latest_checkpoint(name, self._checkpoints.data) or (start, None, 1)
-        place = Place(self._topics, tp.partition, self._options.partitions)
+        place = Place(self._topics, tp.partition, self._options.partitions, self._options.policy)
         stage = (TelemetryToSummaries if is_node_stage else SummariesToAlerts)(place, snapshot)
         return _Partition(name, stage, generation, offset, slot, saved_offset=offset)
 

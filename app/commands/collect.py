@@ -54,7 +54,7 @@ def collect(
 
 
 def _collect_live(settings: Settings, count: int | None, *, stdout: bool) -> None:
-    with closing(nvml_records(settings.cluster, settings.node, settings.interval_s)) as source:
+    with closing(nvml_records(settings.cluster, settings.node, settings.labels, settings.interval_s)) as source:
         first = next(source)
         records = HealthFile(settings.health_file).watching(islice(chain([first], source), count))
         if stdout:

@@ -52,6 +52,7 @@ def _run(
     settings: Settings, partitions: int, seconds: int, printer: AlertPrinter, stop: threading.Event, *, embedded: bool
 ) -> None:
     """Everything is a thread of this process, so nothing can be left behind."""
+    from gpuvigil.models.policy import Policy
     from gpuvigil.simulator.fleet import Fleet
     from gpuvigil.simulator.pacing import paced
     from gpuvigil.simulator.story import DEMO_FAULTS
@@ -60,7 +61,7 @@ def _run(
     logging.getLogger("gpuvigil").setLevel(logging.WARNING)
     fleet = Fleet(GPUS, SEED, DEMO_FAULTS, start=datetime.now(UTC).replace(microsecond=0))
     records = paced(fleet.records(seconds * SPEED), SPEED, stop)
-    worker_options = WorkerOptions(partitions, checkpoint_interval_s=None if embedded else 60)
+    worker_options = WorkerOptions(partitions, Policy(settings), checkpoint_interval_s=None if embedded else 60)
     ends_at = time.monotonic() + seconds
     feed = Feed(settings)
     with closing(follow(settings, from_beginning=embedded)) as news, ThreadPoolExecutor() as threads:

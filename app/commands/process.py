@@ -11,13 +11,14 @@ def process(
 ) -> None:
     """Run a worker, which turns telemetry into alerts. Start more to scale."""
     settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix, create_topics=create_topics)
-    partitions = prepare_topics(settings)
     stop = stop_on_signal()
 
+    from gpuvigil.models.policy import Policy
     from gpuvigil.streams.worker import WorkerOptions, run_worker
 
     worker_options = WorkerOptions(
-        partitions=partitions,
+        policy=Policy(settings),
+        partitions=prepare_topics(settings),
         checkpoint_interval_s=settings.checkpoint_interval_s,
         session_timeout_s=settings.session_timeout_s,
         on_progress=HealthFile(settings.health_file).touch,

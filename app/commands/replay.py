@@ -19,5 +19,5 @@ def replay(
     config: options.Config = None,
 ) -> None:
     """Print the alerts that recordings would have raised. Needs no broker."""
-    load_settings(config, cluster=cluster, node=node)
-    run_engine(open_recording(files, cluster, node, zone, date_order), as_json=as_json, batch_size=2048)
+    settings = load_settings(config, cluster=cluster, node=node)
+    run_engine(open_recording(files, cluster, node, zone, date_order), settings, as_json=as_json, batch_size=2048)

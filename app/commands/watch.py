@@ -20,8 +20,8 @@ def watch(
     """Watch this machine's GPUs and print alerts. Needs no broker."""
     settings = load_settings(config, cluster=cluster, node=node, interval_s=interval)
     stop = stop_on_signal()
-    with closing(nvml_records(settings.cluster, settings.node, settings.interval_s)) as source:
+    with closing(nvml_records(settings.cluster, settings.node, settings.labels, settings.interval_s)) as source:
         first = next(source)
         say(f"Watching {plural(len(first.gpus), 'GPU')} on {settings.node}. Ctrl-C stops.")
         records = HealthFile(settings.health_file).watching(until(stop, islice(chain([first], source), count)))
-        run_engine(records, as_json=as_json, batch_size=1)
+        run_engine(records, settings, as_json=as_json, batch_size=1)

@@ -3,10 +3,11 @@
 import logging
 import time
 from collections.abc import Generator
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from gpuvigil.collectors.nvml.child import Child
+from gpuvigil.schemas.base import EARLIEST
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.telemetry import Gpu, Telemetry, by_metric, short_pci
 
@@ -20,9 +21,11 @@ LONGEST_RESTART_S = 600.0
 MAX_STUCK_CHILDREN = 3
 
 
-def nvml_records(cluster: str, node: str, interval_s: float = 1.0) -> Generator[Telemetry, None, None]:
+def nvml_records(
+    cluster: str, node: str, labels: dict[str, str], interval_s: float
+) -> Generator[Telemetry, None, None]:
     """Raises `GpuvigilError` if there is no driver at the start. Later trouble is reported in the records."""
-    reader = _Reader(cluster, node)
+    reader = _Reader({"cluster": cluster, "node": node, "labels": labels or None})
     try:
         yield reader.read_first()
         while True:
@@ -33,9 +36,15 @@ def nvml_records(cluster: str, node: str, interval_s: float = 1.0) -> Generator[
         reader.close()
 
 
+def _booted_at(now: datetime) -> datetime:
+    # Worked out each time, since the clock is often set only after the collector has started.
+    uptime_s = time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+    return max(now - timedelta(seconds=uptime_s), EARLIEST).replace(microsecond=0)
+
+
 class _Reader:
-    def __init__(self, cluster: str, node: str) -> None:
-        self._cluster, self._node = cluster, node
+    def __init__(self, identity: dict[str, Any]) -> None:
+        self._identity = identity
         self._child: Child | None = Child()
         self._stuck: list[Child] = []
         self._known: dict[int, Gpu] = {}
@@ -72,7 +81,8 @@ class _Reader:
         self._restart_after_s = min(2 * self._restart_after_s, LONGEST_RESTART_S)
 
     def _record(self, reply: dict[str, Any] | None) -> Telemetry:
-        header = {"cluster": self._cluster, "node": self._node, "time": datetime.now(UTC)}
+        now = datetime.now(UTC)
+        header = self._identity | {"time": now, "booted_at": _booted_at(now)}
         if reply is None or "error" in reply:
             self._note(f"cannot read the GPUs: {reply['error']}" if reply else "the driver does not answer.")
             status = "unavailable" if reply else "stalled"

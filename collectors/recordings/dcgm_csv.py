@@ -34,6 +34,11 @@ _FIELDS: dict[str, tuple[str, float]] = {
     "UNCORRECTABLE_REMAPPED_ROWS": ("remapped_rows_uncorrected_total", 1),
     "ROW_REMAP_PENDING": ("remap_pending", 1),
     "ROW_REMAP_FAILURE": ("remap_failed", 1),
+    "PCIE_LINK_GEN": ("pcie_link_generation", 1),
+    "PCIE_LINK_WIDTH": ("pcie_link_width", 1),
+    "PCIE_REPLAY_COUNTER": ("pcie_replays_total", 1),
+    "NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL": ("nvlink_crc_errors_total", 1),
+    "NVLINK_RECOVERY_ERROR_COUNT_TOTAL": ("nvlink_recoveries_total", 1),
     "XID_ERRORS": (XID_GAUGE, 1),
 }
 

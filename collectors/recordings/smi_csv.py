@@ -63,6 +63,8 @@ _COLUMNS: dict[str, Column] = {
     **_spellings(Column("remapped_rows_uncorrected_total", _COUNT), "remapped_rows.uncorrectable"),
     **_spellings(Column("remap_pending", _COUNT), "remapped_rows.pending"),
     **_spellings(Column("remap_failed", _COUNT), "remapped_rows.failure"),
+    **_spellings(Column("pcie_link_generation", _COUNT), "pcie.link.gen.current", "pcie.link.gen.gpucurrent"),
+    **_spellings(Column("pcie_link_width", _COUNT), "pcie.link.width.current"),
     **_reason("active", 1),
     **_reason("sw_power_cap", ClockEvent.POWER_CAP),
     **_reason("hw_slowdown", ClockEvent.HARDWARE_SLOWDOWN),

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpuvigil.models.baselines import clock, power, thermal
+from gpuvigil.models.baselines import clock, job, power, thermal
 from gpuvigil.models.memory import Memory
 from gpuvigil.models.window import Window
 
-REMEMBERS = {"power": power.REMEMBERS, "thermal": thermal.REMEMBERS, "clock": clock.REMEMBERS}
+REMEMBERS = {"power": power.REMEMBERS, "job": job.REMEMBERS, "thermal": thermal.REMEMBERS, "clock": clock.REMEMBERS}
 
 
 class Expected(NamedTuple):
     power: power.PowerBaseline
+    job: job.JobBaseline
     thermal: thermal.ThermalBaseline
     clock: clock.ClockBaseline
 
@@ -19,8 +20,10 @@ class Expected(NamedTuple):
 def expect(window: Window, memory_of: Callable[[str], Memory]) -> Expected:
     """Each baseline judges the window by what it knew before, then learns from it if it looks sound."""
     load = power.expect(window, memory_of("power"))
+    work = job.expect(window, load, memory_of("job"))
     return Expected(
         power=load,
-        thermal=thermal.expect(window, load, memory_of("thermal")),
+        job=work,
+        thermal=thermal.expect(window, load, work, memory_of("thermal")),
         clock=clock.expect(window, load, memory_of("clock")),
     )

@@ -17,6 +17,7 @@ from gpuvigil.models.window import Window
 REMEMBERS = {"usual": Remember(), "learned_s": Remember(0)}
 
 NEAR_CAP = 0.92
+GOOD_CHIP = 0.95
 LEARNS_WITHIN = 0.06
 LEARNING_TIME_S = 6 * 3600
 WARM_UP_S = 60
@@ -36,8 +37,9 @@ def expect(window: Window, power: PowerBaseline, memory: Memory) -> ClockBaselin
     uncapped = draw < NEAR_CAP * power.ceiling
 
     like_load = window.same_job & ~(ratios(draw) < 0.95)
-    # The upper quartile is a sound GPU even when half of the node is slow.
-    peers = among(like_load | (window.same_model & uncapped[..., None]), actual, 0.75)
+    comparable = like_load | (window.same_model & uncapped[..., None])
+    # When most of a node is slow so is its median, but not its fastest, less the luck of a good chip.
+    peers = np.fmax(among(comparable, actual), GOOD_CHIP * among(comparable, actual, 1))
     own_past = only(uncapped & (memory["learned_s"] >= WARM_UP_S), memory["usual"])
 
     # Bursts can hit the cap even when the mean draw is low, so against its past only a held clock counts.

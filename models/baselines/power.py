@@ -4,14 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.arrays import Floats, Mask, among, highest, known, only, otherwise, quantile
+from gpuvigil.models.arrays import Floats, Mask, among, blend, highest, known, only, otherwise, quantile
 from gpuvigil.models.memory import Memory, Remember
 from gpuvigil.models.window import Window
 
-REMEMBERS = {"peak": Remember(), "idle": Remember()}
+REMEMBERS = {"peak": Remember(), "idle": Remember(), "unrest": Remember(0)}
 
 LOADED_SHARE_OF_RANGE = 0.3
-STEADY_BUSY_SHARE = 0.9
+STEADY_BUSY_SHARE = 0.8
+
+# A GPU's wobble is too great when it exceeds its peers' by this much of theirs, and of its ceiling.
+WOBBLE_OVER_PEERS = 1.5
+WOBBLE_OF_CEILING = 0.035
+UNREST_SAMPLES = 15
 
 
 class PowerBaseline(NamedTuple):
@@ -19,8 +24,9 @@ class PowerBaseline(NamedTuple):
     idle: Floats
     loaded: Mask  # it makes enough heat for its cooling to show
     steady: Mask  # it was busy throughout the window
-    jitter: Floats  # the typical change between two busy samples, in watts
-    peers_jitter: Floats
+    wobble: Floats  # the range of the middle half of its busy samples, which a few dips do not move
+    peers_wobble: Floats
+    unrest: Floats  # its recent wobble beyond its peers', where 1 is too much
     peers_draw: Floats
 
 
@@ -39,13 +45,21 @@ def expect(window: Window, memory: Memory) -> PowerBaseline:
     loaded = draws_much & np.where(known(utilization), utilization >= 20, draw > 2 * idle)
 
     steady = window.busy_share >= STEADY_BUSY_SHARE
-    jitter = only(steady, quantile(np.abs(np.diff(window.when_busy["power_w"])), 0.5))
+    busy_draw = window.when_busy["power_w"]
+    wobble = only(steady, quantile(busy_draw, 0.75) - quantile(busy_draw, 0.25))
+    peers_wobble = among(window.same_job, wobble)
+    unrest = (wobble - peers_wobble) / np.maximum(WOBBLE_OVER_PEERS * peers_wobble, WOBBLE_OF_CEILING * ceiling)
+    # While the whole job swings it would hide a fault, and so cannot show that there is none.
+    unrest = only((unrest >= 1) | (peers_wobble < WOBBLE_OF_CEILING * ceiling), unrest)
+    # Clipped, so that one window that straddles a change of phase is not enough.
+    memory["unrest"] = blend(memory["unrest"], np.clip(unrest, -1, 4), window.samples / UNREST_SAMPLES)
     return PowerBaseline(
         ceiling=ceiling,
         idle=idle,
         loaded=loaded,
         steady=steady,
-        jitter=jitter,
-        peers_jitter=among(window.same_job, jitter),
+        wobble=wobble,
+        peers_wobble=peers_wobble,
+        unrest=only(known(unrest), memory["unrest"]),
         peers_draw=among(window.same_job, only(steady, draw)),
     )

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+
 from gpuvigil.models.arrays import Floats, Mask
 from gpuvigil.models.baselines import Expected
 from gpuvigil.models.diagnosis import Diagnosis
@@ -20,6 +22,8 @@ class Patience(NamedTuple):
     fire_s: float
     fire_samples: int
     clear_s: float
+    # A lighter load may hide the fault, so only one like that under which it showed can clear it.
+    needs_like_load: bool = False
 
 
 class Verdict(NamedTuple):
@@ -32,6 +36,13 @@ class Verdict(NamedTuple):
     explain: Callable[[At], Diagnosis]
     blind: tuple[Mask, str] | None = None
 
+    @classmethod
+    def nothing(cls, window: Window) -> "Verdict":
+        def explain(at: At) -> Diagnosis:
+            raise AssertionError("a score of NaN is never explained")
+
+        return cls(np.full(window.shape, np.nan), explain)
+
 
 class Detector(ABC):
     """Keeps no state of its own: what it `remembers` is stored, restored and migrated for it."""
@@ -40,6 +51,7 @@ class Detector(ABC):
     needs: ClassVar[tuple[str | tuple[str, ...], ...]]  # of a tuple of metrics, any one will do
     patience: ClassVar[Patience]
     remembers: ClassVar[Declaration] = {}
+    baselines: ClassVar[tuple[str, ...]] = ()  # what `resolve --relearn` forgets, besides its own memory
 
     @abstractmethod
     def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict: ...

@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.arrays import Floats, Mask, only, otherwise
+from gpuvigil.models.arrays import Floats, Mask, blend, known, only, otherwise
 from gpuvigil.models.detectors.base import Patience
 from gpuvigil.models.memory import Memory, Remember
 from gpuvigil.models.window import Window
 
 SOUND_BELOW = 0.5
+LIKE_LOAD = 0.75
+HIGHEST_SCORE = 20.0
 
 REMEMBERS = {
     "since": Remember(),
@@ -17,33 +19,52 @@ REMEMBERS = {
     "faulty_samples": Remember(0),
     "sound_s": Remember(0),
     "sound_samples": Remember(0),
+    "faulty_w": Remember(),
+    "worst": Remember(0),
+    "accepted": Remember(0),  # a score that an operator has declared normal
 }
 
 
 class Latched(NamedTuple):
+    suspected: Mask  # faulty now
     confirmed: Mask  # faulty now, and for long enough
     cleared: Mask  # sound now, and for long enough
     since: Floats
+    tolerated: Mask
 
 
 def latch(score: Floats, patience: Patience, window: Window, memory: Memory) -> Latched:
-    faulty, sound = score >= 1, score < SOUND_BELOW
-    doubtful = (score < 1) & ~sound
+    score = np.minimum(score, HIGHEST_SCORE)
+    faulty, sound = score - memory["accepted"] >= 1, score < SOUND_BELOW
+    doubtful = known(score) & ~faulty & ~sound
     # A doubtful window takes back as much as a faulty one adds, so a score near 1 never adds up.
     step = faulty.astype(float) - doubtful
     faulty_s = np.maximum(memory["faulty_s"] + step * window.seconds, 0) * ~sound
     faulty_samples = np.maximum(memory["faulty_samples"] + step * window.samples, 0) * ~sound
+    since = only(faulty_samples > 0, otherwise(memory["since"], window.start))
+
+    draw = window.mean["power_w"]
+    if patience.needs_like_load:
+        sound &= ~(draw < LIKE_LOAD * memory["faulty_w"])
     sound_s = (memory["sound_s"] + sound * window.seconds) * ~faulty
     sound_samples = (memory["sound_samples"] + sound * window.samples) * ~faulty
-    since = only(faulty_samples > 0, otherwise(memory["since"], window.start))
+
+    # Samples are never quite evenly spaced; a second short must not cost a whole window.
+    slack = 0.1 * window.seconds
+    confirmed = faulty & (faulty_s + slack >= patience.fire_s) & (faulty_samples >= patience.fire_samples)
+    cleared = sound & (sound_s + slack >= patience.clear_s) & (sound_samples >= 2 * patience.fire_samples)
 
     memory["since"] = since
     memory["faulty_s"], memory["faulty_samples"] = faulty_s, faulty_samples
     memory["sound_s"], memory["sound_samples"] = sound_s, sound_samples
-    # Samples are never quite evenly spaced; a second short must not cost a whole window.
-    slack = 0.1 * window.seconds
-    return Latched(
-        confirmed=faulty & (faulty_s + slack >= patience.fire_s) & (faulty_samples >= patience.fire_samples),
-        cleared=sound & (sound_s + slack >= patience.clear_s) & (sound_samples >= 2 * patience.fire_samples),
-        since=since,
-    )
+    memory["faulty_w"] = only(~cleared, blend(memory["faulty_w"], only(confirmed, draw), 0.1))
+    memory["worst"] = np.fmax(memory["worst"], only(faulty, score)) * ~cleared
+    memory["accepted"] = memory["accepted"] * ~cleared
+    return Latched(faulty, confirmed, cleared, since, tolerated=memory["accepted"] > 0)
+
+
+def dismiss(memory: Memory, *, accept: bool) -> None:
+    """Starts afresh. A fault that is accepted fires again only if it grows worse by a whole threshold, or returns."""
+    accepted = memory["worst"] if accept else memory["accepted"]
+    memory.forget()
+    memory["accepted"] = memory["worst"] = accepted

@@ -25,7 +25,7 @@ HORIZON_RISES = 4
 class OomRisk(Detector):
     kind = Kind.OOM_RISK
     needs = ("memory_used_bytes", "memory_total_bytes")
-    patience = Patience(fire_s=60, fire_samples=3, clear_s=180)
+    patience = Patience(fire_s=60, fire_samples=3, clear_s=300)
     remembers = {
         "floor": Remember(),
         "rises": Remember(0),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.arrays import Floats, only, otherwise
+from gpuvigil.models.arrays import Floats, only, otherwise, quantile
 from gpuvigil.models.baselines import Expected
 from gpuvigil.models.detectors.base import At, Detector, Patience, Verdict
 from gpuvigil.models.diagnosis import Diagnosis, measured
@@ -18,6 +18,8 @@ THERMAL_SLOWDOWN = ClockEvent.SOFTWARE_THERMAL | ClockEvent.HARDWARE_THERMAL
 
 # The score climbs from 0 to 1 over the last degrees below the limit, so it clears at half of them.
 APPROACH_C = 10.0
+# A GPU that throttles holds itself at its limit, or just under.
+REGULATION_C = 1.0
 
 
 class Limits(NamedTuple):
@@ -46,12 +48,12 @@ def _family(model: str | None) -> str:
 class Overheating(Detector):
     kind = Kind.OVERHEATING
     needs = (("temperature_c", "temperature_margin_c", "clock_event_reasons"),)
-    patience = Patience(fire_s=60, fire_samples=3, clear_s=600)
+    patience = Patience(fire_s=60, fire_samples=6, clear_s=600, needs_like_load=True)
 
     def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
-        temperature = window.mean["temperature_c"]
+        temperature = quantile(window.series["temperature_c"], 0.5)
         limit, slowdown_limit = _core_limits(window)
-        memory_temperature = window.mean["memory_temperature_c"]
+        memory_temperature = quantile(window.series["memory_temperature_c"], 0.5)
         memory_limit = otherwise(
             window.latest["max_memory_temperature_c"],
             window.per_gpu(lambda gpu: _MEMORY_LIMIT_C.get(_family(gpu.model), np.nan)),
@@ -60,11 +62,11 @@ class Overheating(Detector):
         in_hardware = window.share_with(ClockEvent.HARDWARE_THERMAL)
 
         over = np.fmax(temperature - limit, memory_temperature - memory_limit)
-        score = np.fmax(1 + over / APPROACH_C, 2 * slowed)
+        score = np.fmax(1 + (over + REGULATION_C) / APPROACH_C, 2 * slowed)
         works = expected.power.loaded | ~window.has("power_w") | (window.busy_share > 0.5)
 
         def explain(at: At) -> Diagnosis:
-            if memory_temperature[at] >= memory_limit[at] and not temperature[at] >= limit[at]:
+            if over[at] == memory_temperature[at] - memory_limit[at] and over[at] >= -REGULATION_C:
                 text = f"has memory at {memory_temperature[at]:.0f} °C, with a limit of {memory_limit[at]:.0f} °C"
             elif temperature[at] > 0:
                 text = f"runs at {temperature[at]:.0f} °C, with a limit of {limit[at]:.0f} °C"

@@ -13,15 +13,16 @@ from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.metrics import ClockEvent
 
 # Sound chips at one power cap differ by up to about 8 %.
-SHORTFALL = 0.125
+SHORTFALL = 0.13
 LOWERED_LIMIT = 0.15
 
 
 class SlowGpu(Detector):
     kind = Kind.SLOW_GPU
     needs = ("sm_clock_mhz", "utilization_pct")
-    patience = Patience(fire_s=120, fire_samples=12, clear_s=300)
+    patience = Patience(fire_s=120, fire_samples=12, clear_s=300, needs_like_load=True)
     remembers = {"usual_limit": Remember()}
+    baselines = ("clock",)
 
     def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
         clock = expected.clock
@@ -58,4 +59,4 @@ class SlowGpu(Detector):
             )
             return Diagnosis(Severity.WARNING, Action.INSPECT, text, evidence)
 
-        return Verdict(score, explain)
+        return Verdict(score, explain, blind=(~known(score), "has no load to judge, or nothing yet to compare it with"))

@@ -34,6 +34,12 @@ class Xids:
     def findings(self) -> dict[str, Finding]:
         return {key: history.finding for key, history in self.histories.items() if history.finding}
 
+    def dismiss(self, key: str, *, forget_repeats: bool) -> None:
+        if forget_repeats:
+            self.histories.pop(key, None)
+        elif history := self.histories.get(key):
+            history.codes, history.finding = [], None
+
     def observe(self, sample: Sample, table: Mapping[int, Xid], lost: Collection[str]) -> None:
         for key, history in list(self.histories.items()):
             quiet_s = sample.time - history.last_at

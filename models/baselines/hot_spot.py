@@ -1,0 +1,56 @@
+"""Two programs can heat the sensor differently at the same power, by a third of the rise on real A100s.
+
+So the first windows of new work measure its hot spot, which is then held. Within a job, any step shows.
+From one job to the next a GPU may differ by what its job's other ranks differ by, and a little more.
+"""
+
+import numpy as np
+
+from gpuvigil.models.arrays import Floats, Mask, among, known, mean, only, otherwise
+from gpuvigil.models.baselines.job import JobBaseline
+from gpuvigil.models.baselines.power import PowerBaseline
+from gpuvigil.models.memory import Memory, Remember
+from gpuvigil.models.window import Window
+
+ROOM_C = 20.0
+WINDOWS = 3
+NEW_LOAD = 0.08
+# As shares of the rise above the room. A cool job is given less: what it gains it could lose again.
+HOTTEST, COOLEST = 0.35, -0.08
+OWN_ALLOWANCE_C = 3.5
+
+REMEMBERS = {
+    "hot_spot": Remember(0),  # in °C at full power
+    "hot_spot_w": Remember(),
+    "hot_spot_windows": Remember(0),
+    "suspicion": Remember(0),
+}
+
+
+def fit_hot_spot(
+    window: Window, power: PowerBaseline, job: JobBaseline, load: Floats, warmth: Floats, doubt: Floats, memory: Memory
+) -> tuple[Floats, Mask]:
+    """The hot spot in °C, and where it is being measured. `warmth` is what the fit and the room leave over."""
+    measurable = power.loaded & known(warmth)
+    working_w = only(measurable, otherwise(mean(window.when_busy["power_w"]), window.mean["power_w"]))
+    is_new = job.memory_moved | (np.abs(working_w / memory["hot_spot_w"] - 1) > NEW_LOAD)
+    windows = np.where(is_new, 0, memory["hot_spot_windows"]) + (measurable & power.steady)
+    settling = measurable & (windows <= WINDOWS)
+
+    # Until the fit is sure of this load, what it cannot explain is its own to learn.
+    own = only(measurable, np.where(doubt < 2, warmth, 0))
+    is_suspect = memory["suspicion"] >= WINDOWS
+    shared = otherwise(among(window.same_job, own, 0.25), np.where(is_suspect, memory["hot_spot"] * load, own))
+    rise = np.maximum(window.mean["temperature_c"] - ROOM_C, 0)
+    seen = np.minimum(shared, HOTTEST * rise) + np.clip(own - shared, -OWN_ALLOWANCE_C, OWN_ALLOWANCE_C) * ~is_suspect
+    seen = np.maximum(seen, COOLEST * rise)
+
+    memory["hot_spot"] = hot_spot = otherwise(only(settling, seen / load), memory["hot_spot"])
+    memory["hot_spot_w"] = np.where(settling, working_w, memory["hot_spot_w"])
+    memory["hot_spot_windows"] = windows
+    return otherwise(hot_spot * load * (window.mean["utilization_pct"] != 0), 0), settling
+
+
+def note_suspicion(score: Floats, memory: Memory) -> None:
+    """A GPU that has been running hot may not pass that off as the hot spot of its next job."""
+    memory["suspicion"] = np.clip(memory["suspicion"] + (score > 0.75) - (score < 0.5), 0, 2 * WINDOWS)
