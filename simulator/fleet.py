@@ -3,19 +3,24 @@
 import uuid
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from gpuvigil.schemas.telemetry import Event, Gpu, Readings, Telemetry
-from gpuvigil.simulator.faults import Condition, Fault
+from gpuvigil.simulator.condition import Condition
+from gpuvigil.simulator.counters import Counters
+from gpuvigil.simulator.faults import Fault
 from gpuvigil.simulator.hardware import GPUS_PER_NODE, Floats, Hardware
 from gpuvigil.simulator.physics import Physics
+from gpuvigil.simulator.scenarios import SCENARIOS
 from gpuvigil.simulator.workloads import Load, schedule
 
 CLUSTER = "simulated"
 START = datetime(2026, 1, 5, tzinfo=UTC)
 DRIVER_VERSION = "580.105.08"
+GLITCHES = {"temperature_c": 82_505, "utilization_pct": 0x7FFFFFF2, "power_w": 2**47, "ecc_corrected_total": 2**63}
 
 
 def node_name(node: int) -> str:
@@ -37,8 +42,10 @@ class Fleet:
         self.faults, self.step_s, self.start, self.cluster = faults, step_s, start, cluster
         nodes = -(-gpus // GPUS_PER_NODE)
         rng = np.random.default_rng(seed)
-        self.hardware = Hardware(nodes, rng)
-        spans = [[fault.training_span for fault in faults if fault.node == node] for node in range(nodes)]
+        self.hardware = Hardware(nodes, [fault.node for fault in faults if SCENARIOS[fault.scenario].needs_fan], rng)
+        spans = [
+            [fault.training_span for fault in faults if fault.node == node and fault.kind] for node in range(nodes)
+        ]
         self._load = Load([schedule(own, node, spans[node]) for node, own in enumerate(rng.spawn(nodes))])
         self._gpus = [
             [
@@ -53,6 +60,9 @@ class Fleet:
             for node, model in enumerate(self.hardware.models)
         ]
         self._physics = Physics(self.hardware, rng, step_s)
+        self._counters = Counters(self.hardware, rng, step_s)
+        self._previous: dict[str, Floats] = {}
+        self._booted_at = [start - timedelta(days=30)] * nodes
         self._described: dict[int, tuple[object, list[Gpu]]] = {}
 
     def labels(self) -> list[dict[str, Any]]:
@@ -66,6 +76,7 @@ class Fleet:
                 "end": (self.start + timedelta(seconds=fault.end_s)).isoformat(),
             }
             for fault in self.faults
+            if fault.kind
         ]
 
     def records(self, seconds: float) -> Iterator[Telemetry]:
@@ -78,20 +89,41 @@ class Fleet:
         for fault in self.faults:
             fault.apply(condition, now_s, self.step_s)
         readings = self._physics.step(now_s, self._load, condition)
-        if condition.lost.any():
-            readings = {name: np.where(condition.lost, np.nan, values) for name, values in readings.items()}
+        readings |= self._counters.step(readings["utilization_pct"], condition)
+        readings = self._previous = self._as_reported(readings, condition)
 
         time = self.start + timedelta(seconds=now_s)
-        for node, (metrics, lost) in enumerate(zip(self._by_node(readings), condition.lost.tolist(), strict=True)):
+        statuses = condition.status.tolist()
+        for node, metrics in enumerate(self._by_node(readings)):
+            if condition.off[node, 0]:
+                self._booted_at[node] = time
+                continue
+            for gpu in (gpu for at, gpu in condition.swaps if at == node):
+                self._gpus[node][gpu] = self._gpus[node][gpu].model_copy(update={"uuid": f"GPU-new-{node}-{now_s:.0f}"})
+                self._described.pop(node, None)
+            if "absent" in statuses[node]:
+                kept = [status != "absent" for status in statuses[node]]
+                metrics = {name: list(compress(values, kept)) for name, values in metrics.items()}
             yield Telemetry(
                 cluster=self.cluster,
                 node=node_name(node),
                 time=time,
+                booted_at=self._booted_at[node],
                 driver_version=DRIVER_VERSION,
-                gpus=self._describe(node, lost),
+                gpus=self._describe(node, statuses[node]),
                 metrics=metrics,
+                ports=self._counters.ports(node, condition),
                 events=[Event(type="xid", gpu=gpu, code=code) for at, gpu, code in condition.xids if at == node],
             )
+
+    def _as_reported(self, readings: dict[str, Floats], condition: Condition) -> dict[str, Floats]:
+        if condition.frozen.any() and self._previous:
+            readings = {name: np.where(condition.frozen, self._previous[name], now) for name, now in readings.items()}
+        if condition.glitched.any():
+            readings |= {name: np.where(condition.glitched, junk, readings[name]) for name, junk in GLITCHES.items()}
+        if (unread := condition.status != "").any():
+            readings = {name: np.where(unread, np.nan, values) for name, values in readings.items()}
+        return readings
 
     def _by_node(self, readings: dict[str, Floats]) -> list[Readings]:
         by_node: list[Readings] = [{} for _ in self._gpus]
@@ -103,12 +135,13 @@ class Fleet:
         by_node[-1] = {name: values[: len(self._gpus[-1])] for name, values in by_node[-1].items()}
         return by_node
 
-    def _describe(self, node: int, lost: list[bool]) -> list[Gpu]:
+    def _describe(self, node: int, statuses: list[str]) -> list[Gpu]:
         jobs = self._load.jobs[node]
-        if node not in self._described or self._described[node][0] != (jobs, lost):
+        if node not in self._described or self._described[node][0] != (jobs, statuses):
             gpus = [
-                gpu.model_copy(update={"jobs": [job] if job else None, "status": "lost" if is_lost else None})
-                for gpu, job, is_lost in zip(self._gpus[node], jobs, lost, strict=False)
+                gpu.model_copy(update={"jobs": [job] if job else None, "status": status or None})
+                for gpu, job, status in zip(self._gpus[node], jobs, statuses, strict=False)
+                if status != "absent"
             ]
-            self._described[node] = (jobs, lost), gpus
+            self._described[node] = (jobs, statuses), gpus
         return self._described[node][1]

@@ -1,5 +1,6 @@
 """The boards that the simulator knows."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -18,13 +19,15 @@ class Board(NamedTuple):
     resistance: float  # °C per watt, from the core to the inlet
     max_operating_c: float
     slowdown_c: float
+    pcie_generation: int
+    nvlinks: int
     has_fan: bool = False
 
 
 BOARDS = {
-    "NVIDIA H100 80GB HBM3": Board(700, 70, 115, 1980, 345, 81_079, 0.047, 87, 89),
-    "NVIDIA A100-SXM4-80GB": Board(400, 60, 80, 1410, 210, 81_051, 0.085, 85, 89),
-    "NVIDIA RTX A6000": Board(300, 22, 70, 1900, 210, 48_600, 0.15, 93, 95, has_fan=True),
+    "NVIDIA H100 80GB HBM3": Board(700, 70, 115, 1980, 345, 81_079, 0.047, 87, 89, 5, 18),
+    "NVIDIA A100-SXM4-80GB": Board(400, 60, 80, 1410, 210, 81_051, 0.085, 85, 89, 4, 12),
+    "NVIDIA RTX A6000": Board(300, 22, 70, 1900, 210, 48_600, 0.15, 93, 95, 4, 4, has_fan=True),
 }
 MODEL_SHARES = (0.6, 0.25, 0.15)
 GPUS_PER_NODE = 8
@@ -33,9 +36,11 @@ GPUS_PER_NODE = 8
 class Hardware:
     """Every attribute is `(nodes, GPUS_PER_NODE)`. No two chips, and no two slots, are quite alike."""
 
-    def __init__(self, nodes: int, rng: np.random.Generator) -> None:
+    def __init__(self, nodes: int, with_fans: Collection[int], rng: np.random.Generator) -> None:
         self.shape = (nodes, GPUS_PER_NODE)
         self.models: list[str] = rng.choice(list(BOARDS), nodes, p=MODEL_SHARES).tolist()
+        for node in with_fans:
+            self.models[node] = next(name for name, board in BOARDS.items() if board.has_fan)
         boards = np.array([BOARDS[model] for model in self.models], dtype=float)
         spec = dict(zip(Board._fields, np.repeat(boards.T[..., None], GPUS_PER_NODE, -1), strict=True))
         self.limit_w: Floats = spec["limit_w"]
@@ -46,6 +51,8 @@ class Hardware:
         self.memory_bytes: Floats = spec["memory_mib"] * 2**20
         self.max_operating_c: Floats = spec["max_operating_c"]
         self.slowdown_c: Floats = spec["slowdown_c"]
+        self.pcie_generation: Floats = spec["pcie_generation"]
+        self.nvlinks: Floats = spec["nvlinks"]
         self.has_fan = spec["has_fan"] > 0
 
         self.appetite: Floats = np.clip(rng.normal(1, 0.02, self.shape), 0.95, 1.05)
@@ -56,4 +63,5 @@ class Hardware:
         at_the_back = np.arange(GPUS_PER_NODE) >= GPUS_PER_NODE // 2
         self.preheat_c: Floats = rng.uniform(0, 5, (nodes, 1)) * at_the_back
         self.inlet_c: Floats = rng.uniform(19, 25, (nodes, 1)) + rng.normal(0, 0.7, self.shape)
+        self.pcie_width: Floats = np.where(rng.random((nodes, 1)) < 0.1, 8.0, 16.0) * np.ones(self.shape)
         self.daily_swing_c: Floats = rng.uniform(0.5, 4, (nodes, 1))

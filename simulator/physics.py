@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gpuvigil.schemas.metrics import MIB, ClockEvent
-from gpuvigil.simulator.faults import Condition
+from gpuvigil.simulator.condition import Condition
 from gpuvigil.simulator.hardware import Floats, Hardware
 from gpuvigil.simulator.workloads import Load
 
@@ -29,20 +29,23 @@ class Physics:
         hardware, noise = self._hardware, self._noise
         inlet = hardware.inlet_c + hardware.daily_swing_c * math.sin(2 * math.pi * now_s / DAY_S)
         inlet = inlet + hardware.preheat_c * self._chassis_load
-        resistance = hardware.resistance * condition.resistance
+        resistance = hardware.resistance * condition.resistance * load.hot_spot
         # Fans speed up with load, which flattens the rise of temperature.
         resistance = resistance * (1.08 - 0.1 * self._chassis_load)
 
         chance = np.where(load.in_step, self._rng.random((hardware.shape[0], 1)), self._rng.random(hardware.shape))
-        computing, resident = chance < load.duty, load.memory > 0
+        duty = load.duty * condition.duty * ~condition.hung * ~condition.off
+        computing, resident = chance < duty, load.memory > 0
         working_w, speed, reasons = self._govern(load, condition, inlet, resistance)
         resting_w = np.where(resident, hardware.context_w, hardware.idle_w)
         power = np.where(computing, working_w, resting_w) * noise(0.005)
+        swing = condition.power_swing + condition.power_noise * self._rng.standard_normal(hardware.shape)
+        power = np.maximum(power + computing * swing * hardware.limit_w, 0.5 * hardware.idle_w) * ~condition.off
 
         # The longer the step, the more of it passed unseen at the load's average.
         seen = 1 / max(self._step_s, 1)
-        mean_power = seen * power + (1 - seen) * (resting_w + load.duty * (working_w - resting_w))
-        self._energy_j = self._energy_j + mean_power * self._step_s
+        mean_power = seen * power + (1 - seen) * (resting_w + duty * (working_w - resting_w)) * ~condition.off
+        self._energy_j = (self._energy_j + mean_power * self._step_s) * ~condition.resets
         self._core_c = self._lag(self._core_c, power * resistance, CORE_LAG_S)
         self._sink_c = self._lag(self._sink_c, mean_power * resistance, hardware.sink_lag_s)
         chassis_load = (mean_power / hardware.limit_w).mean(-1, keepdims=True)
@@ -52,23 +55,23 @@ class Physics:
 
         clock = np.where(computing, speed, condition.clock_cap) * hardware.max_clock_mhz
         clock = np.where(resident, clock, hardware.idle_clock_mhz)
-        utilization = computing * np.minimum(100, 101.5 * noise(0.01))
+        utilization = (computing | condition.hung) * np.minimum(100, 101.5 * noise(0.01))
         used = (load.memory + (1 - load.memory) * condition.leaked * resident) * hardware.memory_bytes
-        fan = np.clip(30 + 1.1 * (inlet + self._sink_c - 40), 30, 100)
+        fan = np.clip(30 + 1.1 * (inlet + self._sink_c - 40) + condition.fan_swing, 10, 100)
         return {
             "utilization_pct": utilization.round(),
-            "memory_utilization_pct": (0.45 * utilization * load.demand * noise(0.05)).round(),
+            "memory_utilization_pct": (45 * computing * load.demand * noise(0.05)).round(),
             "memory_used_bytes": used // (2 * MIB) * (2 * MIB),
             "memory_total_bytes": hardware.memory_bytes,
             "temperature_c": temperature.round(),
             "max_operating_temperature_c": hardware.max_operating_c,
             "slowdown_temperature_c": hardware.slowdown_c,
             "power_w": power.round(2),
-            "power_limit_w": hardware.limit_w,
+            "power_limit_w": (hardware.limit_w * condition.limit).round(),
             "default_power_limit_w": hardware.limit_w,
             "energy_j": self._energy_j.round(),
             "sm_clock_mhz": clock // CLOCK_STEP_MHZ * CLOCK_STEP_MHZ,
-            "clock_event_reasons": np.where(computing, reasons, ClockEvent.IDLE.value),
+            "clock_event_reasons": np.where(computing, reasons, ClockEvent.IDLE.value) + condition.reasons,
             "fan_pct": np.where(hardware.has_fan, fan.round(), np.nan),
         }
 
@@ -80,7 +83,7 @@ class Physics:
         )
         too_hot = self._temperature >= hardware.max_operating_c - 1
         bearable = np.where(too_hot, (hardware.max_operating_c + 1 - inlet) / resistance, np.inf)
-        allowed = np.minimum(0.985 * hardware.limit_w, bearable)
+        allowed = np.minimum(0.985 * hardware.limit_w * condition.limit, bearable)
         affordable = (np.maximum(allowed - hardware.context_w, 1) / wanted) ** (1 / POWER_EXPONENT)
         speed = np.clip(affordable, 0.1, condition.clock_cap)
         cause = np.where(too_hot, ClockEvent.SOFTWARE_THERMAL.value, ClockEvent.POWER_CAP.value)

@@ -10,6 +10,7 @@ import numpy as np
 from gpuvigil.simulator.hardware import GPUS_PER_NODE, Floats
 
 MINUTE, HOUR = 60.0, 3600.0
+LONGEST_JOB_S = 10 * HOUR
 
 Span = tuple[float, float]
 
@@ -23,6 +24,7 @@ class Phase(NamedTuple):
     memory: float | Floats = 0.0  # as a share of the total
     in_step: bool = False  # whether the GPUs pause together
     jobs: Sequence[str | None] = (None,) * GPUS_PER_NODE
+    hot_spot: float | Floats = 1.0  # at one power, some programs heat the sensor more than others
 
 
 def schedule(rng: np.random.Generator, node: int, training_spans: Sequence[Span]) -> Iterator[Phase]:
@@ -32,12 +34,16 @@ def schedule(rng: np.random.Generator, node: int, training_spans: Sequence[Span]
         job = str(10_000 + 1000 * node + number % 1000)
         if spans and spans[0][0] <= now:
             phases, until = _training(rng, job, under_way=now == 0), spans.pop(0)[1]
+            if until - now > LONGEST_JOB_S:
+                spans.insert(0, (now, until))
+                until = now + rng.uniform(0.2, 0.8) * LONGEST_JOB_S
         else:
             phases, seconds = _any_job(rng, job, under_way=now == 0)
             until = min(now + seconds, spans[0][0] if spans else math.inf)
+        hot_spot = rng.uniform(0.88, 1.12)
         while now < until:
             phase = next(phases)
-            yield phase._replace(seconds=min(phase.seconds, until - now))
+            yield phase._replace(seconds=min(phase.seconds, until - now), hot_spot=hot_spot * phase.hot_spot)
             now = min(now + phase.seconds, until)
         if not (spans and spans[0][0] <= now):
             gap = min(rng.uniform(0.5, 10) * MINUTE, spans[0][0] - now if spans else math.inf)
@@ -69,7 +75,7 @@ def _training(rng: np.random.Generator, job: str, *, under_way: bool) -> Iterato
         yield Phase(rng.uniform(15, 150), 0, 0, memory, True, jobs)  # writing a checkpoint
         if rng.random() < 0.4:  # evaluating
             peak = min(memory * rng.uniform(1, 1.4), 0.99)
-            yield Phase(rng.uniform(1, 5) * MINUTE, rng.uniform(0.6, 0.9), demand * 0.8, peak, False, jobs)
+            yield Phase(rng.uniform(1, 5) * MINUTE, rng.uniform(0.6, 0.9), demand * 0.8, peak, False, jobs, 0.95)
 
 
 def _inference(rng: np.random.Generator, job: str) -> Iterator[Phase]:
@@ -86,15 +92,18 @@ def _inference(rng: np.random.Generator, job: str) -> Iterator[Phase]:
 
 def _odd_jobs(rng: np.random.Generator, job: str) -> Iterator[Phase]:
     """A different user on each GPU, or none."""
-    duty, demand, memory = np.zeros((3, GPUS_PER_NODE))
+    duty, demand, memory, heat = np.zeros((4, GPUS_PER_NODE))
     jobs: list[str | None] = [None] * GPUS_PER_NODE
     for turn in count():
         for gpu in np.flatnonzero(rng.random(GPUS_PER_NODE) < (0.3 if turn else 1)):
             taken = rng.random() < 0.7
             duty[gpu] = taken * rng.choice([1.0, rng.uniform(0.1, 0.9)])
             demand[gpu], memory[gpu] = rng.uniform(0.3, 1.3), taken * rng.uniform(0.03, 0.97)
+            heat[gpu] = rng.uniform(0.92, 1.08)
             jobs[gpu] = f"{job}.{turn}{gpu}" if taken else None
-        yield Phase(rng.uniform(5, 40) * MINUTE, duty.copy(), demand.copy(), memory.copy(), jobs=tuple(jobs))
+        yield Phase(
+            rng.uniform(5, 40) * MINUTE, duty.copy(), demand.copy(), memory.copy(), False, tuple(jobs), heat.copy()
+        )
 
 
 class Load:
@@ -103,7 +112,7 @@ class Load:
     def __init__(self, schedules: list[Iterator[Phase]]) -> None:
         self._schedules = schedules
         self._ends = np.zeros(len(schedules))
-        self.duty, self.demand, self.memory, self.in_step = np.zeros((4, len(schedules), GPUS_PER_NODE))
+        self.duty, self.demand, self.memory, self.in_step, self.hot_spot = np.zeros((5, len(schedules), GPUS_PER_NODE))
         self.jobs = [Phase(0).jobs] * len(schedules)
 
     def advance(self, now: float) -> None:
@@ -111,4 +120,5 @@ class Load:
             while self._ends[node] <= now:
                 phase = next(self._schedules[node])
                 self._ends[node] += phase.seconds
-            _, self.duty[node], self.demand[node], self.memory[node], self.in_step[node], self.jobs[node] = phase
+            self.duty[node], self.demand[node], self.memory[node] = phase.duty, phase.demand, phase.memory
+            self.in_step[node], self.jobs[node], self.hot_spot[node] = phase.in_step, phase.jobs, phase.hot_spot

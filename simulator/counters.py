@@ -1,0 +1,40 @@
+"""Error counters and links. Sound hardware has a past, and a trickle of errors."""
+
+import numpy as np
+
+from gpuvigil.schemas.telemetry import Port
+from gpuvigil.simulator.condition import Condition
+from gpuvigil.simulator.hardware import Floats, Hardware
+
+HOUR_S = 3600.0
+_NAMES = ("ecc_corrected_total", "pcie_replays_total", "nvlink_crc_errors_total")
+
+
+class Counters:
+    def __init__(self, hardware: Hardware, rng: np.random.Generator, step_s: float) -> None:
+        self._hardware, self._rng, self._step_s = hardware, rng, step_s
+        shape = (len(_NAMES), *hardware.shape)
+        is_noisy = rng.random(shape) < 0.1
+        self._trickle = is_noisy * rng.uniform(0, 10 / HOUR_S, shape)
+        self._totals = is_noisy * rng.integers(0, 5000, shape).astype(float)
+        self._ports = [Port(name="mlx5_0/1", up=True, rate_gbps=400, link_downed_total=1)] * hardware.shape[0]
+
+    def step(self, utilization: Floats, condition: Condition) -> dict[str, Floats]:
+        hardware = self._hardware
+        rates = self._trickle + np.stack([condition.corrected_errors, condition.pcie_replays, condition.nvlink_errors])
+        self._totals = (self._totals + self._rng.poisson(rates * self._step_s)) * ~condition.resets
+        return dict(zip(_NAMES, self._totals, strict=True)) | {
+            "ecc_uncorrected_total": np.zeros(hardware.shape),
+            "remap_failed": condition.remap_failed,
+            # A workstation board's link sleeps when it is idle.
+            "pcie_link_generation": np.where(hardware.has_fan & (utilization == 0), 1, hardware.pcie_generation),
+            "pcie_link_width": hardware.pcie_width * condition.pcie_width,
+            "nvlink_links_up": hardware.nvlinks - condition.nvlinks_down,
+        }
+
+    def ports(self, node: int, condition: Condition) -> list[Port]:
+        port, up = self._ports[node], not condition.port_down[node, 0]
+        if up != port.up:
+            downed = (port.link_downed_total or 0) + (not up)
+            self._ports[node] = port.model_copy(update={"up": up, "link_downed_total": downed})
+        return [self._ports[node]]

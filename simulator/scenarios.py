@@ -1,0 +1,134 @@
+"""What can go wrong, and what only looks as if it had."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpuvigil.schemas.kinds import Kind
+from gpuvigil.schemas.metrics import ClockEvent
+from gpuvigil.simulator.condition import Condition
+from gpuvigil.simulator.workloads import HOUR, MINUTE, Span
+
+
+class Moment(NamedTuple):
+    """One step of one fault."""
+
+    at: tuple[int, list[int]]  # the node and its GPUs, as an index
+    size: float  # from 0, mild, to 1, severe
+    age_s: float
+    progress: float
+    step_s: float
+
+    def between(self, mild: float, severe: float) -> float:
+        return mild + self.size * (severe - mild)
+
+    def wave(self, period_s: float) -> float:
+        return math.sin(2 * math.pi * self.age_s / period_s)
+
+
+Effect = Callable[[Condition, Moment], None]
+
+
+def _sets(**values: float | str | Callable[[Moment], float]) -> Effect:
+    def effect(condition: Condition, now: Moment) -> None:
+        for name, value in values.items():
+            getattr(condition, name)[now.at] = value(now) if callable(value) else value
+
+    return effect
+
+
+def _logs(*codes: int, then: Effect | None = None) -> Effect:
+    def effect(condition: Condition, now: Moment) -> None:
+        node, gpus = now.at
+        if now.age_s < now.step_s:
+            condition.xids += [(node, gpu, code) for gpu in gpus for code in codes]
+        if then:
+            then(condition, now)
+
+    return effect
+
+
+def _swap(condition: Condition, now: Moment) -> None:
+    node, gpus = now.at
+    condition.off[node] = condition.resets[node] = now.progress < 0.9
+    if now.progress >= 0.9 > now.progress * (1 - now.step_s / now.age_s):
+        condition.swaps += [(node, gpu) for gpu in gpus]
+
+
+class Scenario(NamedTuple):
+    kind: Kind | None  # the alert that it should raise, if any
+    effect: Effect
+    shows_within_s: float = 1
+    lasts_s: Span = (30 * MINUTE, 2 * HOUR)
+    whole_node: bool = False
+    from_the_start: bool = False
+    needs_fan: bool = False
+
+
+_INSTANT = (MINUTE, MINUTE)
+
+SCENARIOS = {
+    "falls_off_the_bus": Scenario(Kind.GPU_LOST, _logs(79, then=_sets(status="lost"))),
+    "vanishes": Scenario(Kind.GPU_LOST, _sets(status="absent"), MINUTE),
+    "freezes": Scenario(Kind.GPU_LOST, _sets(frozen=True), 3 * MINUTE),
+    "driver_hangs": Scenario(Kind.DRIVER_STALLED, _sets(status="stalled"), MINUTE),
+    "uncorrectable_error": Scenario(Kind.XID, _logs(48, 63, 45), lasts_s=_INSTANT),
+    "firmware_timeout": Scenario(Kind.XID, _logs(119, then=_sets(status="stalled")), lasts_s=(5 * MINUTE, 30 * MINUTE)),
+    "bad_address": Scenario(Kind.APP_FAULT, _logs(31, 43), lasts_s=_INSTANT),
+    "remap_failure": Scenario(Kind.MEMORY_ERRORS, _sets(remap_failed=1), MINUTE),
+    "corrected_error_storm": Scenario(
+        Kind.MEMORY_ERRORS, _sets(corrected_errors=lambda now: 10 ** now.between(0, 3)), 20 * MINUTE
+    ),
+    "cooling_failure": Scenario(
+        Kind.OVERHEATING, _sets(resistance=lambda now: 1 + now.between(2.5, 3.5) * min(now.age_s / 30, 1)), 4 * MINUTE
+    ),
+    "poor_contact": Scenario(Kind.COOLING_DEGRADED, _sets(resistance=lambda now: now.between(1.3, 1.6)), 8 * MINUTE),
+    "paste_dries": Scenario(
+        Kind.COOLING_DEGRADED,
+        _sets(resistance=lambda now: 1 + now.between(0.5, 0.7) * now.progress),
+        24 * HOUR,
+        (24 * HOUR, 36 * HOUR),
+    ),
+    "badly_mounted": Scenario(
+        Kind.COOLING_DEGRADED, _sets(resistance=lambda now: now.between(2.2, 2.6)), 8 * MINUTE, from_the_start=True
+    ),
+    "clock_lock": Scenario(Kind.SLOW_GPU, _sets(clock_cap=lambda now: now.between(0.76, 0.56)), 4 * MINUTE),
+    "power_brake": Scenario(
+        Kind.SLOW_GPU, _sets(clock_cap=0.3, reasons=ClockEvent.POWER_BRAKE | ClockEvent.HARDWARE_SLOWDOWN), 4 * MINUTE
+    ),
+    "lowered_power_limit": Scenario(Kind.SLOW_GPU, _sets(limit=lambda now: now.between(0.65, 0.5)), 4 * MINUTE),
+    "noisy_power": Scenario(Kind.POWER_UNSTABLE, _sets(power_noise=lambda now: now.between(0.08, 0.2)), 10 * MINUTE),
+    "power_oscillates": Scenario(
+        Kind.POWER_UNSTABLE,
+        _sets(power_swing=lambda now: now.between(0.08, 0.2) * now.wave(now.between(7, 23))),
+        10 * MINUTE,
+    ),
+    "fan_hunts": Scenario(
+        Kind.FAN_UNSTABLE, _sets(fan_swing=lambda now: 12 * now.wave(now.between(25, 110))), 15 * MINUTE, needs_fan=True
+    ),
+    "pcie_narrows": Scenario(Kind.LINK_DEGRADED, _sets(pcie_width=0.25), 4 * MINUTE),
+    "pcie_replays": Scenario(Kind.LINK_DEGRADED, _sets(pcie_replays=lambda now: now.between(1, 20)), 8 * MINUTE),
+    "nvlink_errors": Scenario(Kind.LINK_DEGRADED, _sets(nvlink_errors=lambda now: now.between(0.2, 20)), 12 * MINUTE),
+    "nvlink_drops": Scenario(Kind.LINK_DEGRADED, _sets(nvlinks_down=1), 4 * MINUTE),
+    "port_flaps": Scenario(
+        Kind.LINK_DEGRADED, _sets(port_down=lambda now: now.age_s % 300 < 40), 12 * MINUTE, whole_node=True
+    ),
+    "memory_leak": Scenario(
+        Kind.OOM_RISK, _sets(leaked=lambda now: now.progress), 6 * MINUTE, (25 * MINUTE, 55 * MINUTE)
+    ),
+    "hang": Scenario(Kind.JOB_HUNG, _sets(hung=True), 9 * MINUTE, whole_node=True),
+    "slow_storage": Scenario(
+        Kind.INPUT_BOUND,
+        _sets(duty=lambda now: now.between(0.45, 0.15)),
+        20 * MINUTE,
+        (HOUR, 2 * HOUR),
+        whole_node=True,
+    ),
+    "script_stops": Scenario(Kind.IDLE_ALLOCATED, _sets(duty=0), 65 * MINUTE, (1.5 * HOUR, 3 * HOUR), whole_node=True),
+    "reboot": Scenario(None, _sets(off=True, resets=True), lasts_s=(5 * MINUTE, 3 * HOUR), whole_node=True),
+    "gpu_swap": Scenario(None, _swap, lasts_s=(HOUR, 3 * HOUR)),
+    "counter_reset": Scenario(
+        None, _sets(resets=lambda now: now.age_s < now.step_s), lasts_s=_INSTANT, whole_node=True
+    ),
+    "glitch": Scenario(None, _sets(glitched=lambda now: now.age_s < now.step_s), lasts_s=_INSTANT),
+}
