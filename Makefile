@@ -8,7 +8,7 @@ SOURCES := $(shell find $(FOLDERS) -name '*.py' | sort | cksum | cut -d' ' -f1)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt \
 	--config-settings editable_mode=strict --editable
 
-.PHONY: demo install dev test lint format schemas
+.PHONY: demo install dev test lint format schemas evaluate
 
 demo: install
 	@$(BIN)/gpuvigil demo $(ARGS)
@@ -28,6 +28,9 @@ lint: dev
 format: dev
 	$(BIN)/ruff check --fix --quiet --exit-zero .
 	$(BIN)/ruff format .
+
+evaluate: install
+	@OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.evaluation $(ARGS)
 
 schemas: install
 	$(BIN)/python -m gpuvigil.schemas.export docs/schemas

@@ -56,6 +56,8 @@ def pipeline(kafka, prefix):
         "GPUVIGIL_PARTITIONS": 3,
         "GPUVIGIL_CHECKPOINT_INTERVAL_S": 0.5,
         "GPUVIGIL_SESSION_TIMEOUT_S": 6,
+        # The machine that runs the tests may have just booted.
+        "GPUVIGIL_BOOT_GRACE_S": 0,
     }
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from gpuvigil.config import load_settings
 from tests.support.commands import error_of, json_lines, run
-from tests.support.scenes import scene
+from tests.support.scenes import family, scene
 
 
 def test_flags_beat_the_environment_which_beats_the_file(tmp_path, monkeypatch):
@@ -56,8 +56,12 @@ def test_a_seed_gives_the_same_fleet_and_replay_finds_its_labelled_faults(tmp_pa
 
     replay = run("replay", tmp_path / "a.jsonl.zst", "--json")
 
-    labels = {(each["kind"], each["node"], *each["gpus"]) for each in json_lines((tmp_path / "a.labels").read_text())}
-    found = {(each["kind"], s["node"], s["gpu"]) for each in json_lines(replay.stdout) for s in each["subjects"]}
+    labels = {
+        (family(each["kind"]), each["node"], *each["gpus"]) for each in json_lines((tmp_path / "a.labels").read_text())
+    }
+    found = {
+        (family(each["kind"]), s["node"], s["gpu"]) for each in json_lines(replay.stdout) for s in each["subjects"]
+    }
     assert len(labels) == 3
     assert found == labels
     assert "30 GPUs on 4 nodes, 0.25 hours" in replay.stderr

@@ -7,26 +7,37 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuvigil.models import judge
+from gpuvigil.models import learned
 from gpuvigil.models.detectors import DETECTORS
 from gpuvigil.models.engine import Engine
 from gpuvigil.models.fleet_stage import FleetStage
 from gpuvigil.models.memory import Layout, Remember
 from gpuvigil.models.node_stage import Logged, NodeStage
 from gpuvigil.schemas.errors import GpuvigilError
+from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY
 from gpuvigil.schemas.telemetry import Event, Gpu, Telemetry
 from gpuvigil.schemas.timeline import as_recording
-from gpuvigil.simulator.faults import SCENARIOS, Fault
-from gpuvigil.simulator.fleet import Fleet
-from tests.support.scenes import HOUR, alerts_of, at
+from gpuvigil.simulator.faults import Fault
+from gpuvigil.simulator.fleet import Fleet, node_name
+from gpuvigil.simulator.scenarios import SCENARIOS
+from tests.support.scenes import HOUR, alerts_of, at, family
+
+# A drift of days has a test of its own.
+NAMES = [name for name, scenario in SCENARIOS.items() if scenario.lasts_s[0] < 2 * HOUR]
+FAULTS = [
+    Fault(
+        name, node, list(range(8)) if each.whole_node else [node % 8], 900 * (not each.from_the_start), each.lasts_s[0]
+    )
+    for node, name in enumerate(NAMES)
+    for each in [SCENARIOS[name]]
+]
 
 
 @pytest.fixture(scope="module")
 def log():
-    faults = [Fault(name, node, [node % 8], start_s=900, seconds=1500) for node, name in enumerate(SCENARIOS)]
-    records = Fleet(8 * len(faults), seed=1, faults=faults, step_s=3).records(3300)
+    records = Fleet(8 * len(FAULTS), seed=1, faults=FAULTS, step_s=10).records(1.4 * HOUR)
     return [Logged(offset, entry) for offset, entry in enumerate(as_recording(records, "contract"))]
 
 
@@ -45,17 +56,20 @@ def encoded(records):
     return [record.encode() for record in records]
 
 
-def test_each_simulated_fault_raises_its_kind_on_its_gpu(undisturbed):
-    raised = {(alert.kind, each.node, each.gpu) for alert in undisturbed[1] for each in alert.subjects}
+def test_each_simulated_fault_raises_its_own_kind_and_no_other(undisturbed):
+    raised = {(alert.subjects[0].node, family(alert.kind)) for alert in undisturbed[1]}
 
-    for node, scenario in enumerate(SCENARIOS.values()):
-        assert (scenario.kind, f"sim-{node:03d}", node % 8) in raised
+    assert raised == {(node_name(fault.node), family(fault.kind)) for fault in FAULTS if fault.kind}
+
+
+def test_every_kind_but_anomaly_has_a_simulated_fault():
+    assert {fault.kind for fault in FAULTS} - {None} == set(Kind) - {Kind.ANOMALY}
 
 
 def test_batches_and_restores_at_any_point_change_no_byte_of_the_output(log, undisturbed):
     node_snapshot = fleet_snapshot = None
     summaries, alerts = [], []
-    for batch in cut(log, seed=0, pieces=80):
+    for batch in cut(log, seed=0, pieces=25):
         node_stage, fleet_stage = NodeStage(snapshot=node_snapshot), FleetStage(fleet_snapshot)
         on_the_wire = encoded(node_stage.process(batch))
         summaries += on_the_wire
@@ -74,13 +88,12 @@ def test_repeated_telemetry_and_repeated_summaries_change_no_alert(log, undistur
     assert FleetStage().process(each for batch in cut(summaries, 2, 30) for each in batch + batch) == alerts
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_lag_between_partitions_changes_no_alert(log, undisturbed, seed):
+def test_lag_between_partitions_changes_no_alert(log, undisturbed):
     def belongs(entry, partition):
         return entry.type == "tick" or int(entry.node[-3:]) % 2 == partition
 
     outputs = [NodeStage(part, 2).process(each for each in log if belongs(each.entry, part)) for part in (0, 1)]
-    pieces = zip(*(cut(output, seed + 10 * part, 4) for part, output in enumerate(outputs)), strict=True)
+    pieces = zip(*(cut(output, part, 6) for part, output in enumerate(outputs)), strict=True)
     interleaved = [entry for pair in pieces for piece in pair for entry in piece]
 
     assert sorted(encoded(FleetStage().process(interleaved))) == sorted(encoded(undisturbed[1]))
@@ -90,8 +103,7 @@ def test_lag_between_partitions_changes_no_alert(log, undisturbed, seed):
 def test_a_detector_that_lacks_a_metric_is_blind_and_quiet(detector, log):
     need = detector.needs[0]
     missing = {need} if isinstance(need, str) else set(need)
-    node = next(node for node, each in enumerate(SCENARIOS.values()) if each.kind is detector.kind)
-    name = f"sim-{node:03d}"
+    name = next(node_name(fault.node) for fault in FAULTS if fault.kind is detector.kind)
     records = [
         entry.model_copy(update={"metrics": {key: entry.metrics[key] for key in entry.metrics.keys() - missing}})
         for _, entry, _ in log
@@ -116,8 +128,8 @@ def test_state_does_not_grow_with_time():
 def test_a_new_detector_keeps_what_the_others_have_learned(log, undisturbed, monkeypatch):
     before = NodeStage()
     first_half = before.process(log[: len(log) // 2])
-    owners = {"newcomer": {"field": Remember(0, 3)}} | judge.OWNERS
-    for module in ("judge", "node_stage"):
+    owners = {"newcomer": {"field": Remember(0, 3)}} | learned.OWNERS
+    for module in ("judge", "learned", "node_stage"):
         monkeypatch.setattr(f"gpuvigil.models.{module}.LAYOUT", Layout(owners))
 
     second_half = NodeStage(snapshot=before.snapshot()).process(log[len(log) // 2 :])

@@ -1,8 +1,6 @@
 import pytest
 
-from tests.support.scenes import HOUR, IDLE, MINUTE, alerts_of, at, between, scene, seconds_in, story
-
-FOREVER = float("inf")
+from tests.support.scenes import FOREVER, HOUR, IDLE, MINUTE, alerts_of, at, between, scene, seconds_in, story
 
 
 def test_a_burst_of_xids_is_one_alert_at_once_led_by_its_cause():
@@ -95,3 +93,25 @@ def test_the_gpu_that_is_missing_is_named_when_a_reboot_renumbers_the_rest():
     (alert,) = alerts_of(scene(60), scene(60, without_gpu_1, gpus=3, start=600))
 
     assert [subject.uuid for subject in alert.subjects] == ["GPU-n1-1"]
+
+
+def test_a_gpu_whose_calls_hang_is_stalled_and_not_lost():
+    alerts = alerts_of(scene(600, between(100, 300, [1], {"status": "stalled"})))
+
+    assert story(alerts) == [("driver_stalled", "critical", [1]), ("driver_stalled", "recovered", [1])]
+
+
+@pytest.mark.parametrize(
+    ("status", "seconds", "alerts"),
+    [("stalled", 20, 0), ("stalled", 90, 1), ("unavailable", 200, 0), ("unavailable", 400, 1)],
+)
+def test_a_driver_that_is_silent_for_long_is_one_alert_on_the_node(status, seconds, alerts):
+    silent = scene(seconds, gpus=0, start=60, driver_status=status)
+
+    assert story(alerts_of(scene(60), silent)) == [("driver_stalled", "critical", [None])] * alerts
+
+
+def test_a_stall_that_an_xid_explains_adds_no_alert():
+    records = scene(300, between(100, FOREVER, [1], {"status": "stalled"}), xids={100: [(1, 119)]})
+
+    assert story(alerts_of(records)) == [("xid", "critical", [1])]

@@ -4,12 +4,14 @@ import random
 from datetime import UTC, datetime, timedelta
 
 from gpuvigil.models.engine import Engine
+from gpuvigil.models.policy import Policy
+from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.metrics import GIB
 from gpuvigil.schemas.telemetry import Event, Gpu, Telemetry, by_metric
 from gpuvigil.schemas.timeline import as_recording
 
 START = datetime(2026, 1, 5, tzinfo=UTC)
-MINUTE, HOUR = 60, 3600
+MINUTE, HOUR, DAY, FOREVER = 60, 3600, 86_400, float("inf")
 
 BUSY = {
     "utilization_pct": 100,
@@ -19,6 +21,7 @@ BUSY = {
     "memory_used_bytes": 40 * GIB,
 }
 IDLE = {"utilization_pct": 0, "power_w": 70, "temperature_c": 28, "sm_clock_mhz": 345, "memory_used_bytes": 0}
+LOCKED = {"sm_clock_mhz": 1590, "power_w": 500, "temperature_c": 54}
 LIMITS = {"memory_total_bytes": 80 * GIB, "power_limit_w": 700}
 _IDENTITY = ("uuid", "status", "jobs", "model")
 
@@ -53,9 +56,9 @@ def between(start, end, gpus, changes):
     return lambda t, gpu: changes if start <= t < end and gpu in gpus else {}
 
 
-def alerts_of(*scenes, engine=None):
+def alerts_of(*scenes, engine=None, **settings):
     records = sorted((record for each in scenes for record in each), key=lambda record: record.time)
-    return (engine or Engine()).process(as_recording(records, "test"))
+    return (engine or Engine(Policy(DetectionSettings(**settings)))).process(as_recording(records, "test"))
 
 
 def story(alerts):
@@ -66,5 +69,15 @@ def story(alerts):
     ]
 
 
+def heated(power_w, resistance=1.0, room_c=24.0):
+    """The steady readings of a GPU that draws this much."""
+    return {"power_w": power_w, "temperature_c": round(room_c + 0.06 * resistance * power_w)}
+
+
 def seconds_in(alert):
     return (alert.time - START).total_seconds()
+
+
+def family(kind):
+    """Whether poor cooling reaches the limit depends on the load and the room."""
+    return "thermal" if kind in ("cooling_degraded", "overheating") else kind

@@ -1,0 +1,1 @@
+"""Detection, measured: `make evaluate`."""
