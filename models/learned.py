@@ -52,6 +52,6 @@ class Learned:
             # fire again with the very next window, so it is accepted until it ends or grows worse.
             accept = relearn or not detector.patience.needs_like_load
             latch.dismiss(Memory(LAYOUT, row, f"{kind}.latch"), accept=accept)
-            forgotten = (kind, *detector.baselines)
+            forgotten = detector.relearns
         for owner in forgotten if relearn else ():
             Memory(LAYOUT, row, owner).forget()

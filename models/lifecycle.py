@@ -15,6 +15,8 @@ from gpuvigil.schemas.summaries import Finding, NodeReport
 Source = Literal["facts", "windows", "fleet"]
 
 NAMED_SUBJECTS = 8
+# A job can have more GPUs than fit in one Kafka record. The summary still counts them all.
+MAX_SUBJECTS = 2048
 
 
 class Group(NamedTuple):
@@ -124,7 +126,7 @@ class Lifecycle:
             time=max(time, earlier.time) if earlier else time,
             started_at=started_at,
             cluster=self.cluster,
-            subjects=subjects,
+            subjects=subjects[:MAX_SUBJECTS],
             jobs=sorted({job for finding in findings for job in finding.jobs}),
             summary=_summary(lead, subjects),
             evidence=_evidence(lead, findings),

@@ -24,8 +24,12 @@ class WindowBuffer:
     latest: Readings = field(default_factory=dict)
 
     def add(self, sample: Sample) -> None:
+        times = self.times
+        # Only the third sample can tell whether the second came after a gap or at the usual pace.
+        if len(times) == 2 and is_gap(times[1] - times[0], sample.time - times[1]):
+            del times[0], self.series[0]
         self.gpus = sample.gpus
-        self.times.append(sample.time)
+        times.append(sample.time)
         self.series.append(dict(zip(SERIES, map(sample.metrics.get, SERIES), strict=True)))
         self.latest.update(sample.metrics)
 

@@ -6,7 +6,7 @@ import numpy as np
 class Condition:
     def __init__(self, shape: tuple[int, int]) -> None:
         # Multiples of what is normal.
-        self.resistance, self.clock_cap, self.limit, self.duty, self.pcie_width = np.ones((5, *shape))
+        self.resistance, self.clock_cap, self.limit, self.duty, self.demand, self.pcie_width = np.ones((6, *shape))
         # Shares of the power limit, points of fan speed, and the share of free memory.
         self.power_noise, self.power_swing, self.fan_swing, self.leaked = np.zeros((4, *shape))
         # Errors a second.

@@ -79,7 +79,9 @@ class Physics:
         """The power and the share of the top clock while computing, and what holds them down."""
         hardware = self._hardware
         wanted = np.maximum(
-            load.demand * hardware.limit_w * hardware.appetite * self._noise(0.02) - hardware.context_w, 1
+            load.demand * condition.demand * hardware.limit_w * hardware.appetite * self._noise(0.02)
+            - hardware.context_w,
+            1,
         )
         too_hot = self._temperature >= hardware.max_operating_c - 1
         bearable = np.where(too_hot, (hardware.max_operating_c + 1 - inlet) / resistance, np.inf)

@@ -125,6 +125,8 @@ SCENARIOS = {
         whole_node=True,
     ),
     "script_stops": Scenario(Kind.IDLE_ALLOCATED, _sets(duty=0), 65 * MINUTE, (1.5 * HOUR, 3 * HOUR), whole_node=True),
+    # Its cores wait for memory at their full clock, so it is only the power that gives it away.
+    "memory_clock_sticks": Scenario(Kind.ANOMALY, _sets(demand=lambda now: now.between(0.65, 0.5)), 10 * MINUTE),
     "reboot": Scenario(None, _sets(off=True, resets=True), lasts_s=(5 * MINUTE, 3 * HOUR), whole_node=True),
     "gpu_swap": Scenario(None, _swap, lasts_s=(HOUR, 3 * HOUR)),
     "counter_reset": Scenario(

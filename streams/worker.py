@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from aiokafka.errors import KafkaError
 from faust.types import TP, StreamT
 
 from gpuvigil.broker.publisher import Publisher
@@ -59,7 +60,12 @@ def run_worker(settings: KafkaSettings, options: WorkerOptions, stop: threading.
         with tempfile.TemporaryDirectory(prefix="gpuvigil-") as datadir:
             await _Worker(settings, options, datadir).run(stop)
 
-    asyncio.run(main())
+    try:
+        asyncio.run(main())
+    except KafkaError as error:
+        raise GpuvigilError(
+            f"Kafka failed the worker: {error}. Check the broker, and the ACLs that `gpuvigil topics --print` lists."
+        ) from error
 
 
 class _Worker:

@@ -20,4 +20,4 @@ def replay(
 ) -> None:
     """Print the alerts that recordings would have raised. Needs no broker."""
     settings = load_settings(config, cluster=cluster, node=node)
-    run_engine(open_recording(files, cluster, node, zone, date_order), settings, as_json=as_json, batch_size=2048)
+    run_engine(open_recording(files, cluster, node, zone, date_order), settings, as_json=as_json, live=False)

@@ -60,7 +60,11 @@ def _find(prefix: str, history: Iterator[Alert | None]) -> Alert:
 def _send(settings: Settings, alert: Alert, *, false_alarm: bool, relearn: bool) -> None:
     publisher, now = Publisher(settings), datetime.now(UTC)
     for node in dict.fromkeys(subject.node for subject in alert.subjects):
-        command = Resolve(time=now, node=node, alert=alert, false_alarm=false_alarm, relearn=relearn)
+        # The first node's command goes on to the fleet stage, and needs the whole alert.
+        first, *rest = alert.subjects
+        own = [first, *(subject for subject in rest if node in (subject.node, first.node))]
+        part = alert.model_copy(update={"subjects": own})
+        command = Resolve(time=now, node=node, alert=part, false_alarm=false_alarm, relearn=relearn)
         publisher.send(Topics(settings.topic_prefix).telemetry, command.encode(), node)
     if publisher.flush(settings.connect_timeout_s):
         raise GpuvigilError("Kafka did not take the command. Check the broker, and try again.")

@@ -24,4 +24,4 @@ def watch(
         first = next(source)
         say(f"Watching {plural(len(first.gpus), 'GPU')} on {settings.node}. Ctrl-C stops.")
         records = HealthFile(settings.health_file).watching(until(stop, islice(chain([first], source), count)))
-        run_engine(records, settings, as_json=as_json, batch_size=1)
+        run_engine(records, settings, as_json=as_json, live=True)

@@ -24,8 +24,10 @@ from gpuvigil.models.fleet_stage import FleetStage
 from gpuvigil.models.node_stage import Logged, NodeStage
 from gpuvigil.models.policy import Policy
 from gpuvigil.models.window import Window
+from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.timeline import as_recording
 
+RELEVANT = THERMAL_CLOCK_AND_POWER | {Kind.ANOMALY}
 IN_USE = tuple(SIGNALS)
 CANDIDATES = {
     "rates of change": ("temperature_rate", "power_rate"),
@@ -90,10 +92,10 @@ def main() -> None:
     ]
     with ProcessPoolExecutor(initializer=logging.disable) as pool:
         outcomes = list(pool.map(_run, cases))
-    print("| Signals | Thermal, clock and power faults found | False alerts |\n| --- | --- | --- |")
+    print("| Signals | Faults found | False alerts |\n| --- | --- | --- |")
     for name in VARIANTS:
         result = score([each[name] for each in outcomes], ANOMALY_ALONE)
-        found = [each.delay_s is not None for each in result.results if each.label.kind in THERMAL_CLOCK_AND_POWER]
+        found = [each.delay_s is not None for each in result.results if each.label.kind in RELEVANT]
         print(f"| {name.replace('signal.', '')} | {sum(found)}/{len(found)} | {len(result.false_calls)} |")
 
 

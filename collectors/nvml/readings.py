@@ -89,6 +89,9 @@ def _readers() -> Iterator[Callable[[Handle], Values]]:
     yield _one("max_sm_clock_mhz", nvml.nvmlDeviceGetMaxClockInfo, nvml.NVML_CLOCK_SM)
     yield _one("memory_clock_mhz", nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_MEM)
     yield _one("fan_pct", nvml.nvmlDeviceGetFanSpeed)
+    yield _one("pcie_link_generation", nvml.nvmlDeviceGetCurrPcieLinkGeneration)
+    yield _one("pcie_link_width", nvml.nvmlDeviceGetCurrPcieLinkWidth)
+    yield _one("pcie_replays_total", nvml.nvmlDeviceGetPcieReplayCounter)
     for errors, name in enumerate(("ecc_corrected_total", "ecc_uncorrected_total")):
         yield _one(name, nvml.nvmlDeviceGetTotalEccErrors, errors, nvml.NVML_VOLATILE_ECC)
 

@@ -50,7 +50,7 @@ class DcgmCsv(TableReader):
         "pci": ("pcibusid",),
         "model": ("modelname",),
         "driver_version": ("driverversion", "dcgmfidriverversion"),
-        "job": ("hpcjob", "pod"),
+        "job": ("hpcjob", "exportedpod", "pod"),
     }
 
     @staticmethod
@@ -75,4 +75,8 @@ class DcgmCsv(TableReader):
             cells[self._value_column], whole=metric != "power_w", decimal_comma=self._decimal_comma
         )
         usable = quantity and not is_blank_marker(quantity[0])
-        return self._row(cells, {metric: quantity[0] * scale} if quantity and usable else {})
+        row = self._row(cells, {metric: quantity[0] * scale} if quantity and usable else {})
+        # Where no workload overrides it, Prometheus fills `pod` with the exporter's own.
+        if "dcgm-exporter" in row.labels.get("job", ""):
+            del row.labels["job"]
+        return row

@@ -15,7 +15,7 @@ from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE, short_pci
 DELIMITERS = ",;\t|"
 
 _TIME = ("timestamp", "timeutc", "time", "datetime", "date")
-_NODE = ("node", "hostname", "host", "nodename")
+_NODE = ("node", "hostname", "host", "nodename", "instance")
 _INDEX = ("index", "gpu", "gpuindex", "gpuid")
 _UNIT = re.compile(r"\s*[\[(](.*)[\])]$")
 

@@ -6,9 +6,9 @@ From one job to the next a GPU may differ by what its job's other ranks differ b
 
 import numpy as np
 
-from gpuvigil.models.arrays import Floats, Mask, among, known, mean, only, otherwise
+from gpuvigil.models.arrays import Floats, Mask, among, known, only, otherwise, quantile
 from gpuvigil.models.baselines.job import JobBaseline
-from gpuvigil.models.baselines.power import PowerBaseline
+from gpuvigil.models.baselines.power import STEADY_BUSY_SHARE, PowerBaseline
 from gpuvigil.models.memory import Memory, Remember
 from gpuvigil.models.window import Window
 
@@ -23,6 +23,7 @@ REMEMBERS = {
     "hot_spot": Remember(0),  # in °C at full power
     "hot_spot_w": Remember(),
     "hot_spot_windows": Remember(0),
+    "bursty_windows": Remember(0),
     "suspicion": Remember(0),
 }
 
@@ -32,13 +33,17 @@ def fit_hot_spot(
 ) -> tuple[Floats, Mask]:
     """The hot spot in °C, and where it is being measured. `warmth` is what the fit and the room leave over."""
     measurable = power.loaded & known(warmth)
-    working_w = only(measurable, otherwise(mean(window.when_busy["power_w"]), window.mean["power_w"]))
-    is_new = job.memory_moved | (np.abs(working_w / memory["hot_spot_w"] - 1) > NEW_LOAD)
-    windows = np.where(is_new, 0, memory["hot_spot_windows"]) + (measurable & power.steady)
+    working_w = only(measurable, otherwise(quantile(window.when_busy["power_w"], 0.5), window.mean["power_w"]))
+    # A pause spoils two windows at most. After that, the bursts are the work.
+    memory["bursty_windows"] = bursty_windows = (memory["bursty_windows"] + 1) * (
+        power.loaded & (window.busy_share < STEADY_BUSY_SHARE)
+    )
+    is_new = job.memory_moved | (bursty_windows >= WINDOWS) | (np.abs(working_w / memory["hot_spot_w"] - 1) > NEW_LOAD)
+    windows = np.where(is_new, 0, memory["hot_spot_windows"]) + (measurable & ~(window.busy_share < STEADY_BUSY_SHARE))
     settling = measurable & (windows <= WINDOWS)
 
-    # Until the fit is sure of this load, what it cannot explain is its own to learn.
-    own = only(measurable, np.where(doubt < 2, warmth, 0))
+    # Until the fit is sure of this load, what lies within its doubt is its own to learn.
+    own = only(measurable, np.where(doubt < 2, warmth, np.maximum(warmth - 2 * doubt, 0)))
     is_suspect = memory["suspicion"] >= WINDOWS
     shared = otherwise(among(window.same_job, own, 0.25), np.where(is_suspect, memory["hot_spot"] * load, own))
     rise = np.maximum(window.mean["temperature_c"] - ROOM_C, 0)

@@ -38,10 +38,10 @@ def expect(window: Window, power: PowerBaseline, memory: Memory) -> JobBaseline:
     used = window.mean["memory_used_bytes"]
     held = otherwise(used, memory["memory"])
     present = (name != 0) | (held >= HOLDS_BYTES)
-    # With no names to go by, memory that was given back is a job that ended.
-    released = (name == 0) & (window.lowest["memory_used_bytes"] < 0.5 * memory["memory"])
-    is_new = (name != memory["name"]) | released | window.after_gap
-    memory_moved = is_new | (np.abs(used / memory["memory"] - 1) > 0.1)
+    # With no names to go by, memory that was given back is a job that ended, and so may a gap be.
+    ended = (name == 0) & ((window.lowest["memory_used_bytes"] < 0.5 * memory["memory"]) | window.after_gap)
+    is_new = (name != memory["name"]) | ended
+    memory_moved = is_new | window.after_gap | (np.abs(used / memory["memory"] - 1) > 0.1)
     memory["name"], memory["memory"] = name, held
 
     works = power.steady & power.loaded

@@ -51,7 +51,7 @@ class Detector(ABC):
     needs: ClassVar[tuple[str | tuple[str, ...], ...]]  # of a tuple of metrics, any one will do
     patience: ClassVar[Patience]
     remembers: ClassVar[Declaration] = {}
-    baselines: ClassVar[tuple[str, ...]] = ()  # what `resolve --relearn` forgets, besides its own memory
+    relearns: ClassVar[tuple[str, ...]] = ()  # whose memory `resolve --relearn` wipes
 
     @abstractmethod
     def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict: ...

@@ -25,7 +25,7 @@ class CoolingDegraded(Detector):
     needs = ("temperature_c", "power_w")
     patience = Patience(fire_s=120, fire_samples=12, clear_s=600, needs_like_load=True)
     remembers = {"against_peers": Remember(0)}
-    baselines = ("thermal",)
+    relearns = ("thermal",)
 
     def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
         thermal, temperature, draw = expected.thermal, window.mean["temperature_c"], window.mean["power_w"]

@@ -33,14 +33,17 @@ class IdleAllocated(Detector):
         job, used = expected.job, window.mean["memory_used_bytes"]
         peak = window.highest["utilization_pct"]
         idle = job.present & (peak < ACTIVE_PCT)
-        memory["idle_s"] = idle_s = (memory["idle_s"] * ~job.is_new + window.seconds) * idle
+        memory["idle_s"] = idle_s = (memory["idle_s"] * ~(job.is_new | window.after_gap) + window.seconds) * idle
         bursts = (peak >= ACTIVE_PCT) & ~expected.power.steady
         memory["bursts"] = memory["bursts"] * ~job.is_new + bursts
 
-        works_in_bursts = (memory["bursts"] >= SERVER_BURSTS) & (job.worked_s <= 3 * job.dabbled_s)
-        has_pool = (used >= POOL_SHARE * window.latest["memory_total_bytes"]) & (job.worked_s <= 3 * job.dabbled_s)
+        works_in_bursts = memory["bursts"] >= SERVER_BURSTS
+        has_pool = used >= POOL_SHARE * window.latest["memory_total_bytes"]
+        serves = (works_in_bursts | has_pool) & (job.worked_s <= 3 * job.dabbled_s)
+        # Requests are not spread evenly, so any of a job's GPUs can speak for the rest.
+        serves |= (window.same_job & serves[:, None, :]).any(-1)
         patience_s = np.maximum(IDLE_S, IDLE_SAMPLES * window.interval)
-        score = np.minimum(idle_s / patience_s, 2) * ~(works_in_bursts | has_pool)
+        score = np.minimum(idle_s / patience_s, 1.5) * ~serves
 
         def explain(at: At) -> Diagnosis:
             holding = f"{used[at] / GIB:.0f} GiB of its memory" if used[at] >= GIB else "it"

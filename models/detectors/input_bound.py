@@ -5,9 +5,9 @@ One that was slow from its start cannot be told from a server with little traffi
 
 import numpy as np
 
-from gpuvigil.models.arrays import blend, known, only
+from gpuvigil.models.arrays import Floats, Mask, among, blend, known, mean, only
 from gpuvigil.models.baselines import Expected
-from gpuvigil.models.baselines.job import ACTIVE_PCT
+from gpuvigil.models.baselines.job import ACTIVE_PCT, JobBaseline
 from gpuvigil.models.detectors.base import At, Detector, Patience, Verdict
 from gpuvigil.models.diagnosis import Diagnosis, measured
 from gpuvigil.models.memory import Memory, Remember
@@ -16,15 +16,16 @@ from gpuvigil.schemas.kinds import Action, Kind, Severity
 
 STARVED_PCT = 60.0
 FED_PCT = 80.0
+FLAT_OUT_PCT = 90.0
 SMOOTHING_SAMPLES = 12
 SMOOTHING_S = 90.0
 # Training works flat out nearly always, and a server only at its peaks.
 TRAINING_SHARE = 0.75
 WORKED_S = 120.0
-WORKED_SAMPLES = 12
-SETTLED_S = 600.0
+WORKED_SAMPLES = 24
+LONGEST_WARM_UP_S = 600.0
 # Training is starved from one minute to the next. A server's traffic ebbs.
-SUDDEN_S = 300.0
+SUDDEN_S = 240.0
 
 
 class InputBound(Detector):
@@ -32,7 +33,8 @@ class InputBound(Detector):
     needs = ("utilization_pct", "power_w")
     patience = Patience(fire_s=780, fire_samples=12, clear_s=300)
     remembers = {
-        "utilization": Remember(),
+        "own": Remember(),
+        "pooled": Remember(),
         "warm_up_s": Remember(),
         "since_flat_out_s": Remember(),
         "is_starving": Remember(0),
@@ -40,23 +42,24 @@ class InputBound(Detector):
 
     def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
         job, now = expected.job, window.mean["utilization_pct"]
-        weight = np.minimum(window.samples / SMOOTHING_SAMPLES, window.seconds / SMOOTHING_S)
         # A pause is no starvation, and says nothing about it.
         active = only(now >= ACTIVE_PCT, now)
-        memory["utilization"] = utilization = blend(only(~job.is_new, memory["utilization"]), active, weight)
+        ranks = window.same_job | ~window.others
+        pooled_samples = window.samples * ranks.sum(-1)
+        utilization = _smooth("own", active, window.samples, window, job, memory)
+        # Together a job's ranks give a far sharper picture than the sparse samples of one.
+        of_all = mean(only(ranks, now[:, None, :]))
+        pooled = _smooth("pooled", only(of_all >= ACTIVE_PCT, of_all), pooled_samples, window, job, memory)
 
-        # What a job does before it first gets going, such as compiling, is not held against it.
-        warm_up_s = np.where(job.worked_s > 0, np.fmin(memory["warm_up_s"], job.dabbled_s), np.nan)
-        memory["warm_up_s"] = warm_up_s = only(~job.is_new, warm_up_s)
-        share = job.worked_s / (job.worked_s + job.dabbled_s - np.minimum(warm_up_s, SETTLED_S))
-        trains = (job.worked_s >= np.maximum(WORKED_S, WORKED_SAMPLES * window.interval)) & (share >= TRAINING_SHARE)
-        flat_out = trains & expected.power.steady & (utilization >= 90)
+        flat_out = _trains(window, job, memory) & (pooled >= FLAT_OUT_PCT)
         since_flat_out_s = np.where(flat_out, 0, memory["since_flat_out_s"] + known(active) * window.seconds)
         memory["since_flat_out_s"] = since_flat_out_s = only(~job.is_new, since_flat_out_s)
-
-        sudden = since_flat_out_s <= np.maximum(SUDDEN_S, 8 * window.seconds)
+        sudden = since_flat_out_s <= np.maximum(SUDDEN_S, 2 * SMOOTHING_SAMPLES / pooled_samples * window.seconds)
+        # One slow loader starves one rank, while the others spin at full utilisation.
+        alone = (utilization < STARVED_PCT) & (among(window.same_job, utilization, 0.25) >= FLAT_OUT_PCT)
+        starts = sudden & ((pooled < STARVED_PCT) | alone)
         goes_on = (memory["is_starving"] > 0) & (utilization < FED_PCT) & ~job.is_new
-        memory["is_starving"] = starving = goes_on | (sudden & (utilization < STARVED_PCT))
+        memory["is_starving"] = starving = starts | goes_on
         score = np.where(starving, only(known(active), (100 - utilization) / (100 - STARVED_PCT)), 0)
 
         def explain(at: At) -> Diagnosis:
@@ -67,3 +70,18 @@ class InputBound(Detector):
             return Diagnosis(Severity.INFO, Action.CHECK_JOB, text, evidence)
 
         return Verdict(only(known(now), score), explain)
+
+
+def _smooth(name: str, now: Floats, samples: Floats | int, window: Window, job: JobBaseline, memory: Memory) -> Floats:
+    weight = np.minimum(samples / SMOOTHING_SAMPLES, window.seconds / SMOOTHING_S)
+    memory[name] = blend(only(~job.is_new, memory[name]), now, weight)
+    return memory[name]
+
+
+def _trains(window: Window, job: JobBaseline, memory: Memory) -> Mask:
+    """What a job does before it first gets going, such as compiling, is not held against it."""
+    warm_up_s = only((job.worked_s > 0) & ~job.is_new, np.fmin(memory["warm_up_s"], job.dabbled_s))
+    memory["warm_up_s"] = warm_up_s
+    share = job.worked_s / (job.worked_s + job.dabbled_s - np.minimum(warm_up_s, LONGEST_WARM_UP_S))
+    trains: Mask = (job.worked_s >= np.maximum(WORKED_S, WORKED_SAMPLES * window.interval)) & (share >= TRAINING_SHARE)
+    return trains

@@ -27,6 +27,7 @@ class LinkDegraded(Detector):
     kind = Kind.LINK_DEGRADED
     needs = ((*_LEVELS, "pcie_replays_total", "nvlink_crc_errors_total", "nvlink_recoveries_total"),)
     patience = Patience(fire_s=120, fire_samples=3, clear_s=900)
+    relearns = (kind,)
     remembers = {f"best_{level}": Remember() for level in _LEVELS} | {
         "links_up": Remember(),
         "narrowed": Remember(0),

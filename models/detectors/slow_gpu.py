@@ -22,7 +22,7 @@ class SlowGpu(Detector):
     needs = ("sm_clock_mhz", "utilization_pct")
     patience = Patience(fire_s=120, fire_samples=12, clear_s=300, needs_like_load=True)
     remembers = {"usual_limit": Remember()}
-    baselines = ("clock",)
+    relearns = ("clock", kind)
 
     def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
         clock = expected.clock

@@ -20,9 +20,13 @@ def statuses(record):
 
 
 def test_readings_arrive_in_their_documented_units(fake_nvml):
-    (record,) = json_lines(run("collect", "--stdout", "--count", 1, "--node", "n1", env=fake_nvml.env).stdout)
+    env = fake_nvml.env | {"GPUVIGIL_LABELS": '{"rack": "r1"}'}
+
+    (record,) = json_lines(run("collect", "--stdout", "--count", 1, "--node", "n1", env=env).stdout)
 
     assert (record["node"], record["driver_version"]) == ("n1", "580.105.08")
+    assert record["labels"] == {"rack": "r1"}
+    assert record["booted_at"] < record["time"]
     assert record["gpus"][2] == {
         "index": 2,
         "uuid": "GPU-fake-2",
@@ -55,6 +59,9 @@ def test_readings_arrive_in_their_documented_units(fake_nvml):
         "remapped_rows_uncorrected_total": 1,
         "remap_pending": 0,
         "remap_failed": 0,
+        "pcie_link_generation": 4,
+        "pcie_link_width": 16,
+        "pcie_replays_total": 3,
     }
 
 

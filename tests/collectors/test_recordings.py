@@ -204,6 +204,17 @@ def test_the_sticky_xid_gauge_gives_an_event_only_when_it_changes(read):
     assert [[event.code for event in record.events] for record in records] == [[], [], [], [], [79], []]
 
 
+def test_a_prometheus_export_names_nodes_by_instance_and_the_exporter_is_no_job(read):
+    rows = [
+        f"1767225600,{node},DCGM_FI_DEV_GPU_TEMP,40,0,{pod}"
+        for node, pod in (("a", "train-0"), ("b", "dcgm-exporter-x"))
+    ]
+
+    records = read("\n".join(["time,instance,__name__,value,gpu,pod", *rows]))
+
+    assert [(record.node, record.gpus[0].jobs) for record in records] == [("a", ["train-0"]), ("b", None)]
+
+
 def test_json_lines_come_back_as_they_were_written(read):
     records = list(scene(5, xids={2: [(1, 48)]}))
 

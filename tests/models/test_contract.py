@@ -62,8 +62,8 @@ def test_each_simulated_fault_raises_its_own_kind_and_no_other(undisturbed):
     assert raised == {(node_name(fault.node), family(fault.kind)) for fault in FAULTS if fault.kind}
 
 
-def test_every_kind_but_anomaly_has_a_simulated_fault():
-    assert {fault.kind for fault in FAULTS} - {None} == set(Kind) - {Kind.ANOMALY}
+def test_every_kind_has_a_simulated_fault():
+    assert {fault.kind for fault in FAULTS} - {None} == set(Kind)
 
 
 def test_batches_and_restores_at_any_point_change_no_byte_of_the_output(log, undisturbed):

@@ -128,6 +128,13 @@ def test_relearning_accepts_the_present_but_not_what_is_worse(first, worse):
     assert seconds_in(again) > HOUR
 
 
+@pytest.mark.parametrize("relearn", [False, True])
+def test_an_idle_job_that_was_excused_stays_excused(relearn):
+    records = scene(4 * HOUR, lambda t, gpu: heated(115) | {"utilization_pct": 0}, step=60, gpus=1)
+
+    assert [alert.resolution for alert in resolving(records, 1.5 * HOUR, relearn=relearn)] == [None, "by_hand"]
+
+
 @pytest.mark.parametrize(
     "changes", [None, {"status": "stalled"}, {"remap_failed": 1}], ids=["removed", "stalled", "remap"]
 )

@@ -58,6 +58,15 @@ class TestJobHung:
 
         assert (alert.kind, alert.jobs, len(alert.subjects)) == ("job_hung", ["7"], 8)
 
+    def test_a_job_of_any_size_fits_in_one_record(self, monkeypatch):
+        monkeypatch.setattr("gpuvigil.models.lifecycle.MAX_SUBJECTS", 5)
+        script = trains_then(lambda t: SPINNING)
+
+        (alert,) = alerts_of(*(scene(20 * MINUTE, script, node=node, step=10) for node in "abc"))
+
+        assert len(alert.subjects) == 5
+        assert alert.summary.endswith("also 11 more, on 3 nodes in all")
+
     def test_ranks_that_wait_out_a_checkpoint_are_not_hung(self):
         assert alerts_of(scene(HOUR, trains_then(lambda t: SPINNING if t % 1200 < 300 else {}), step=5)) == []
 
@@ -80,6 +89,15 @@ class TestInputBound:
         assert story(alerts) == [("input_bound", "info", [0, 1, 2, 3]), ("input_bound", "recovered", [0, 1, 2, 3])]
         assert seconds_in(alerts[0]) < 30 * MINUTE
 
+    def test_one_starved_rank_is_named_alone(self):
+        def script(t, gpu):
+            return WAITING if gpu == 2 and t > 10 * MINUTE and t % 10 >= 3 else {}
+
+        assert story(alerts_of(scene(30 * MINUTE, script))) == [("input_bound", "info", [2])]
+
+    def test_a_server_whose_traffic_ebbs_is_not_starved(self):
+        assert alerts_of(scene(90 * MINUTE, lambda t, gpu: {"utilization_pct": min(100, 120 - t / 50)}, step=10)) == []
+
     def test_a_slow_evaluation_of_some_minutes_raises_nothing(self):
         script = trains_then(lambda t: WAITING if t % 10 >= 4 and t % 1800 < 480 else {})
 
@@ -87,6 +105,11 @@ class TestInputBound:
 
 
 class TestIdleAllocated:
+    def test_a_gap_in_the_data_is_not_idle_time(self):
+        before, after = (scene(40, lambda t, gpu: WAITING, step=10, start=start) for start in (0, 5 * HOUR))
+
+        assert alerts_of(before, after) == []
+
     def test_a_job_that_stopped_working_is_a_ticket_until_it_ends(self):
         def script(t, gpu):
             return {"jobs": ["7"]} | (WAITING if t > HOUR else {}) if t < 3 * HOUR else IDLE
