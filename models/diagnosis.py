@@ -22,7 +22,7 @@ class Diagnosis(NamedTuple):
             kind=kind,
             subject=subject_of(node, gpu),
             jobs=(gpu.jobs or []) if gpu else [],
-            since=utc(since),
+            since=utc(max(since, 0)),
             severity=self.severity,
             action=self.action,
             text=self.text,

@@ -31,7 +31,9 @@ def assert_an_xid_gets_through(start, fake_nvml, env_of):
     collector = run("--debug", "collect", "--count", 1, env=env_of("collect") | fake_nvml.env)
     subscriber = start("--debug", "alerts", "--from-beginning", "--json", env=env_of("alerts"))
 
-    assert worker.wait_for(subscriber.records)[0]["kind"] == "xid"
+    (alert,) = worker.wait_for(subscriber.records)
+    assert alert["kind"] == "xid"
+    assert "by_hand" in run("resolve", alert["id"], env=env_of("resolve")).stdout
     assert worker.interrupt() == 0
     assert "s3cret" not in worker.stderr + collector.stderr + subscriber.stderr
 

@@ -20,6 +20,7 @@ PASSWORDS = {
     "collect": "collect-s3cret",
     "process": "process-s3cret",
     "alerts": "alerts-s3cret",
+    "resolve": "resolve-s3cret",
 }
 KEY_PASSWORD = "key-s3cret"
 
