@@ -1,0 +1,61 @@
+"""The manual's catalogues, examples and links, checked against the code."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from gpuvigil.config import Settings, load_settings
+from gpuvigil.models.anomaly.signals import SIGNALS
+from gpuvigil.models.policy import Policy
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.kinds import Action, Kind, Resolution
+from gpuvigil.schemas.metrics import METRICS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def blocks(language, text):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_each_kind_has_a_section_with_the_runbook_that_its_alerts_carry(kind):
+    section = re.split(r"\n##+ ", page("detectors.md").partition(f"# `{kind}`\n")[2])[0]
+
+    assert " ".join(section.partition("**Runbook.**")[2].replace("`", "").split()) == kind.runbook
+
+
+@pytest.mark.parametrize(
+    ("name", "terms"),
+    [
+        ("collector.md", METRICS),
+        ("configuration.md", Settings.model_fields),
+        ("alerts.md", [*Action, *Resolution]),
+        ("detectors.md", [name.removeprefix("signal.") for name in SIGNALS]),
+    ],
+)
+def test_catalogues_are_complete(name, terms):
+    assert [term for term in terms if f"`{term}`" not in page(name)] == []
+
+
+def test_the_examples_are_valid(tmp_path):
+    (example,) = blocks("json", page("alerts.md"))
+    assert Alert.model_validate_json(example).model_fields_set == Alert.model_fields.keys()
+    configs = blocks("toml", page("tuning.md"))
+    assert configs
+    for text in configs:
+        (tmp_path / "c.toml").write_text(text)
+        Policy(load_settings(tmp_path / "c.toml"))
+
+
+def test_links_lead_somewhere():
+    links = [(path, target) for path in PAGES for target in re.findall(r"\]\(([^)#:]+)\)", path.read_text("utf-8"))]
+
+    assert links
+    assert [(path.name, target) for path, target in links if not (path.parent / target).exists()] == []
