@@ -74,7 +74,8 @@ class InputBound(Detector):
 
 def _smooth(name: str, now: Floats, samples: Floats | int, window: Window, job: JobBaseline, memory: Memory) -> Floats:
     weight = np.minimum(samples / SMOOTHING_SAMPLES, window.seconds / SMOOTHING_S)
-    memory[name] = blend(only(~job.is_new, memory[name]), now, weight)
+    # It starts with the job's first full window of work, or minutes of compiling would weigh it down.
+    memory[name] = blend(only(job.worked_s > 1.5 * window.seconds, memory[name]), now, weight)
     return memory[name]
 
 

@@ -89,6 +89,13 @@ class TestInputBound:
         assert story(alerts) == [("input_bound", "info", [0, 1, 2, 3]), ("input_bound", "recovered", [0, 1, 2, 3])]
         assert seconds_in(alerts[0]) < 30 * MINUTE
 
+    def test_a_job_that_is_starved_soon_after_compiling_is_found(self):
+        def script(t, gpu):
+            is_compiling, is_starved = t < 300 and t % 30 >= 2, t >= 430 and t % 10 >= 3
+            return WAITING if is_compiling or is_starved else {}
+
+        assert story(alerts_of(scene(25 * MINUTE, script, gpus=2))) == [("input_bound", "info", [0, 1])]
+
     def test_one_starved_rank_is_named_alone(self):
         def script(t, gpu):
             return WAITING if gpu == 2 and t > 10 * MINUTE and t % 10 >= 3 else {}
