@@ -1,4 +1,4 @@
-"""Keeps each node's findings in step with the detectors' verdicts, and with operators' commands."""
+"""Keeps each node's findings in step with the detectors' verdicts."""
 
 import numpy as np
 

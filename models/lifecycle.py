@@ -81,10 +81,8 @@ class Lifecycle:
         closed = self.closed.pop((source, node), None)
         if not closed:
             return findings
-        onsets = [(each.kind, each.subject.uuid or each.subject.gpu, each.since) for each in closed]
-        reported = [
-            each for each in findings if (each.kind, each.subject.uuid or each.subject.gpu, each.since) in onsets
-        ]
+        onsets = set(map(_onset, closed))
+        reported = [finding for finding in findings if _onset(finding) in onsets]
         if reported:
             self.closed[source, node] = reported
         return [finding for finding in findings if finding not in reported]
@@ -157,6 +155,11 @@ def _group_of(source: Source, finding: Finding) -> Group:
     if finding.jobs and source == "windows" and finding.kind.category in ("workload", "efficiency"):
         return Group(source, finding.kind, "", finding.jobs[0])
     return Group(source, finding.kind, finding.subject.node, "")
+
+
+def _onset(finding: Finding) -> tuple[Kind, str | int | None, datetime]:
+    """What stays the same while a finding lasts."""
+    return finding.kind, finding.subject.uuid or finding.subject.gpu, finding.since
 
 
 def _place(finding: Finding) -> tuple[str, int]:

@@ -12,7 +12,7 @@ from gpuvigil.models import arrays
 from gpuvigil.models.arrays import Floats, Mask, known, only, otherwise
 from gpuvigil.models.memory import Memory, Remember
 from gpuvigil.models.window_buffer import GAP_INTERVALS, GAP_S, SERIES, WindowBuffer
-from gpuvigil.schemas.metrics import METRICS, ClockEvent, Shape, names_of
+from gpuvigil.schemas.metrics import FIRST_BLANK, LAST_BLANK, METRICS, ClockEvent, Shape, names_of
 from gpuvigil.schemas.telemetry import Gpu
 
 COUNTERS = names_of(Shape.COUNTER)
@@ -127,5 +127,5 @@ class Window:
 
 def _in_range(metric: str, values: Floats) -> Mask:
     _, low, high, _ = METRICS[metric]
-    blank_marker = (values >= 0x7FFFFFF0) & (values <= 0x7FFFFFFF)
+    blank_marker = (values >= FIRST_BLANK) & (values <= LAST_BLANK)
     return (values >= low) & (values <= high) & ~blank_marker

@@ -6,6 +6,9 @@ from typing import NamedTuple
 MIB = 2**20
 GIB = 2**30
 
+# The first and last of DCGM's 32-bit markers for "no value". They lie within the range of real counters.
+FIRST_BLANK, LAST_BLANK = 0x7FFFFFF0, 0x7FFFFFFF
+
 
 class Shape(Enum):
     SERIES = auto()  # every sample counts
@@ -77,8 +80,8 @@ def names_of(shape: Shape) -> tuple[str, ...]:
 
 
 def is_blank_marker(value: float) -> bool:
-    """Whether DCGM means "no value". Its 32-bit markers lie within the range of real counters."""
-    return 0x7FFFFFF0 <= value <= 0x7FFFFFFF or value >= 2**47
+    """Whether DCGM means "no value"."""
+    return FIRST_BLANK <= value <= LAST_BLANK or value >= 2**47
 
 
 class ClockEvent(IntFlag):

@@ -5,8 +5,8 @@ import numpy as np
 from gpuvigil.schemas.telemetry import Port
 from gpuvigil.simulator.condition import Condition
 from gpuvigil.simulator.hardware import Floats, Hardware
+from gpuvigil.simulator.workloads import HOUR
 
-HOUR_S = 3600.0
 _NAMES = ("ecc_corrected_total", "pcie_replays_total", "nvlink_crc_errors_total")
 
 
@@ -15,7 +15,7 @@ class Counters:
         self._hardware, self._rng, self._step_s = hardware, rng, step_s
         shape = (len(_NAMES), *hardware.shape)
         is_noisy = rng.random(shape) < 0.1
-        self._trickle = is_noisy * rng.uniform(0, 10 / HOUR_S, shape)
+        self._trickle = is_noisy * rng.uniform(0, 10 / HOUR, shape)
         self._totals = is_noisy * rng.integers(0, 5000, shape).astype(float)
         self._ports = [Port(name="mlx5_0/1", up=True, rate_gbps=400, link_downed_total=1)] * hardware.shape[0]
 
