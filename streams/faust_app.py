@@ -30,8 +30,8 @@ class _BundlingConsumer(driver.Consumer):
     async def _getmany(self, active_partitions: set[TP] | None, timeout: float) -> Mapping[TP, list[Any]]:
         fetched = await super()._getmany(active_partitions, timeout)
         # Faust would skip offsets that it has seen before, even after a seek. The worker keeps count itself.
-        self._read_offset.update({tp: None for tp in fetched if not self._is_changelog_tp(tp)})
-        return {tp: records if self._is_changelog_tp(tp) else _bundled(records) for tp, records in fetched.items()}
+        self._read_offset.update(dict.fromkeys(fetched))
+        return {tp: _bundled(records) for tp, records in fetched.items()}
 
 
 def _bundled(records: list[Any]) -> list[Any]:
@@ -82,8 +82,8 @@ def build_app(settings: KafkaSettings, partitions: int, datadir: str, session_ti
         # A bundle is up to 1 MiB.
         stream_buffer_maxsize=16,
         stream_recovery_delay=0,
-        store="memory://",
-        table_standby_replicas=0,
+        # There are no tables, but this picks the assignor that moves few partitions and keeps like numbers together.
+        table_standby_replicas=1,
         topic_partitions=partitions,
         topic_allow_declare=False,
         topic_disable_leader=True,

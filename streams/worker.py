@@ -23,6 +23,7 @@ from gpuvigil.broker.topics import Topics
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.telemetry import Tick
+from gpuvigil.streams.checkpoint_log import CheckpointLog
 from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records, latest_checkpoint
 from gpuvigil.streams.faust_app import build_app
 from gpuvigil.streams.stages import Incoming, Outgoing, Place, Stage, SummariesToAlerts, TelemetryToSummaries
@@ -73,21 +74,14 @@ class _Worker:
         self._options = options
         self._topics = topics = Topics(settings.topic_prefix)
         self._publisher = Publisher(settings)
+        self._checkpoints = CheckpointLog(settings)
         self._owned: dict[TP, _Partition] = {}
         self._failure: BaseException | None = None
 
         self._app = app = build_app(settings, options.partitions, datadir, options.session_timeout_s)
-        raw: dict[str, Any] = {"key_serializer": "raw", "value_serializer": "raw"}
-        inputs = app.topic(topics.telemetry, topics.summaries, acks=False, **raw)
+        inputs = app.topic(topics.telemetry, topics.summaries, acks=False, key_serializer="raw", value_serializer="raw")
         app.agent(inputs, name="stages")(self._consume)
-        self._checkpoints = app.Table(
-            "checkpoints",
-            key_type=bytes,
-            value_type=bytes,
-            changelog_topic=app.topic(topics.checkpoints, acks=False, partitions=options.partitions, **raw),
-            recovery_buffer_size=8,
-        )
-        self._checkpoints.on_recover(self._recover)
+        app.on_rebalance_complete.connect(self._recover)
         app.on_partitions_revoked.connect(self._drop_state)
 
     async def run(self, stop: threading.Event) -> None:
@@ -186,8 +180,7 @@ class _Worker:
     async def _drop_state(self, *_: object, **__: object) -> None:
         self._owned = {}
 
-    async def _recover(self) -> None:
-        # Faust swallows whatever this raises.
+    async def _recover(self, *_: object, **__: object) -> None:
         try:
             await self._restore_assignment()
         except Exception as error:
@@ -196,7 +189,10 @@ class _Worker:
     async def _restore_assignment(self) -> None:
         app, topics = self._app, self._topics
         generation = app.consumer_generation_id
-        inputs = sorted(tp for tp in app.consumer.assignment() if tp.topic != topics.checkpoints)
+        inputs = sorted(app.consumer.assignment())
+        self._checkpoints.turn_to({tp.partition for tp in inputs})
+        while not await asyncio.to_thread(self._checkpoints.catch_up):
+            pass
         # With no committed offset Faust cannot seek back, and loses what it fetched during the rebalance.
         # So a partition with no checkpoint is given its first offset in so many words.
         starts = await app.consumer.earliest_offsets(*inputs) if inputs else {}
@@ -211,21 +207,17 @@ class _Worker:
                         f"and the group {topics.worker_group}."
                     )
             # Faust seeks to the committed offsets next.
-            committed = await app.commit_offsets(resume_at)
-            if not committed and not self._is_overtaken(generation):
-                raise GpuvigilError("Kafka refused the offsets to resume from. Start the worker again.")
-        if not self._is_overtaken(generation):
+            if not await app.commit_offsets(resume_at):
+                return
+        if app.consumer_generation_id == generation:
             self._owned = owned
             count = sum(tp.topic == topics.telemetry for tp in owned)
             log.info("Processing %d of %d partitions of %s.", count, self._options.partitions, topics.telemetry)
 
-    def _is_overtaken(self, generation: int) -> bool:
-        return self._app.consumer_generation_id != generation
-
     def _restore(self, tp: TP, generation: int, start: int) -> _Partition:
         is_node_stage = tp.topic == self._topics.telemetry
         name = f"{'node' if is_node_stage else 'fleet'}/{tp.partition}"
-        offset, snapshot, slot = latest_checkpoint(name, self._checkpoints.data) or (start, None, 1)
+        offset, snapshot, slot = latest_checkpoint(name, self._checkpoints.records(tp.partition)) or (start, None, 1)
         place = Place(self._topics, tp.partition, self._options.partitions, self._options.policy)
         stage = (TelemetryToSummaries if is_node_stage else SummariesToAlerts)(place, snapshot)
         return _Partition(name, stage, generation, offset, slot, saved_offset=offset)
