@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpuvigil.models.inventory import subject_of
+from gpuvigil.models.inventory import Sample, subject_of
 from gpuvigil.schemas.alerts import Evidence
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Action, Kind, Severity
@@ -28,6 +28,10 @@ class Diagnosis(NamedTuple):
             text=self.text,
             evidence=self.evidence,
         )
+
+    def as_fact(self, kind: Kind, sample: Sample, key: str, since: float) -> Finding:
+        finding = self.as_finding(kind, sample.record.node, sample.gpus.get(key), since)
+        return finding.model_copy(update={"subject": sample.subject(key)})
 
 
 def measured(**values: float) -> Evidence:

@@ -8,6 +8,8 @@ from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE, Event, Gpu, Readings, 
 
 ABSENT = "absent"
 WHOLE_NODE = ""
+# Starts the key of a GPU that only the kernel log has named, by its address.
+BY_ADDRESS = "@"
 
 # A GPU's key is its UUID or, where the source gives none, its place. Its index may change at a reboot.
 Gpus = dict[str, Gpu]
@@ -22,8 +24,25 @@ class Sample(NamedTuple):
     record: Telemetry
 
     def key_of(self, event: Event) -> str:
-        matches = [key for key, gpu in self.gpus.items() if gpu.index == event.gpu]
-        return min(matches, key=lambda key: self.gpus[key].status == ABSENT, default=WHOLE_NODE)
+        if event.gpu is None and event.pci:
+            names = {event.pci, event.uuid} - {None}
+            matches = (key for key, gpu in self.gpus.items() if gpu.pci in names or gpu.uuid in names)
+            return next(matches, BY_ADDRESS + event.pci)
+        indexed = [key for key, gpu in self.gpus.items() if gpu.index == event.gpu]
+        return min(indexed, key=lambda key: self.gpus[key].status == ABSENT, default=WHOLE_NODE)
+
+    def subject(self, key: str) -> Subject:
+        if not key.startswith(BY_ADDRESS):
+            return subject_of(self.record.node, self.gpus.get(key))
+        pci = key.removeprefix(BY_ADDRESS)
+        uuid = next((event.uuid for event in self.record.events if event.pci == pci), None)
+        return Subject(node=self.record.node, pci=pci, uuid=uuid)
+
+    def still_has(self, key: str) -> bool:
+        """A GPU that was known only by its address gives way to one that reports from there."""
+        if key.startswith(BY_ADDRESS):
+            return all(gpu.status or gpu.pci != key.removeprefix(BY_ADDRESS) for gpu in self.gpus.values())
+        return key == WHOLE_NODE or key in self.gpus
 
 
 def subject_of(node: str, gpu: Gpu | None) -> Subject:
@@ -50,7 +69,9 @@ class Inventory:
         return Sample(time, self.gpus, metrics, record)
 
     def key_of(self, subject: Subject) -> str | None:
-        wanted = Gpu.model_construct(index=subject.gpu or 0, uuid=subject.uuid, pci=subject.pci)
+        if subject.gpu is None:
+            return BY_ADDRESS + subject.pci if subject.pci else WHOLE_NODE
+        wanted = Gpu.model_construct(index=subject.gpu, uuid=subject.uuid, pci=subject.pci)
         return next((key for key, gpu in self.gpus.items() if _is_same(gpu, wanted)), None)
 
     def _update(self, reported: list[Gpu]) -> None:

@@ -55,7 +55,7 @@ def _judge_alike(batch: list[ClosedWindow], policy: Policy) -> list[Summary]:
         latched = latched._replace(cleared=latched.cleared | (sensitivity == 0))
         update_findings(batch, kind, verdict, latched, suspected)
         suspected[kind] = latched.suspected
-        spoken_for |= latched.tolerated | known(latched.since)
+        spoken_for |= latched.tolerated | (known(latched.since) & known(score))
         _note_blindness(detector, verdict, window, blind)
 
     # What a named detector is weighing, or an operator has accepted, is no anomaly.
@@ -84,8 +84,7 @@ def _sensitivity(kind: Kind, batch: list[ClosedWindow], policy: Policy) -> Float
 
 def _note_blindness(detector: Detector, verdict: Verdict, window: Window, blind: list[dict[str, str]]) -> None:
     spots = []
-    for need in detector.needs:
-        choices = (need,) if isinstance(need, str) else need
+    for choices in detector.choices():
         present = np.logical_or.reduce([window.has(metric) for metric in choices])
         spots.append((~present, f"needs {choices[0]}{' or the like' * (len(choices) > 1)}"))
     for unseen, reason in [*spots, verdict.blind] if verdict.blind else spots:

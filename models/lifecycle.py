@@ -141,7 +141,7 @@ def resolved(alert: Alert, time: datetime, resolution: Resolution) -> Alert:
 
 def _resolution(ended: Finding, report: NodeReport, policy: Policy) -> Resolution:
     subject, causes = ended.subject, causes_of(ended.kind).on_the_gpu
-    if subject.uuid and all(gpu.uuid != subject.uuid for gpu in report.gpus):
+    if subject.uuid and subject.gpu is not None and all(gpu.uuid != subject.uuid for gpu in report.gpus):
         return Resolution.REPLACED
     if not policy.tuning_of(ended, report).enabled:
         return Resolution.SWITCHED_OFF
@@ -159,11 +159,12 @@ def _group_of(source: Source, finding: Finding) -> Group:
 
 def _onset(finding: Finding) -> tuple[Kind, str | int | None, datetime]:
     """What stays the same while a finding lasts."""
-    return finding.kind, finding.subject.uuid or finding.subject.gpu, finding.since
+    return finding.kind, finding.subject.uuid or finding.subject.pci or finding.subject.gpu, finding.since
 
 
-def _place(finding: Finding) -> tuple[str, int]:
-    return finding.subject.node, -1 if finding.subject.gpu is None else finding.subject.gpu
+def _place(finding: Finding) -> tuple[str, int, str]:
+    subject = finding.subject
+    return subject.node, -1 if subject.gpu is None else subject.gpu, subject.pci or ""
 
 
 def _substance(alert: Alert) -> tuple[object, ...]:
@@ -178,7 +179,8 @@ def _alert_id(cluster: str, kind: Kind, subject: Subject, onset: datetime) -> st
 
 def _summary(lead: Finding, subjects: list[Subject]) -> str:
     def name(subject: Subject) -> str:
-        return subject.node if subject.gpu is None else f"GPU {subject.gpu} on {subject.node}"
+        gpu = subject.pci if subject.gpu is None else subject.gpu
+        return subject.node if gpu is None else f"GPU {gpu} on {subject.node}"
 
     summary = f"{name(lead.subject)} {lead.text}"
     others = [subject for subject in subjects if subject != lead.subject]

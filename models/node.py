@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from gpuvigil.models.facts.lost_gpus import LostGpus
 from gpuvigil.models.facts.ports import Ports
 from gpuvigil.models.facts.stalls import Stalls
+from gpuvigil.models.facts.switches import Switches
 from gpuvigil.models.facts.xids import Xids
 from gpuvigil.models.inventory import WHOLE_NODE, Inventory, Sample
 from gpuvigil.models.learned import Findings, Learned
@@ -40,6 +41,7 @@ class Node:
     buffer: WindowBuffer = field(default_factory=WindowBuffer)
     lost: LostGpus = field(default_factory=LostGpus)
     xids: Xids = field(default_factory=Xids)
+    switches: Switches = field(default_factory=Switches)
     stalls: Stalls = field(default_factory=Stalls)
     ports: Ports = field(default_factory=Ports)
     facts: Findings = field(default_factory=dict)
@@ -61,11 +63,12 @@ class Node:
         self.stalls.observe(sample)
         self.ports.observe(sample)
         troubles = (self.facts, self.lost.suspects, self.xids.histories, self.stalls.stalls, self.ports.finding)
-        return bool(sample.record.events or any(troubles)) and self._update_facts(sample, policy)
+        has_news = sample.record.events or any(sample.metrics.get("recovery_action", ()))
+        return bool(has_news or any(troubles)) and self._update_facts(sample, policy)
 
-    def check_late_events(self, record: Telemetry, policy: Policy) -> bool:
-        """Counts the events of a record that came out of order as if they had come now."""
-        sample = Sample(self.time, self.inventory.gpus, {}, record)
+    def check_events(self, record: Telemetry, time: float, policy: Policy) -> bool:
+        """As `check_facts`, for a record that has no readings, or came too late for them to count."""
+        sample = Sample(time, self.inventory.gpus, {}, record)
         self.lost.observe_events(sample)
         return self._update_facts(sample, policy)
 
@@ -73,24 +76,27 @@ class Node:
         """A lost GPU or a stall stays a fact for as long as it lasts; the fleet stage keeps it closed."""
         kind = command.alert.kind
         for subject in (each for each in command.alert.subjects if each.node == self.name):
-            key = WHOLE_NODE if subject.gpu is None else self.inventory.key_of(subject)
+            key = self.inventory.key_of(subject)
             if key is None:
                 continue
             self.learned.dismiss(kind, key, relearn=command.relearn)
             if kind in (Kind.XID, Kind.APP_FAULT):
                 self.xids.dismiss(key, forget_repeats=command.relearn)
+                if key == WHOLE_NODE:
+                    self.switches = Switches()
             elif kind == Kind.LINK_DEGRADED and key == WHOLE_NODE and command.relearn:
                 self.ports = Ports()
 
     def _update_facts(self, sample: Sample, policy: Policy) -> bool:
         lost = self.lost.findings()
         self.xids.observe(sample, policy.xids, lost)
+        self.switches.observe(sample, has_lost_a_gpu=bool(lost))
         xids = self.xids.findings()
         self.stalls.forget({*lost, *(key for key, finding in xids.items() if finding.severity is Severity.CRITICAL)})
         before = self.facts
         self.facts = {
             (finding.kind, key): finding
-            for findings in (lost, xids, self.stalls.findings(), self.ports.findings())
+            for findings in (lost, xids, self.switches.findings(), self.stalls.findings(), self.ports.findings())
             for key, finding in findings.items()
         }
         return self.facts != before

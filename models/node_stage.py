@@ -97,10 +97,11 @@ class NodeStage:
             node.clock.observe(record.sent_at.timestamp(), appended_at)
         time = min(max(record.time.timestamp() + node.clock.correction, 0), LATEST.timestamp() - 1)
         has_new_events = bool(record.events) and self._is_first_sight(node, record)
-        if time <= node.time:
-            # Its readings are repeated or overtaken, but an Xid is never dropped for being late.
-            if has_new_events and node.check_late_events(record, self._policy):
-                self._report_facts(node)
+        if time <= node.time or not (record.gpus or record.driver_status):
+            # Readings may be repeated or overtaken, but an Xid is never dropped for being late.
+            is_news = has_new_events or (time > node.time and not record.events)
+            if is_news and node.check_events(record, time := max(time, node.time), self._policy):
+                self._report_facts(node, time)
             return
 
         node.time = time
@@ -112,7 +113,7 @@ class NodeStage:
         node.buffer.add(sample)
         # Facts that hold are repeated with each window, so the fleet stage recovers from any loss.
         if node.check_facts(sample, self._policy) or (closes and node.facts):
-            self._report_facts(node)
+            self._report_facts(node, time)
 
     def _node_of(self, record: Telemetry) -> Node:
         key = (record.cluster, record.recording, record.node)
@@ -133,8 +134,8 @@ class NodeStage:
             self._closed.append(ClosedWindow(node, node.buffer, node.facts, node.about, self._origin(), node.time))
         node.buffer = WindowBuffer()
 
-    def _report_facts(self, node: Node) -> None:
-        heading = node.heading(self._origin(), node.time, node.about)
+    def _report_facts(self, node: Node, time: float) -> None:
+        heading = node.heading(self._origin(), time, node.about)
         self._outputs.append(Facts(**heading, gpus=[*node.inventory.gpus.values()], findings=[*node.facts.values()]))
 
     def _pass_live_time(self, time: float) -> None:

@@ -95,6 +95,11 @@ class Window:
         agree: Mask = same_names & (named[..., None] | ~unlike_memory) & self.same_model
         return agree
 
+    def host(self, place: int, reading: str) -> float:
+        """The latest, or NaN."""
+        value: float | None = getattr(self._buffers[place].host, reading, None)
+        return np.nan if value is None else value
+
     def per_gpu(self, lookup: Callable[[Gpu], float]) -> Floats:
         return np.array([[lookup(gpu) for gpu in gpus] for gpus in self.gpus], dtype=float)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from gpuvigil.models.inventory import Gpus, Sample
 from gpuvigil.schemas.metrics import Shape, names_of
+from gpuvigil.schemas.surroundings import Host
 from gpuvigil.schemas.telemetry import Readings
 from gpuvigil.schemas.timeline import node_window
 
@@ -22,6 +23,7 @@ class WindowBuffer:
     times: list[float] = field(default_factory=list)
     series: list[dict[str, list[float | None] | None]] = field(default_factory=list)
     latest: Readings = field(default_factory=dict)
+    host: Host | None = None
 
     def add(self, sample: Sample) -> None:
         times = self.times
@@ -32,6 +34,7 @@ class WindowBuffer:
         times.append(sample.time)
         self.series.append(dict(zip(SERIES, map(sample.metrics.get, SERIES), strict=True)))
         self.latest.update(sample.metrics)
+        self.host = sample.record.host or self.host
 
     def closes_before(self, sample: Sample) -> bool:
         times = self.times

@@ -9,10 +9,13 @@ GIB = 2**30
 # The first and last of DCGM's 32-bit markers for "no value". They lie within the range of real counters.
 FIRST_BLANK, LAST_BLANK = 0x7FFFFFF0, 0x7FFFFFFF
 
+# The Xids that sources must know.
+FELL_OFF_THE_BUS, RECOVERY_ASKED = 79, 154
+
 
 class Shape(Enum):
     SERIES = auto()  # every sample counts
-    LEVEL = auto()  # changes rarely: the latest value counts
+    LEVEL = auto()  # changes rarely, or is an average already: the latest value counts
     COUNTER = auto()  # only its growth counts
 
 
@@ -34,6 +37,14 @@ def _celsius(shape: Shape, meaning: str) -> Metric:
     return Metric(shape, 1, 150, meaning)
 
 
+def _activity(meaning: str) -> Metric:
+    return Metric(Shape.LEVEL, 0, 100, meaning)
+
+
+def _traffic(meaning: str) -> Metric:
+    return Metric(Shape.LEVEL, 0, 2**46, meaning)
+
+
 def _counter(meaning: str) -> Metric:
     return Metric(Shape.COUNTER, 0, 2**46, meaning)
 
@@ -41,6 +52,10 @@ def _counter(meaning: str) -> Metric:
 METRICS = {
     "utilization_pct": _percent("Share of time in which any kernel ran"),
     "memory_utilization_pct": _percent("Share of time in which memory was read or written"),
+    "sm_active_pct": _activity("Share of time in which an SM had work, over all SMs"),
+    "sm_occupancy_pct": _activity("Warps resident, as a share of the most possible"),
+    "tensor_active_pct": _activity("Share of time in which the tensor cores worked"),
+    "dram_active_pct": _activity("Share of the memory bandwidth in use"),
     "memory_used_bytes": Metric(Shape.SERIES, 0, 2**42, "Memory allocated"),
     "memory_total_bytes": Metric(Shape.LEVEL, 1, 2**42, "Memory that can be allocated"),
     "temperature_c": _celsius(Shape.SERIES, "Core temperature"),
@@ -69,14 +84,24 @@ METRICS = {
     "pcie_link_generation": Metric(Shape.LEVEL, 1, 16, "The PCIe link's present generation"),
     "pcie_link_width": Metric(Shape.LEVEL, 1, 64, "The PCIe link's present lanes"),
     "pcie_replays_total": _counter("PCIe packets sent again"),
+    "pcie_tx_bytes_per_s": _traffic("PCIe traffic from the GPU"),
+    "pcie_rx_bytes_per_s": _traffic("PCIe traffic to the GPU"),
     "nvlink_links_up": Metric(Shape.LEVEL, 0, 256, "NVLinks that are up"),
-    "nvlink_crc_errors_total": _counter("NVLink CRC errors, over all links"),
+    "nvlink_crc_errors_total": _counter("NVLink packets that arrived damaged, over all links"),
+    "nvlink_replays_total": _counter("NVLink packets sent again, over all links"),
     "nvlink_recoveries_total": _counter("NVLink recoveries, over all links"),
+    "nvlink_bytes_per_s": _traffic("NVLink traffic, in both directions"),
+    "fabric_ready": Metric(Shape.LEVEL, 0, 1, "1 if the GPU has joined its NVSwitch fabric and is healthy there"),
+    "recovery_action": Metric(Shape.LEVEL, 0, 255, "NVML's code for the recovery that the driver asks for; 0 is none"),
 }
 
 
 def names_of(shape: Shape) -> tuple[str, ...]:
     return tuple(name for name, metric in METRICS.items() if metric.shape is shape)
+
+
+def is_plausible(metric: str, value: float) -> bool:
+    return METRICS[metric].low <= value <= METRICS[metric].high
 
 
 def is_blank_marker(value: float) -> bool:

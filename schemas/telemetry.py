@@ -7,8 +7,13 @@ from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import Label, Model, Name, Record, Time
+from gpuvigil.schemas.surroundings import Host, Job, MigInstance, Port, Process, Steps
 
 MAX_GPUS_PER_NODE = 64
+MAX_JOBS_PER_GPU = 64
+MAX_PORTS = 64
+MAX_EVENTS = 4096
+MAX_DETAILS = 1024  # of each kind: instances, processes, jobs and steps
 
 Readings = dict[str, list[float | None]]
 
@@ -27,27 +32,26 @@ class Gpu(Model):
     status: Label | None = Field(
         None, description="Absent if the GPU answered; `lost` if it is gone; `stalled` if a call hangs."
     )
-    jobs: list[Name] | None = Field(None, max_length=64)
+    jobs: list[Name] | None = Field(None, max_length=MAX_JOBS_PER_GPU)
+    vgpu: bool | None = Field(None, description="True in a vGPU guest, which sees few of the metrics.")
 
 
 class Event(Model):
-    type: Name = Field(description="`xid` so far. Readers skip types that they do not know.")
-    gpu: int | None = Field(None, description="The GPU's index, if the event concerns one.")
+    type: Name = Field(description="`xid`, or `sxid` for an NVSwitch. Readers skip types that they do not know.")
+    gpu: int | None = Field(None, description="The GPU's index, if the event concerns one and it is known.")
     code: int | None = Field(None, ge=0, lt=2**31)
-
-
-class Port(Model):
-    """An InfiniBand or RoCE port."""
-
-    name: Name = Field(description="Device and port, as in mlx5_0/1.")
-    up: bool
-    rate_gbps: float | None = Field(None, ge=0, le=1e6)
-    link_downed_total: int | None = Field(None, ge=0, lt=2**63)
-    symbol_errors_total: int | None = Field(None, ge=0, lt=2**63)
+    pci: Label | None = Field(None, description="The address that the kernel log names.")
+    uuid: Label | None = None
+    fatal: bool | None = Field(None, description="What the kernel log says of an SXid or an NVLink 5 Xid.")
+    recovery_action: int | None = Field(None, ge=0, lt=2**31, description="What Xid 154 asks for, as in the metric.")
 
 
 class Telemetry(Record):
-    """All the GPUs of one node at one moment, and the events since the record before."""
+    """All the GPUs of one node at one moment, and the events since the record before.
+
+    A record with neither GPUs nor a `driver_status` carries only events, as those of a kernel log do.
+    What is read less often (`host`, `ports`, `instances`, `processes` and `jobs`) is in some records only.
+    """
 
     type: Literal["telemetry"] = "telemetry"
     cluster: Name = "default"
@@ -61,7 +65,7 @@ class Telemetry(Record):
     labels: dict[Name, Label] | None = Field(None, max_length=64, description="Such as its rack.")
     driver_version: Label | None = None
     driver_status: Label | None = Field(
-        None, description="Absent if the driver answered; else `stalled` or `unavailable`."
+        None, description="Absent if the driver answered; else `stalled`, `unavailable` or `released`."
     )
     gpus: list[Gpu] = Field(max_length=MAX_GPUS_PER_NODE)
     metrics: Readings = Field(
@@ -69,8 +73,13 @@ class Telemetry(Record):
         max_length=512,
         description="One array per metric, in the order of `gpus`. A missing value is null, never zero.",
     )
-    ports: list[Port] | None = Field(None, max_length=64, description="They need not be in every record.")
-    events: list[Event] = Field(default_factory=list, max_length=4096)
+    host: Host | None = None
+    ports: list[Port] | None = Field(None, max_length=MAX_PORTS)
+    instances: list[MigInstance] | None = Field(None, max_length=MAX_DETAILS)
+    processes: list[Process] | None = Field(None, max_length=MAX_DETAILS)
+    jobs: list[Job] | None = Field(None, max_length=MAX_DETAILS)
+    steps: list[Steps] | None = Field(None, max_length=MAX_DETAILS)
+    events: list[Event] = Field(default_factory=list, max_length=MAX_EVENTS)
 
     @model_validator(mode="after")
     def _one_value_per_gpu(self) -> Self:

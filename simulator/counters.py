@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuvigil.schemas.telemetry import Port
+from gpuvigil.schemas.surroundings import Port
 from gpuvigil.simulator.condition import Condition
 from gpuvigil.simulator.hardware import Floats, Hardware
 from gpuvigil.simulator.workloads import HOUR

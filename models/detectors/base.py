@@ -53,5 +53,9 @@ class Detector(ABC):
     remembers: ClassVar[Declaration] = {}
     relearns: ClassVar[tuple[str, ...]] = ()  # whose memory `resolve --relearn` wipes
 
+    def choices(self) -> list[tuple[str, ...]]:
+        """It needs one metric out of each."""
+        return [(need,) if isinstance(need, str) else need for need in self.needs]
+
     @abstractmethod
     def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict: ...

@@ -1,4 +1,4 @@
-"""A GPU's PCIe link or NVLinks getting worse. Many sound machines run x8 in an x16 slot, so only change counts."""
+"""A GPU's PCIe link, NVLinks or fabric going bad. Sound machines may run x8 in an x16 slot, so only change counts."""
 
 from collections.abc import Callable
 
@@ -25,7 +25,7 @@ _LEVELS = ("pcie_link_width", "pcie_link_generation", "nvlink_links_up")
 
 class LinkDegraded(Detector):
     kind = Kind.LINK_DEGRADED
-    needs = ((*_LEVELS, "pcie_replays_total", "nvlink_crc_errors_total", "nvlink_recoveries_total"),)
+    needs = ((*_LEVELS, "pcie_replays_total", "nvlink_crc_errors_total", "nvlink_recoveries_total", "fabric_ready"),)
     patience = Patience(fire_s=120, fire_samples=3, clear_s=900)
     relearns = (kind,)
     remembers = {f"best_{level}": Remember() for level in _LEVELS} | {
@@ -85,7 +85,11 @@ class LinkDegraded(Detector):
         def replaying(at: At) -> str:
             return f"replays {replays_per_minute[at]:.0f} PCIe packets a minute, where {budget[at]:.0f} are allowed"
 
+        def outside(_: At) -> str:
+            return "has not joined its NVSwitch fabric, or is unhealthy there: check the fabric manager"
+
         verdict = gravest(
+            sign(8 * (1 - window.latest["fabric_ready"]), outside),
             sign(_lost(links, best_links, unknown=np.nan), down, Action.RESET_GPU),
             sign(shrinkage, narrowed),
             sign(flaps / (FLAPS_PER_HOUR - 0.5), flapping),

@@ -83,6 +83,7 @@ class Overheating(Detector):
                 sm_clock_mhz=window.mean["sm_clock_mhz"][at],
                 expected_clock_mhz=expected.clock.expected[at],
                 power_w=window.mean["power_w"][at],
+                inlet_temperature_c=window.host(at[0], "inlet_temperature_c"),
             )
             return Diagnosis(Severity.CRITICAL if critical else Severity.WARNING, Action.INSPECT, text, evidence)
 

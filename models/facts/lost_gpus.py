@@ -10,10 +10,10 @@ from operator import eq
 from typing import NamedTuple
 
 from gpuvigil.models.diagnosis import Diagnosis
-from gpuvigil.models.facts.xid_table import FELL_OFF_THE_BUS
 from gpuvigil.models.inventory import ABSENT, Sample
 from gpuvigil.schemas.alerts import Evidence
 from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.metrics import FELL_OFF_THE_BUS
 from gpuvigil.schemas.summaries import Finding
 from gpuvigil.schemas.telemetry import Readings
 
@@ -78,8 +78,9 @@ class LostGpus:
         if sample.record.driver_status:
             return
         keys = list(sample.gpus)
+        if self.suspects:
+            self.suspects = {key: suspect for key, suspect in self.suspects.items() if sample.still_has(key)}
         if keys != self.previous_keys:
-            self.suspects = {key: suspect for key, suspect in self.suspects.items() if key in sample.gpus}
             self.previous = {}
         if not self.fine_power:
             self.fine_power = any(watts % 1 > 0 for watts in sample.metrics.get("power_w", ()) if watts)
@@ -151,7 +152,7 @@ class LostGpus:
             if symptom is BUS:
                 evidence["xids"] = [FELL_OFF_THE_BUS]
             diagnosis = Diagnosis(Severity.CRITICAL, Action.REBOOT, symptom.text, evidence)
-            suspect.finding = diagnosis.as_finding(Kind.GPU_LOST, sample.record.node, sample.gpus[key], suspect.since)
+            suspect.finding = diagnosis.as_fact(Kind.GPU_LOST, sample, key, suspect.since)
 
 
 def _vitals(readings: Readings, place: int) -> Vitals:

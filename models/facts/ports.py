@@ -1,4 +1,4 @@
-"""InfiniBand ports that drop, flap, slow down or garble symbols. A port that was never up is not cabled."""
+"""InfiniBand and RoCE ports that drop, flap, slow down or garble symbols. A port that was never up is not cabled."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,14 +7,14 @@ from gpuvigil.models.diagnosis import Diagnosis, duration
 from gpuvigil.models.inventory import WHOLE_NODE, Sample
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.summaries import Finding
-from gpuvigil.schemas.telemetry import Port
+from gpuvigil.schemas.surroundings import Port
+from gpuvigil.schemas.telemetry import MAX_PORTS
 
 HOUR_S = 3600.0
 DOWN_S = 240.0
 FLAPS_PER_HOUR = 3
 SYMBOL_ERRORS_PER_HOUR = 120
 STABLE_S = 1800.0
-MAX_PORTS = 64
 
 
 @dataclass
@@ -79,14 +79,15 @@ class Ports:
                     troubles[port.name] = trouble
         if troubles:
             self.troubled_at = sample.time
-            self.finding = self.finding or _diagnose(troubles).as_finding(
-                Kind.LINK_DEGRADED, sample.record.node, None, sample.time
+            self.finding = self.finding or _diagnose(troubles, self.histories).as_fact(
+                Kind.LINK_DEGRADED, sample, WHOLE_NODE, sample.time
             )
         elif sample.time - self.troubled_at >= STABLE_S:
             self.finding = None
 
 
-def _diagnose(troubles: dict[str, str]) -> Diagnosis:
+def _diagnose(troubles: dict[str, str], histories: dict[str, PortHistory]) -> Diagnosis:
     name, trouble = next(iter(troubles.items()))
-    text = f"has a bad InfiniBand port: {name} {trouble}"
+    first = histories[name].last
+    text = f"has a bad {'RoCE' if first.link_layer == 'Ethernet' else 'InfiniBand'} port: {name} {trouble}"
     return Diagnosis(Severity.WARNING, Action.INSPECT, text, {"ports": list(troubles)})

@@ -36,6 +36,8 @@ class Stalls:
 
     def observe(self, sample: Sample) -> None:
         status = sample.record.driver_status
+        if status == "released":
+            return
         stalled = [WHOLE_NODE] if status else [key for key, gpu in sample.gpus.items() if gpu.status == "stalled"]
         for key in [] if status else self.stalls.keys() - stalled:
             stall = self.stalls[key]
@@ -51,6 +53,4 @@ class Stalls:
                 text = f"has had {trouble} for {duration(lasted_s)}"
                 action = Action.REBOOT if status else Action.RESET_GPU
                 diagnosis = Diagnosis(Severity.CRITICAL, action, text, {"status": status or "stalled"})
-                stall.finding = diagnosis.as_finding(
-                    Kind.DRIVER_STALLED, sample.record.node, sample.gpus.get(key), stall.since
-                )
+                stall.finding = diagnosis.as_fact(Kind.DRIVER_STALLED, sample, key, stall.since)

@@ -1,10 +1,12 @@
 """What each Xid means, and what to do about it."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.metrics import FELL_OFF_THE_BUS, RECOVERY_ASKED
 
-FELL_OFF_THE_BUS = 79
+NVLINK_5_FAULTS = range(144, 151)
 
 
 class Xid(NamedTuple):
@@ -66,12 +68,9 @@ XIDS: dict[int, Xid] = {
     137: Xid("an NVLink privilege violation"),
     140: _fatal("a memory error that the driver could not handle", on_repeat=Action.REPLACE),
     143: _fatal("the GPU failed to initialise", on_repeat=Action.REPLACE),
-    **{
-        code: _warning("an NVLink 5 fault; the kernel log says if it is fatal", Action.INSPECT)
-        for code in range(144, 151)
-    },
+    **dict.fromkeys(NVLINK_5_FAULTS, _warning("an NVLink 5 fault; the kernel log says if it is fatal", Action.INSPECT)),
     151: _fatal("key rotation failed", Action.REBOOT),
-    154: _warning("the driver asks for a recovery action, which the kernel log names", Action.RESET_GPU),
+    RECOVERY_ASKED: _warning("the driver asks for a recovery action, which the kernel log names", Action.RESET_GPU),
     155: _fatal("an NVLink software fault"),
     156: _fatal("a resource was retired"),
     157: _ticket("a resource could not be retired"),
@@ -82,3 +81,24 @@ XIDS: dict[int, Xid] = {
 }
 
 UNKNOWN = _warning("a code that gpuvigil does not know; see NVIDIA's Xid catalogue", Action.INSPECT)
+
+# By NVML's code for the recovery action.
+_RECOVERIES = {
+    0: Xid("the driver needs no more recovery"),
+    1: _fatal("the driver asks for a GPU reset"),
+    2: _fatal("the driver asks for a reboot", Action.REBOOT),
+    3: _warning("the driver asks that traffic between GPUs be stopped", Action.RESTART_JOB),
+    4: _warning("the driver asks for a GPU reset once its work has ended", Action.RESET_GPU),
+    6: _fatal("the driver asks for a bus reset"),
+    7: _fatal("the driver asks for a reboot of the whole system", Action.REBOOT),
+}
+
+
+def in_detail(code: int, detail: int | None, table: Mapping[int, Xid]) -> Xid:
+    """`detail` is the recovery action or the fatal flag. An operator's override stands above it."""
+    xid = table.get(code, UNKNOWN)
+    if detail is None or xid != XIDS.get(code):
+        return xid
+    if code in NVLINK_5_FAULTS:
+        return _fatal("a fatal NVLink 5 fault") if detail else _ticket("an NVLink 5 fault that is not fatal")
+    return _RECOVERIES.get(detail, xid) if code == RECOVERY_ASKED else xid

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuvigil.schemas.telemetry import Port
+from gpuvigil.schemas.surroundings import Port
 from tests.support.scenes import DAY, HOUR, IDLE, MINUTE, alerts_of, scene, seconds_in, story
 
 SOUND = {

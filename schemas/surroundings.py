@@ -1,0 +1,76 @@
+"""What telemetry says beside the GPUs' own readings: the host, its ports, and who uses the GPUs."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from gpuvigil.schemas.base import Label, Model, Name
+
+Amount = Annotated[float, Field(ge=0, lt=1e18)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Percent = Annotated[float, Field(ge=0, le=100)]
+
+
+class Host(Model):
+    """Averages since the reading before."""
+
+    cpu_pct: Percent | None = Field(None, description="Over all cores.")
+    iowait_pct: Percent | None = None
+    network_drops_per_s: Amount | None = None
+    inlet_temperature_c: float | None = Field(None, ge=-50, le=150)
+
+
+class Port(Model):
+    """An InfiniBand or RoCE port."""
+
+    name: Name = Field(description="Device and port, as in mlx5_0/1.")
+    up: bool
+    link_layer: Label | None = Field(None, description="`InfiniBand`, or `Ethernet` for RoCE.")
+    rate_gbps: float | None = Field(None, ge=0, le=1e6)
+    link_downed_total: Count | None = None
+    link_recoveries_total: Count | None = None
+    symbol_errors_total: Count | None = None
+    receive_errors_total: Count | None = None
+    tx_bytes_total: Count | None = None
+    rx_bytes_total: Count | None = None
+    saturated: list[Name] | None = Field(None, max_length=16, description="Counters that are stuck at their maximum.")
+
+
+class MigInstance(Model):
+    gpu: int = Field(description="The index of the physical GPU.")
+    instance: Count = Field(description="The GPU instance id. Ids are reused when MIG is configured again.")
+    profile: Label | None = Field(None, description="As in 3g.40gb.")
+    memory_used_bytes: Amount | None = None
+    memory_total_bytes: Amount | None = None
+    sm_active_pct: Percent | None = None
+
+
+class Process(Model):
+    """One process on one GPU."""
+
+    gpu: int
+    pid: Count
+    instance: Count | None = Field(None, description="Its MIG instance.")
+    name: Label | None = None
+    memory_used_bytes: Amount | None = None
+    job: Name | None = None
+
+
+class Job(Model):
+    id: Name = Field(description="As in a GPU's `jobs`: a Slurm job's id, or a pod's namespace/name.")
+    user: Label | None = None
+    run: Label | None = Field(None, description="Its MLflow or Weights & Biases run id.")
+
+
+class Steps(Model):
+    """The steps that one training process has finished since its last report."""
+
+    job: Name
+    rank: Count | None = None
+    gpus: list[int] = Field([], max_length=64, description="The indices of the GPUs that the process uses.")
+    count: int = Field(ge=1, lt=2**31)
+    step_s: float = Field(gt=0, lt=1e9, description="The median, which a pause for a checkpoint does not move.")
+    samples_per_s: Amount | None = None
+    tokens_per_s: Amount | None = None
+    collective_s: Amount | None = Field(None, description="The median time of a step in collectives.")
+    loss: float | None = Field(None, allow_inf_nan=False, description="The latest.")
