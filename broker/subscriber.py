@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from gpuvigil.broker.connection import Connection
 from gpuvigil.broker.settings import KafkaSettings
-from gpuvigil.broker.topics import Topics
+from gpuvigil.broker.topics import TopicAdmin, Topics
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import GpuvigilError
@@ -58,6 +58,10 @@ def follow(
 ) -> Generator[Alert | None, None, None]:
     """As `subscribe`, but yields None once connected, and a few times a second while there is no news."""
     topic = Topics(settings.topic_prefix).alerts
+    if not TopicAdmin(settings).partitions(topic):
+        log.warning("Waiting for topic %s, which `gpuvigil process` creates.", topic)
+        # All that it will hold is news.
+        from_beginning = True
     connection = Connection(settings)
     consumer = Consumer(
         connection.config()
@@ -71,9 +75,7 @@ def follow(
         }
     )
     with closing(consumer):
-        if topic not in connection.establish(consumer).topics:
-            log.warning("Waiting for topic %s, which `gpuvigil process` creates.", topic)
-            from_beginning = True
+        connection.establish(consumer)
         while not (partitions := _partitions(consumer, topic)):
             time.sleep(1)
             yield None

@@ -7,9 +7,10 @@ import jsonschema
 from aiokafka.partitioner import murmur2
 
 import gpuvigil
+from gpuvigil.broker.subscriber import follow
 from tests.support.commands import error_of, eventually, json_lines, run
 from tests.support.kafka import free_ports
-from tests.support.scenes import scene
+from tests.support.scenes import alerts_of, scene
 from tests.support.topics import read_json, read_topic, wait_until_processed, write_topic
 
 ROOT = Path(__file__).parents[2]
@@ -139,6 +140,17 @@ def test_the_subscriber_drops_repeats_and_resumes_after_what_was_handled(kafka, 
     resumed = gpuvigil.subscribe(settings, from_beginning=True, group=prefix)
     assert next(resumed) == second
     resumed.close()
+
+
+def test_a_group_that_waits_for_the_topic_misses_none_of_its_first_alerts(kafka, prefix, pipeline):
+    (alert,) = alerts_of(scene(2, xids={1: [(0, 48)]}))
+    waiting = follow(gpuvigil.KafkaSettings(brokers=kafka.plain, topic_prefix=prefix), group=prefix)
+    assert next(waiting) is None
+    run("topics", env=pipeline)
+    write_topic(kafka.plain, f"{prefix}.alerts", [alert.encode()])
+
+    assert eventually(lambda: next(waiting)) == alert
+    waiting.close()
 
 
 def test_missing_topics_are_not_created_when_told_not_to(kafka, prefix, pipeline):
