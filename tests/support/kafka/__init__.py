@@ -1,11 +1,13 @@
 """Real Apache Kafka: one KRaft node on loopback, with a plain, a mutual-TLS and a SASL listener."""
 
 import hashlib
+import random
 import re
 import shutil
 import socket
 import subprocess
 import time
+from itertools import islice
 from pathlib import Path
 
 from confluent_kafka import KafkaException
@@ -35,11 +37,16 @@ def missing_tools():
 
 
 def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
+    """Below the ports of outgoing connections, one of which could take it while its server is down."""
+
+    def is_free(port):
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            return False
+        return True
+
+    return list(islice(filter(is_free, random.SystemRandom().sample(range(20_000, 32_000), 200)), count))
 
 
 def _jars():
