@@ -8,7 +8,7 @@ SOURCES := $(shell find $(FOLDERS) -name '*.py' | sort | cksum | cut -d' ' -f1)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt \
 	--config-settings editable_mode=strict --editable
 
-.PHONY: demo install dev test lint format schemas evaluate
+.PHONY: demo install dev test lint format schemas evaluate bench-collector
 
 demo: install
 	@$(BIN)/gpuvigil demo $(ARGS)
@@ -31,6 +31,9 @@ format: dev
 
 evaluate: install
 	@OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.evaluation $(ARGS)
+
+bench-collector: dev
+	@$(BIN)/python -m benchmarks.collector $(ARGS)
 
 schemas: install
 	$(BIN)/python -m gpuvigil.schemas.export docs/schemas

@@ -12,16 +12,18 @@ if TYPE_CHECKING:
     from gpuvigil.schemas.alerts import Alert, Subject
     from gpuvigil.schemas.errors import GpuvigilError
     from gpuvigil.schemas.kinds import Severity
+    from gpuvigil.training import report_step
 
-__all__ = ["Alert", "GpuvigilError", "KafkaSettings", "Severity", "Subject", "subscribe"]
+__all__ = ["Alert", "GpuvigilError", "KafkaSettings", "Severity", "Subject", "report_step", "subscribe"]
 
-# Loaded on first use: the process that calls NVML imports this package, and must stay small.
+# Loaded on first use: training jobs and the process that calls NVML import this package, and must stay small.
 _HOMES = {
     "Alert": "schemas.alerts",
     "GpuvigilError": "schemas.errors",
     "KafkaSettings": "broker.settings",
     "Severity": "schemas.kinds",
     "Subject": "schemas.alerts",
+    "report_step": "training",
     "subscribe": "broker.subscriber",
 }
 
@@ -30,4 +32,5 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from gpuvigil.commands import alerts, collect, demo, process, replay, resolve, simulate, topics, watch
+from gpuvigil.commands import alerts, collect, demo, doctor, process, replay, resolve, simulate, topics, watch
 from gpuvigil.display import say
 from gpuvigil.logs import set_up_logging
 from gpuvigil.schemas.errors import GpuvigilError, InputError
@@ -18,6 +18,7 @@ for command in (
     demo.demo,
     replay.replay,
     watch.watch,
+    doctor.doctor,
     collect.collect,
     process.process,
     alerts.alerts,

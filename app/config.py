@@ -1,29 +1,26 @@
 """Settings come from flags, then `GPUVIGIL_*` variables, then a TOML file."""
 
 import difflib
-import socket
 import tomllib
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field, FilePath, ValidationError
 from pydantic_settings import EnvSettingsSource, SettingsError
 
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import DEFAULT_PARTITIONS
+from gpuvigil.collectors.settings import CollectorSettings
 from gpuvigil.models.settings import DetectionSettings
-from gpuvigil.schemas.base import Label, Name, first_problem
+from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import InputError
 
 CONFIG_VERSION = 1
 
 
-class Settings(KafkaSettings, DetectionSettings):
+class Settings(KafkaSettings, CollectorSettings, DetectionSettings):
     config_version: int = Field(CONFIG_VERSION, ge=1, le=CONFIG_VERSION)
-    cluster: Name = "default"
-    node: Name = Field(default_factory=socket.gethostname)
-    labels: dict[Name, Label] = Field({}, max_length=64)
-    interval_s: float = Field(1.0, ge=0.01, le=600)
+    prometheus_token_file: FilePath | None = None
 
     create_topics: bool = True
     partitions: int = Field(DEFAULT_PARTITIONS, ge=1, le=1024)

@@ -62,14 +62,14 @@ def uses_tls(settings: KafkaSettings) -> bool:
 
 
 def sasl_password(settings: KafkaSettings) -> str | None:
-    return _secret(settings.sasl_password, settings.sasl_password_file)
+    return read_secret(settings.sasl_password, settings.sasl_password_file)
 
 
 def _key_password(settings: KafkaSettings) -> str | None:
-    return _secret(settings.tls_key_password, settings.tls_key_password_file)
+    return read_secret(settings.tls_key_password, settings.tls_key_password_file)
 
 
-def _secret(value: SecretStr | None, file: Path | None) -> str | None:
+def read_secret(value: SecretStr | None, file: Path | None) -> str | None:
     if value:
         return value.get_secret_value()
     try:

@@ -1,1 +1,1 @@
-"""Where telemetry comes from: NVML and recordings."""
+"""Where telemetry comes from: this node, dcgm-exporter, Prometheus and recordings."""

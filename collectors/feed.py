@@ -10,12 +10,10 @@ from gpuvigil.broker.publisher import Publisher
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import Topics
 from gpuvigil.schemas.errors import GpuvigilError
-from gpuvigil.schemas.telemetry import Event, Telemetry, Tick
+from gpuvigil.schemas.telemetry import MAX_EVENTS, Event, Telemetry, Tick
 from gpuvigil.schemas.timeline import as_recording
 
 log = logging.getLogger(__name__)
-
-MAX_HELD_EVENTS = 4096
 
 
 class Feed:
@@ -29,7 +27,7 @@ class Feed:
         held: list[Event] = []
         dropped = 0
         for record in records:
-            held = [*held, *record.events][:MAX_HELD_EVENTS]
+            held = [*held, *record.events][:MAX_EVENTS]
             stamped = record.model_copy(update={"sent_at": datetime.now(UTC), "events": held})
             if self._publisher.offer(self._topic, stamped.encode(), record.node):
                 if dropped:

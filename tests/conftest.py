@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from gpuvigil.collectors.recordings.options import ReadOptions
+from gpuvigil.collectors.recordings.recording import Recording
 from tests.support import kafka as real_kafka
 from tests.support import nvml
 from tests.support.commands import Background
+from tests.support.host import FakeHost
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -28,6 +31,23 @@ def traces():
     if not folder:
         pytest.skip("needs the real recordings: set GPUVIGIL_TEST_DATA (see CONTRIBUTING.md)")
     return Path(folder, "traces").resolve()
+
+
+@pytest.fixture(scope="session")
+def samples(traces):
+    return traces.with_name("samples")
+
+
+@pytest.fixture
+def read(tmp_path):
+    """The records of a file with this content."""
+
+    def read(content, name="n1.csv", **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return list(Recording([path], ReadOptions(**options)).records())
+
+    return read
 
 
 @pytest.fixture(scope="session")
@@ -69,8 +89,27 @@ def nvml_library(tmp_path_factory):
 
 
 @pytest.fixture
-def fake_nvml(nvml_library, tmp_path_factory):
-    return nvml.FakeNvml(nvml_library, tmp_path_factory.mktemp("controls"))
+def host(tmp_path_factory):
+    return FakeHost(tmp_path_factory.mktemp("host"))
+
+
+@pytest.fixture
+def fake_nvml(nvml_library, host, tmp_path_factory):
+    fake = nvml.FakeNvml(nvml_library, tmp_path_factory.mktemp("controls"))
+    fake.env |= host.env
+    return fake
+
+
+@pytest.fixture
+def collect(start, fake_nvml):
+    """Starts a collector on the fake node, and waits for its first record."""
+
+    def collect(**env):
+        command = start("collect", "--stdout", "--interval", 0.05, env=fake_nvml.env | env)
+        command.wait_for(command.records)
+        return command
+
+    return collect
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ def test_flags_beat_the_environment_which_beats_the_file(tmp_path, monkeypatch):
         (["replay", "missing.csv"], {}, "missing.csv: No such file"),
         (["replay", "."], {}, "Is a directory"),
         (["replay", __file__, "--tz", "Mars/Olympus"], {}, "Unknown zone"),
-        (["replay"], {}, "Missing argument"),
+        (["replay"], {}, "Name the files"),
         (["process", "--brokrs", "x"], {}, "--brokers"),
         (["process", "--topic-prefix", "a b"], {}, "in --topic-prefix"),
         (["process"], {"GPUVIGIL_PARTITIONS": "many"}, "in GPUVIGIL_PARTITIONS"),

@@ -34,7 +34,7 @@ def test_each_kind_has_a_section_with_the_runbook_that_its_alerts_carry(kind):
 @pytest.mark.parametrize(
     ("name", "terms"),
     [
-        ("collector.md", METRICS),
+        ("metrics.md", METRICS),
         ("configuration.md", Settings.model_fields),
         ("alerts.md", [*Action, *Resolution]),
         ("detectors.md", [name.removeprefix("signal.") for name in SIGNALS]),

@@ -1,6 +1,5 @@
 import sys
-from collections.abc import Iterable
-from contextlib import closing
+from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
@@ -8,19 +7,20 @@ from typing import Annotated
 from typer import Option
 
 from gpuvigil.collectors.feed import Feed
-from gpuvigil.collectors.nvml.source import nvml_records
 from gpuvigil.commands import options
-from gpuvigil.commands.recorded import Coverage, open_recording
+from gpuvigil.commands.live import exporters, this_node
+from gpuvigil.commands.recorded import Coverage, open_recording, read_options
 from gpuvigil.commands.running import HealthFile, prepare_topics, stop_on_signal, until
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import plural, say
+from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import Telemetry
 
 
 def collect(
-    files: Annotated[
-        list[Path] | None, Option("--from", metavar="FILE", help="Publish a recording instead. May be repeated.")
-    ] = None,
+    more: options.More = None,
+    dcgm: options.Dcgm = None,
+    files: Annotated[list[Path] | None, Option("--from", metavar="FILE...", help="Publish recordings instead.")] = None,
     stdout: Annotated[bool, Option("--stdout", help="Print the records as JSON Lines, with no broker.")] = False,
     count: options.Count = None,
     interval: options.Interval = None,
@@ -28,12 +28,15 @@ def collect(
     node: options.Node = None,
     zone: options.Zone = "UTC",
     date_order: options.Order = None,
+    columns: options.Columns = None,
+    renames: options.Renames = None,
+    start: options.Start = None,
     brokers: options.Brokers = None,
     topic_prefix: options.TopicPrefix = None,
     create_topics: options.CreateTopics = None,
     config: options.Config = None,
 ) -> None:
-    """Publish this node's GPUs to Kafka."""
+    """Publish this node's GPUs to Kafka. SIGUSR1 lets go of the driver for a while, and SIGUSR2 ends that."""
     settings = load_settings(
         config,
         brokers=brokers,
@@ -43,28 +46,43 @@ def collect(
         node=node,
         interval_s=interval,
     )
+    if dcgm and files:
+        raise InputError("Pass --dcgm or --from, not both.")
     if not files:
-        _collect_live(settings, count, stdout=stdout)
+        _collect_live(settings, options.continued("--dcgm or --from", dcgm, more), count, stdout=stdout)
         return
-    records = islice(open_recording(files, cluster, node, zone, date_order), count)
+    reading = read_options(
+        cluster=cluster,
+        node=node,
+        zone=zone,
+        date_order=date_order,
+        columns=columns,
+        renames=renames,
+        start=start,
+        interval_s=interval,
+    )
+    records = islice(open_recording([*files, *map(Path, more or ())], reading), count)
     if stdout:
         _print(records)
     else:
         publish_recording(settings, until(stop_on_signal(), records))
 
 
-def _collect_live(settings: Settings, count: int | None, *, stdout: bool) -> None:
-    with closing(nvml_records(settings.cluster, settings.node, settings.labels, settings.interval_s)) as source:
-        first = next(source)
-        records = HealthFile(settings.health_file).watching(islice(chain([first], source), count))
+def _collect_live(settings: Settings, urls: Sequence[str], count: int | None, *, stdout: bool) -> None:
+    stop = stop_on_signal()
+    with exporters(urls, settings, stop) if urls else this_node(settings, stop, keeps_its_place=not stdout) as source:
+        if not (first := next(source, None)):
+            return
+        records = islice(chain([first], source), count)
         if stdout:
-            _print(until(stop_on_signal(), records))
+            _print(records)
             return
         prepare_topics(settings, telemetry_only=True)
-        feed, stop = Feed(settings), stop_on_signal()
-        say(f"Publishing {plural(len(first.gpus), 'GPU')} of {settings.node} to {settings.brokers}.")
-        feed.publish_live(until(stop, records))
-    feed.finish()
+        feed = Feed(settings)
+        what = plural(len(urls), "exporter") if urls else f"{plural(len(first.gpus), 'GPU')} of {settings.node}"
+        say(f"Publishing {what} to {settings.brokers}.")
+        feed.publish_live(records)
+        feed.finish()
 
 
 def publish_recording(settings: Settings, records: Iterable[Telemetry]) -> None:

@@ -28,7 +28,9 @@ def run_engine(records: Iterable[Telemetry], settings: Settings, *, as_json: boo
 
     say(f"{coverage}; {printer.tally()}.")
     _say_blind_spots(engine.blind, "Blind")
-    if not engine.blind:
+    if not coverage.has_readings:
+        say("There are no readings, so only Xids and lost GPUs could show.")
+    elif not engine.blind:
         say("That is too few samples for a window, so only Xids and lost GPUs could show.")
 
 

@@ -1,25 +1,44 @@
-"""Recordings on the command line: their options, progress and totals."""
+"""Recordings and history on the command line: their options, progress and totals."""
 
 import math
+import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
-from gpuvigil.collectors.recordings.rows import DateOrder, ReadOptions
+from gpuvigil.broker.settings import read_secret
+from gpuvigil.collectors.recordings.options import DateOrder, ReadOptions
+from gpuvigil.config import Settings
 from gpuvigil.display import plural, progress_bar
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import Telemetry
 
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])")
 
-def open_recording(
-    files: Sequence[Path], cluster: str | None, node: str | None, zone: str, date_order: DateOrder | None
-) -> Iterator[Telemetry]:
+
+def read_options(
+    *,
+    cluster: str | None,
+    node: str | None,
+    zone: str,
+    date_order: DateOrder | None,
+    columns: str | None = None,
+    renames: Sequence[str] | None = None,
+    start: str | None = None,
+    interval_s: float | None = None,
+) -> ReadOptions:
+    names = tuple(name.strip() for name in columns.removeprefix("--query-gpu=").split(",")) if columns else ()
+    return ReadOptions(cluster, node, _zone(zone), date_order, names, _renames(renames or ()), start, interval_s)
+
+
+def open_recording(files: Sequence[Path], options: ReadOptions) -> Iterator[Telemetry]:
     """Raises `InputError` here and now, before the first record is asked for."""
     from gpuvigil.collectors.recordings.recording import Recording
 
-    options = ReadOptions(cluster, node, _zone(zone), date_order)
     with progress_bar("Reading", sum(file.stat().st_size for file in files if file.is_file())) as advance:
         recording = Recording(files, options, advance)
 
@@ -28,6 +47,43 @@ def open_recording(
             yield from recording.records(advance)
 
     return records()
+
+
+def read_history(
+    url: str, since: str, until: str | None, selector: str | None, options: ReadOptions, settings: Settings
+) -> Iterator[Telemetry]:
+    from gpuvigil.collectors.dcgm.endpoint import Endpoint
+    from gpuvigil.collectors.dcgm.prometheus import PORT, History
+
+    start, end = _moment("--since", since, options), _moment("--until", until or "0s", options)
+    if start >= end:
+        raise InputError("--since must be before --until, and in the past.")
+    endpoint = Endpoint(url, PORT, token=read_secret(None, settings.prometheus_token_file))
+    with progress_bar("Replaying", end - start) as advance:
+        # A page leaves out its start.
+        yield from History(endpoint, start - 1, end, selector).records(settings.cluster, advance)
+
+
+def _moment(flag: str, text: str, options: ReadOptions) -> int:
+    from gpuvigil.collectors.recordings.times import TimeReader
+
+    if not _DURATION.sub("", text).strip() and (parts := _DURATION.findall(text)):
+        return max(round(time.time() - sum(float(count) * _SECONDS[unit] for count, unit in parts)), 1)
+    try:
+        return round(TimeReader(options).read(text if ":" in text or text.isdecimal() else f"{text} 00:00"))
+    except ValueError:
+        raise InputError(f"{flag} {text} is neither a time ago, as in 7d or 12h, nor a date.") from None
+
+
+def _renames(flags: Iterable[str]) -> dict[str, str]:
+    renames = {}
+    # A heading may hold a comma, but not a comma and then an equals sign.
+    for pair in (pair for flag in flags for pair in re.findall(r"[^=]*=[^,]*|.+", flag)):
+        old, _, new = pair.lstrip(",").partition("=")
+        if not (old.strip() and new.strip()):
+            raise InputError(f"--map {pair} is not OLD=NEW, as in --map 'T1=temperature.gpu'.")
+        renames[old.strip()] = new.strip()
+    return renames
 
 
 def _zone(name: str) -> tzinfo:
@@ -57,8 +113,12 @@ class Coverage:
             self._first, self._last = min(self._first, time), max(self._last, time)
             yield record
 
+    @property
+    def has_readings(self) -> bool:
+        return any(self.nodes.values())
+
     def __str__(self) -> str:
-        gpus = plural(sum(map(len, self.nodes.values())), "GPU")
+        gpus = plural(sum(map(len, self.nodes.values())), "GPU") if self.has_readings else "Kernel messages"
         hours = max(self._last - self._first, 0) / 3600
         span = f"{hours:,.1f} hours" if hours >= 10 else f"{hours:.2f} hours"
         return f"{gpus} on {plural(len(self.nodes), 'node')}, {span}, {plural(self._records, 'record')}"

@@ -1,10 +1,9 @@
-from contextlib import closing
 from itertools import chain, islice
 
-from gpuvigil.collectors.nvml.source import nvml_records
 from gpuvigil.commands import options
+from gpuvigil.commands.live import this_node
 from gpuvigil.commands.local_engine import run_engine
-from gpuvigil.commands.running import HealthFile, stop_on_signal, until
+from gpuvigil.commands.running import stop_on_signal
 from gpuvigil.config import load_settings
 from gpuvigil.display import plural, say
 
@@ -19,9 +18,7 @@ def watch(
 ) -> None:
     """Watch this machine's GPUs and print alerts. Needs no broker."""
     settings = load_settings(config, cluster=cluster, node=node, interval_s=interval)
-    stop = stop_on_signal()
-    with closing(nvml_records(settings.cluster, settings.node, settings.labels, settings.interval_s)) as source:
+    with this_node(settings, stop_on_signal()) as source:
         first = next(source)
         say(f"Watching {plural(len(first.gpus), 'GPU')} on {settings.node}. Ctrl-C stops.")
-        records = HealthFile(settings.health_file).watching(until(stop, islice(chain([first], source), count)))
-        run_engine(records, settings, as_json=as_json, live=True)
+        run_engine(islice(chain([first], source), count), settings, as_json=as_json, live=True)

@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.evaluation.cases import Case, Label
+from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.recording import Recording
-from gpuvigil.collectors.recordings.rows import ReadOptions
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.telemetry import Telemetry
 

@@ -9,6 +9,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
+ORDERLY_END_S = 2.0
+
 
 class Child:
     def __init__(self) -> None:
@@ -41,10 +43,14 @@ class Child:
 
     def stop(self) -> None:
         """A process that is stuck in the driver can outlive even this: see `has_ended`."""
+        assert self._process.stdin
+        assert self._process.stdout
+        # That tells it to shut NVML down. Killing a client has been seen to freeze a GPU under MIG.
+        self._process.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(ORDERLY_END_S)
         self._process.kill()
-        for pipe in (self._process.stdin, self._process.stdout):
-            if pipe:
-                pipe.close()
+        self._process.stdout.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0.5)
 

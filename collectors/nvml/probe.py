@@ -15,9 +15,12 @@ from typing import Any
 
 import pynvml as nvml
 
-from gpuvigil.collectors.nvml.readings import GpuLostError, Handle, open_gpu, read_identity, read_metrics
+from gpuvigil.collectors.nvml.calls import GpuLostError, Handle
+from gpuvigil.collectors.nvml.gpu_reader import GpuReader
 
 READ_DEADLINE_S = 0.8
+# The first read makes every slow call, on all GPUs at once.
+FIRST_READ_DEADLINE_S = 4.0
 STALE_AFTER_S = 5.0
 MAX_EVENTS = 1024
 
@@ -37,9 +40,9 @@ _INIT_FAILURES = {
 class Device:
     def __init__(self, index: int, event_set: Any) -> None:
         self.index = index
-        self.handle: Handle | None = None
+        self.reader: GpuReader | None = None
+        self.hears_xids = False
         self._event_set = event_set
-        self._identity: dict[str, str] = {}
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._reading: Future[Reply] | None = None
         self._asked_at = 0.0
@@ -55,25 +58,28 @@ class Device:
         reply: Reply = {"status": "stalled"}
         if self._reading and self._reading.done():
             reply, self._reading = self._reading.result(), None
-        return {"index": self.index, **self._identity, **reply}
+        return {"index": self.index, "identity": self.reader.identity if self.reader else {}, **reply}
+
+    @property
+    def is_stuck(self) -> bool:
+        return bool(self._reading and not self._reading.done())
 
     def _read(self) -> Reply:
         try:
-            if self.handle is None:
-                self._open()
-            return {"metrics": read_metrics(self.handle)}
+            return (self.reader or self._open()).read()
         except GpuLostError:
             return {"status": "lost"}
         except nvml.NVMLError:
             # This process may not open the GPU, as in a container that was given others.
             return {}
 
-    def _open(self) -> None:
-        self.handle = open_gpu(self.index)
-        self._identity = read_identity(self.handle)
+    def _open(self) -> GpuReader:
+        self.reader = GpuReader(self.index)
         if self._event_set is not None:
             with suppress(nvml.NVMLError):
-                nvml.nvmlDeviceRegisterEvents(self.handle, nvml.nvmlEventTypeXidCriticalError, self._event_set)
+                nvml.nvmlDeviceRegisterEvents(self.reader.handle, nvml.nvmlEventTypeXidCriticalError, self._event_set)
+                self.hears_xids = True
+        return self.reader
 
 
 class Probe:
@@ -85,15 +91,30 @@ class Probe:
         with suppress(nvml.NVMLError):
             self._event_set = nvml.nvmlEventSetCreate()
         self._devices = [Device(index, self._event_set) for index in range(nvml.nvmlDeviceGetCount())]
+        self._deadline_s = FIRST_READ_DEADLINE_S
 
     def sample(self) -> Reply:
-        wait([reading for device in self._devices if (reading := device.ask())], READ_DEADLINE_S)
-        gpus = [device.collect() for device in self._devices]
-        return {"driver_version": self._driver_version, "gpus": gpus, "events": self._xids()}
+        wait([reading for device in self._devices if (reading := device.ask())], self._deadline_s)
+        self._deadline_s = READ_DEADLINE_S
+        return {
+            "driver_version": self._driver_version,
+            "hears_xids": any(device.hears_xids for device in self._devices),
+            "gpus": [device.collect() for device in self._devices],
+            "events": self._xids(),
+        }
+
+    def close(self) -> None:
+        """Lets go of the driver in good order, unless a call is still inside it."""
+        if not any(device.is_stuck for device in self._devices):
+            for device in self._devices:
+                if device.reader:
+                    device.reader.close()
+            with suppress(nvml.NVMLError):
+                nvml.nvmlShutdown()
 
     def _xids(self) -> list[Reply]:
         # Two handles of one GPU compare unequal, but point to the same place.
-        indices = {_address(device.handle): device.index for device in self._devices if device.handle is not None}
+        indices = {_address(device.reader.handle): device.index for device in self._devices if device.reader}
         events: list[Reply] = []
         # The wait ends in a timeout error when no event is left.
         with suppress(nvml.NVMLError):
@@ -109,8 +130,9 @@ def _address(handle: Handle) -> int | None:
 
 
 def main() -> None:
-    # Ctrl-C goes to the parent too, which then closes standard input.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # What is sent to the whole group is meant for the parent, which then closes standard input.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
     # Whatever the driver's library prints must not end up among the replies.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -123,6 +145,7 @@ def main() -> None:
         else:
             for _request in sys.stdin:
                 print(json.dumps(probe.sample()), file=replies, flush=True)
+            probe.close()
     # An orderly exit would wait for threads that are stuck in the driver.
     os._exit(0)
 

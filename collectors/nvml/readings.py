@@ -1,16 +1,15 @@
-"""The NVML calls for one GPU. All are read-only, and one that fails costs only its own metrics."""
+"""The NVML calls that need no memory of earlier ones. Each entry lists its alternatives, newest first."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import pynvml as nvml
 
-Handle = Any
-Values = dict[str, float]
+from gpuvigil.collectors.nvml.calls import Caller, Handle, Values, field_values
 
-_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
-_FIELDS = {82: "memory_temperature_c", 194: "slowdown_margin_c"}
+Read = Callable[[Handle], Values]
+
 _THRESHOLDS = (
     "shutdown_temperature_c",
     "slowdown_temperature_c",
@@ -18,26 +17,20 @@ _THRESHOLDS = (
     "max_operating_temperature_c",
 )
 _REMAPPING = ("remapped_rows_corrected_total", "remapped_rows_uncorrected_total", "remap_pending", "remap_failed")
-_GONE = (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_GPU_NOT_FOUND)
+_FABRIC_DONE, _FABRIC_UNHEALTHY = 3, 2
+_VGPU_GUEST = 2
 
 
-class GpuLostError(Exception):
-    pass
-
-
-def _newest(*calls: Callable[[], Any]) -> Any:
-    """The answer of the first call that this driver has."""
-    for call in calls[:-1]:
-        try:
-            return call()
-        except nvml.NVMLError as error:
-            if error.value in _GONE:
-                raise
-    return calls[-1]()
-
-
-def _one(name: str, call: Callable[..., int], *arguments: int, scale: float = 1) -> Callable[[Handle], Values]:
+def _one(name: str, call: Callable[..., int], *arguments: int, scale: float = 1) -> Read:
     return lambda handle: {name: call(handle, *arguments) / scale}
+
+
+def _fields(**ids: int) -> Read:
+    def read(handle: Handle) -> Values:
+        values = zip(ids, field_values(handle, [*ids.values()]), strict=True)
+        return {name: value for name, value in values if value is not None}
+
+    return read
 
 
 def _utilization(handle: Handle) -> Values:
@@ -45,95 +38,90 @@ def _utilization(handle: Handle) -> Values:
     return {"utilization_pct": rates.gpu, "memory_utilization_pct": rates.memory}
 
 
-def _memory(handle: Handle) -> Values:
-    read = partial(nvml.nvmlDeviceGetMemoryInfo, handle)
-    memory = _newest(partial(read, version=nvml.nvmlMemory_v2), read)
-    # What the driver reserves can never be allocated, so it is left out of the total.
-    return {"memory_used_bytes": memory.used, "memory_total_bytes": memory.used + memory.free}
+def _memory(version: int | None) -> Read:
+    def read(handle: Handle) -> Values:
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=version)
+        # What the driver reserves can never be allocated, so it is left out of the total.
+        return {"memory_used_bytes": memory.used, "memory_total_bytes": memory.used + memory.free}
 
-
-def _temperature(handle: Handle) -> Values:
-    calls = (nvml.nvmlDeviceGetTemperatureV, nvml.nvmlDeviceGetTemperature)
-    return {"temperature_c": _newest(*(partial(call, handle, nvml.NVML_TEMPERATURE_GPU) for call in calls))}
-
-
-def _clock_event_reasons(handle: Handle) -> Values:
-    calls = (nvml.nvmlDeviceGetCurrentClocksEventReasons, nvml.nvmlDeviceGetCurrentClocksThrottleReasons)
-    return {"clock_event_reasons": _newest(*(partial(call, handle) for call in calls))}
+    return read
 
 
 def _remapping(handle: Handle) -> Values:
     return dict(zip(_REMAPPING, nvml.nvmlDeviceGetRemappedRows(handle), strict=True))
 
 
-def _fields(handle: Handle) -> Values:
-    # The call succeeds even when entries fail, and a failed entry reads as 0.
-    entries = nvml.nvmlDeviceGetFieldValues(handle, list(_FIELDS))
-    return {
-        name: getattr(entry.value, _VALUE_MEMBERS[entry.valueType])
-        for name, entry in zip(_FIELDS.values(), entries, strict=True)
-        if entry.nvmlReturn == nvml.NVML_SUCCESS and entry.valueType < len(_VALUE_MEMBERS)
-    }
+def _fabric(structure: str, call: Callable[[Handle, Any], int]) -> Read:
+    def read(handle: Handle) -> Values:
+        info = getattr(nvml, structure)()
+        call(handle, ctypes.byref(info))
+        is_healthy = info.status == nvml.NVML_SUCCESS and getattr(info, "healthSummary", 0) != _FABRIC_UNHEALTHY
+        return {"fabric_ready": float(info.state == _FABRIC_DONE and is_healthy)} if info.state else {}
+
+    return read
 
 
-def _readers() -> Iterator[Callable[[Handle], Values]]:
-    yield from (_utilization, _memory, _temperature, _clock_event_reasons, _remapping, _fields)
-    yield _one("temperature_margin_c", nvml.nvmlDeviceGetMarginTemperature)
-    for threshold, name in enumerate(_THRESHOLDS):
-        yield _one(name, nvml.nvmlDeviceGetTemperatureThreshold, threshold)
-    yield _one("power_w", nvml.nvmlDeviceGetPowerUsage, scale=1000)
-    yield _one("power_limit_w", nvml.nvmlDeviceGetEnforcedPowerLimit, scale=1000)
-    yield _one("default_power_limit_w", nvml.nvmlDeviceGetPowerManagementDefaultLimit, scale=1000)
-    yield _one("energy_j", nvml.nvmlDeviceGetTotalEnergyConsumption, scale=1000)
-    yield _one("sm_clock_mhz", nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM)
-    yield _one("max_sm_clock_mhz", nvml.nvmlDeviceGetMaxClockInfo, nvml.NVML_CLOCK_SM)
-    yield _one("memory_clock_mhz", nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_MEM)
-    yield _one("fan_pct", nvml.nvmlDeviceGetFanSpeed)
-    yield _one("pcie_link_generation", nvml.nvmlDeviceGetCurrPcieLinkGeneration)
-    yield _one("pcie_link_width", nvml.nvmlDeviceGetCurrPcieLinkWidth)
-    yield _one("pcie_replays_total", nvml.nvmlDeviceGetPcieReplayCounter)
-    for errors, name in enumerate(("ecc_corrected_total", "ecc_uncorrected_total")):
-        yield _one(name, nvml.nvmlDeviceGetTotalEccErrors, errors, nvml.NVML_VOLATILE_ECC)
+def pcie_traffic(handle: Handle) -> Values:
+    """Each call blocks for 20 ms."""
+    names = ("pcie_tx_bytes_per_s", "pcie_rx_bytes_per_s")
+    return {name: 1024 * nvml.nvmlDeviceGetPcieThroughput(handle, way) for way, name in enumerate(names)}
 
 
-_READERS = tuple(_readers())
+MEMORY = (_memory(nvml.nvmlMemory_v2), _memory(None))
+
+EVERY_TIME: tuple[tuple[Read, ...], ...] = (
+    (_utilization,),
+    MEMORY,
+    (
+        _one("temperature_c", nvml.nvmlDeviceGetTemperatureV, nvml.NVML_TEMPERATURE_GPU),
+        _one("temperature_c", nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU),
+    ),
+    (
+        _one("clock_event_reasons", nvml.nvmlDeviceGetCurrentClocksEventReasons),
+        _one("clock_event_reasons", nvml.nvmlDeviceGetCurrentClocksThrottleReasons),
+    ),
+    (_fields(memory_temperature_c=82),),
+    (_one("temperature_margin_c", nvml.nvmlDeviceGetMarginTemperature),),
+    (_one("power_w", nvml.nvmlDeviceGetPowerUsage, scale=1000),),
+    (_one("energy_j", nvml.nvmlDeviceGetTotalEnergyConsumption, scale=1000),),
+    (_one("sm_clock_mhz", nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM),),
+    (_one("fan_pct", nvml.nvmlDeviceGetFanSpeed),),
+    # An idle link slows down, so these mean something only beside the utilisation of the same moment.
+    (_one("pcie_link_generation", nvml.nvmlDeviceGetCurrPcieLinkGeneration),),
+    (_one("pcie_link_width", nvml.nvmlDeviceGetCurrPcieLinkWidth),),
+)
+
+NOW_AND_THEN: tuple[tuple[Read, ...], ...] = (
+    *((_one(name, nvml.nvmlDeviceGetTemperatureThreshold, which),) for which, name in enumerate(_THRESHOLDS)),
+    (_fields(slowdown_margin_c=194, recovery_action=230),),
+    (_one("power_limit_w", nvml.nvmlDeviceGetEnforcedPowerLimit, scale=1000),),
+    (_one("default_power_limit_w", nvml.nvmlDeviceGetPowerManagementDefaultLimit, scale=1000),),
+    (_one("max_sm_clock_mhz", nvml.nvmlDeviceGetMaxClockInfo, nvml.NVML_CLOCK_SM),),
+    (_one("memory_clock_mhz", nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_MEM),),
+    (_one("pcie_replays_total", nvml.nvmlDeviceGetPcieReplayCounter),),
+    (_one("ecc_corrected_total", nvml.nvmlDeviceGetTotalEccErrors, 0, nvml.NVML_VOLATILE_ECC),),
+    (_one("ecc_uncorrected_total", nvml.nvmlDeviceGetTotalEccErrors, 1, nvml.NVML_VOLATILE_ECC),),
+    (_remapping,),
+    (
+        _fabric("c_nvmlGpuFabricInfo_v3_t", nvml.nvmlDeviceGetGpuFabricInfoV),
+        _fabric("c_nvmlGpuFabricInfo_t", nvml.nvmlDeviceGetGpuFabricInfo),
+    ),
+)
+
+_IDENTITY: dict[str, Callable[[Handle], str | bool]] = {
+    "uuid": nvml.nvmlDeviceGetUUID,
+    "pci": lambda handle: nvml.nvmlDeviceGetPciInfo(handle).busId,
+    "model": nvml.nvmlDeviceGetName,
+    "vgpu": lambda handle: nvml.nvmlDeviceGetVirtualizationMode(handle) == _VGPU_GUEST,
+}
 
 
-def open_gpu(index: int) -> Handle:
-    try:
-        return nvml.nvmlDeviceGetHandleByIndex(index)
-    except nvml.NVMLError as error:
-        if error.value in (*_GONE, nvml.NVML_ERROR_UNKNOWN):
-            raise GpuLostError from error
-        raise
+def read_identity(caller: Caller) -> dict[str, str | bool]:
+    return {name: value for name, read in _IDENTITY.items() if (value := caller.first_of(read))}
 
 
-def read_identity(handle: Handle) -> dict[str, str]:
-    calls: dict[str, Callable[[], str]] = {
-        "uuid": lambda: nvml.nvmlDeviceGetUUID(handle),
-        "pci": lambda: nvml.nvmlDeviceGetPciInfo(handle).busId,
-        "model": lambda: nvml.nvmlDeviceGetName(handle),
-    }
-    identity = {}
-    for name, call in calls.items():
-        try:
-            identity[name] = call()
-        except (nvml.NVMLError, UnicodeError):
-            continue
-    return identity
-
-
-def read_metrics(handle: Handle) -> Values:
+def read_all(caller: Caller, entries: tuple[tuple[Read, ...], ...]) -> Values:
     values: Values = {}
-    unknown_errors = False
-    for read in _READERS:
-        try:
-            values |= read(handle)
-        except nvml.NVMLError as error:
-            if error.value in _GONE:
-                raise GpuLostError from error
-            unknown_errors |= error.value == nvml.NVML_ERROR_UNKNOWN
-    # A lost GPU often says only "unknown error", but so does one attribute of some sound ones.
-    if unknown_errors and values.keys().isdisjoint(("utilization_pct", "temperature_c", "power_w")):
-        raise GpuLostError
+    for alternatives in entries:
+        values |= caller.first_of(*alternatives) or {}
     return values

@@ -1,15 +1,18 @@
-"""Numbers, with or without units, in the spelling of any locale."""
+"""Names, and numbers with or without units, in the spelling of any locale."""
 
 import math
 import re
 from functools import lru_cache
 
-from gpuvigil.collectors.recordings.rows import BadLineError
-
 _WORDS = {"active": 1.0, "yes": 1.0, "true": 1.0, "not active": 0.0, "no": 0.0, "false": 0.0}
 _MISSING = {"", "-", "n/a", "#n/a", "na", "nan", "null", "none", "err!", "not supported", "unknown error"}
-_QUANTITY = re.compile(r"([-+]?[\d.,' ]*\d(?:e[-+]?\d+)?) ?([a-z%°]*)")
+_QUANTITY = re.compile(r"([-+]?[\d.,' ]*\d(?:e[-+]?\d+)?) ?([a-z%°/]*)")
+_UNIT = re.compile(r"[\[(]([^\[(]*)[\])]$")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
+
+
+class BadLineError(ValueError):
+    """This line is skipped and counted; the rest of the file is read."""
 
 
 @lru_cache(maxsize=1 << 16)
@@ -55,3 +58,12 @@ def read_index(cell: str) -> int:
 
 def read_label(cell: str) -> str | None:
     return None if cell.lower() in _MISSING or cell.startswith("[") else cell[:255]
+
+
+def plain_name(name: str) -> str:
+    """Without case, unit or punctuation: `Power Draw [W]` is `power.draw`."""
+    return re.sub(r"[\W_]", "", _UNIT.sub("", name).lower())
+
+
+def unit_in(name: str) -> str:
+    return match[1].strip().lower() if (match := _UNIT.search(name)) else ""

@@ -1,44 +1,90 @@
-"""Sorts any number of rows by time in bounded memory."""
+"""Puts any number of items in time order, in a fixed amount of memory."""
 
 import heapq
 import marshal
+import struct
 import tempfile
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any
 
-RUN_LENGTH = 100_000
-BLOCK_LENGTH = 256
+import zstandard
 
-Item = tuple[Any, ...]  # of plain data, the time first
+from gpuvigil.collectors.rows import Item, LogLine, Row, WholeRecord
+
+RUN_BYTES = 8 << 20
+BLOCK_BYTES = 64 << 10
+
+_KINDS: tuple[type[Item], ...] = (Row, LogLine, WholeRecord)
+_LENGTH = struct.Struct("I")
 _time = itemgetter(0)
+
+Packed = tuple[float, bytes]
+
+
+@dataclass
+class _Run:
+    """A stretch of the temporary file that is in order."""
+
+    first: float
+    last: float
+    start: int
+    end: int
 
 
 class SortedByTime:
-    """Items of equal time keep their order. Sorted runs wait in a temporary file that has no name."""
+    """Items wait, compressed, in a temporary file that has no name. Those of equal time keep their order.
+
+    Input that is in order already makes one run, however long it is.
+    """
 
     def __init__(self, items: Iterable[Item]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._runs: list[list[tuple[int, int]]] = []
+        self._runs: list[_Run] = []
         self.count = 0
-        remaining = iter(items)
+        packed = ((item.time, marshal.dumps((_KINDS.index(type(item)), *item))) for item in items)
         try:
-            while run := sorted(islice(remaining, RUN_LENGTH), key=_time):
-                self.count += len(run)
-                self._runs.append([self._store(run[at : at + BLOCK_LENGTH]) for at in range(0, len(run), BLOCK_LENGTH)])
+            for batch in _batches(packed, RUN_BYTES):
+                self._store(sorted(batch, key=_time))
         except BaseException:
             self._file.close()
             raise
 
     def __iter__(self) -> Iterator[Item]:
         with self._file:
-            yield from heapq.merge(*map(self._load, self._runs), key=_time)
+            for _, data in heapq.merge(*map(self._load, self._runs), key=_time):
+                if data:
+                    kind, *fields = marshal.loads(data)
+                    yield _KINDS[kind]._make(fields)
 
-    def _store(self, block: list[Item]) -> tuple[int, int]:
-        return self._file.tell(), self._file.write(marshal.dumps(block))
+    def _store(self, batch: list[Packed]) -> None:
+        if not self._runs or batch[0][0] < self._runs[-1].last:
+            self._runs.append(_Run(batch[0][0], batch[0][0], self._file.tell(), 0))
+        for block in _batches(batch, BLOCK_BYTES):
+            data = zstandard.compress(marshal.dumps(block), 1)
+            self._file.write(_LENGTH.pack(len(data)) + data)
+        self._runs[-1].last, self._runs[-1].end = batch[-1][0], self._file.tell()
+        self.count += len(batch)
 
-    def _load(self, blocks: list[tuple[int, int]]) -> Iterator[Item]:
-        for position, length in blocks:
+    def _load(self, run: _Run) -> Iterator[Packed]:
+        # A placeholder, so that the merge loads nothing of this run before its time has come.
+        yield run.first, b""
+        position = run.start
+        while position < run.end:
             self._file.seek(position)
-            yield from marshal.loads(self._file.read(length))
+            (length,) = _LENGTH.unpack(self._file.read(_LENGTH.size))
+            position += _LENGTH.size + length
+            yield from marshal.loads(zstandard.decompress(self._file.read(length)))
+
+
+def _batches(items: Iterable[Packed], limit: int) -> Iterator[list[Packed]]:
+    batch: list[Packed] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += len(item[1])
+        if size >= limit:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

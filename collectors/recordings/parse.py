@@ -1,115 +1,134 @@
-"""One file's lines as rows or whole records, whichever its format holds."""
+"""One file's lines as rows, log lines or whole records, whichever its formats hold."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from pydantic import ValidationError
-
+from gpuvigil.collectors.recordings.cells import BadLineError
 from gpuvigil.collectors.recordings.dcgm_csv import DcgmCsv
-from gpuvigil.collectors.recordings.ordering import Item
-from gpuvigil.collectors.recordings.rows import BadLineError, ReadOptions
+from gpuvigil.collectors.recordings.dmon import Dmon
+from gpuvigil.collectors.recordings.json_lines import JsonLines
+from gpuvigil.collectors.recordings.kernel_log import KernelLog
+from gpuvigil.collectors.recordings.scrapes import Scrapes
+from gpuvigil.collectors.recordings.section import File, Section
 from gpuvigil.collectors.recordings.smi_csv import SmiCsv
-from gpuvigil.collectors.recordings.table import Header, TableReader
+from gpuvigil.collectors.recordings.smi_query import SmiQueryText, SmiQueryXml
+from gpuvigil.collectors.recordings.smi_table import SmiTable
+from gpuvigil.collectors.recordings.table import Table
 from gpuvigil.collectors.recordings.text import Line
-from gpuvigil.schemas.base import first_problem
+from gpuvigil.collectors.rows import Item, Row, too_many_gpus
 from gpuvigil.schemas.errors import InputError
-from gpuvigil.schemas.telemetry import Telemetry, decode_telemetry
+from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE
 
 log = logging.getLogger(__name__)
 
-_TABLES: tuple[type[TableReader], ...] = (DcgmCsv, SmiCsv)
-GIVE_UP_AFTER_LINES = 1000
+# The most particular come first.
+FORMATS: tuple[type[Section], ...] = (
+    SmiQueryXml,
+    SmiQueryText,
+    SmiTable,
+    Dmon,
+    Scrapes,
+    KernelLog,
+    JsonLines,
+    DcgmCsv,
+    SmiCsv,
+)
+GIVE_UP_AFTER_LINES = 5000
+OPEN_SECTIONS = 6
+
+
+class _UnknownLineError(BadLineError):
+    pass
 
 
 class FileParser:
-    """Yields a `Row` as a plain tuple, and a whole record as its time and its JSON."""
+    """Earlier sections stay open, so that a stray line that looks like another format costs only itself."""
 
-    def __init__(self, path: Path, options: ReadOptions, default_node: str) -> None:
-        self._path, self._options, self._default_node = path, options, default_node
-        self._table: TableReader | None = None
-        self._used = self._skipped = 0
+    def __init__(self, path: Path, file: File) -> None:
+        self._path, self._file = path, file
+        self._sections: list[Section] = []  # the one that read last is first
+        self._proven: Section | None = None
+        self._gpus: dict[str, set[int]] = {}
+        self._skipped = 0
         self._first_skipped = self._first_unreadable = ""
 
     def parse(self, lines: Iterable[Line]) -> Iterator[Item]:
         for number, line in lines:
             try:
-                item = self._read(line)
+                yield from self._counted(self._read(line))
             except BadLineError as problem:
                 self._skip(number, line, problem)
-                if not self._used and self._skipped > GIVE_UP_AFTER_LINES:
+                if not self._gpus and self._skipped > GIVE_UP_AFTER_LINES:
                     break
             except InputError as error:
                 raise InputError(f"line {number}: {error}") from None
-            else:
-                if item:
-                    self._used += 1
-                    yield item
+        for section in self._sections:
+            yield from self._counted(section.close())
         self._conclude()
 
-    def _read(self, line: str) -> Item | None:
-        if self._table:
+    def _read(self, line: str) -> Sequence[Item]:
+        problem = None
+        for section in self._candidates(line):
             try:
-                row = self._table.read(line)
-            except BadLineError:
-                # Logs that were restarted or joined repeat their header, not always with the same columns.
-                if self._take_as_header(line):
-                    return None
-                raise
-            return tuple(row) if row else None
-        if line.lstrip().startswith("{"):
-            return _read_json(line)
-        if not self._take_as_header(line):
-            raise _NoHeaderError("it is no header that gpuvigil knows")
-        return None
+                return self._bring_forward(section, section.read(line))
+            except BadLineError as error:
+                problem = problem or error
+        # In a CSV, a line with only a time is more likely a torn row.
+        if self._file.clock.take_stamp(line) and not (isinstance(self._proven, Table) and self._proven.has_times):
+            return ()
+        raise problem or _UnknownLineError("it is in no format that gpuvigil knows")
 
-    def _take_as_header(self, line: str) -> bool:
-        with suppress(BadLineError):
-            header = Header(line)
-            for table in _TABLES:
-                if len(header.names) > 1 and table.recognises(header):
-                    if not self._table or header.names != self._table.header.names:
-                        self._table = table(header, self._options, self._default_node)
-                    return True
-        return False
+    def _candidates(self, line: str) -> Iterator[Section]:
+        yield from self._sections
+        yield from filter(None, (each.opened_by(line, self._file) for each in FORMATS))
+
+    def _bring_forward(self, section: Section, items: Sequence[Item]) -> Sequence[Item]:
+        if section is self._proven and section is self._sections[0]:
+            return items
+        others = [each for each in self._sections if each is not section]
+        # Once a new header has proved itself, rows are no longer tried against the one before.
+        kept = [each for each in others if not items or type(each) is not type(section)][: OPEN_SECTIONS - 1]
+        self._sections = [section, *kept]
+        self._proven = section if items else self._proven
+        return [*items, *(item for each in others if each not in kept for item in each.close())]
+
+    def _counted(self, items: Sequence[Item]) -> Sequence[Item]:
+        for item in items:
+            gpus = self._gpus.setdefault(item.node, set())
+            if isinstance(item, Row):
+                self._file.clock.latest[item.node] = item.time
+                gpus.add(item.gpu)
+                if len(gpus) > MAX_GPUS_PER_NODE:
+                    raise too_many_gpus(item.node)
+        return items
 
     def _skip(self, number: int, line: str, problem: BadLineError) -> None:
         self._skipped += 1
         description = f"line {number} ({problem}): {line[:80]!r}"
         self._first_skipped = self._first_skipped or description
-        if not isinstance(problem, _NoHeaderError):
+        if not isinstance(problem, _UnknownLineError):
             self._first_unreadable = self._first_unreadable or description
 
     def _conclude(self) -> None:
-        if not self._used:
+        if not self._gpus:
             raise InputError(self._why_nothing())
         if self._skipped:
             lines = "1 line," if self._skipped == 1 else f"{self._skipped:,} lines, first"
             log.warning("%s: skipped %s %s", self._path, lines, self._first_skipped)
-        if self._table and not self._table.tells_gpus_apart:
-            log.warning("%s has no index, uuid or pci.bus_id column, so it is read as one GPU.", self._path)
+        for note in self._file.notes:
+            log.warning("%s %s", self._path, note)
 
     def _why_nothing(self) -> str:
         if self._first_unreadable:
             return f"no line is usable; see {self._first_unreadable}"
-        if self._table:
-            return "it has a header but no GPU readings. Check how it was recorded."
+        if self._sections:
+            return "it has no GPU readings and no kernel messages. Check how it was recorded."
         if not self._skipped:
             return "it is empty. Check how it was recorded."
+        if given := self._file.options.columns:
+            return f"no line has the {len(given)} columns of --columns, or those name no metric."
         return (
-            "it is in no known format. gpuvigil reads `nvidia-smi --format=csv` with its header, "
-            "long-format DCGM CSV, and its own JSON Lines."
+            "it is in no known format (see docs/recordings.md). "
+            "For a CSV with no header pass --columns, and for one with names of its own, --map."
         )
-
-
-class _NoHeaderError(BadLineError):
-    pass
-
-
-def _read_json(line: str) -> Item | None:
-    try:
-        entry = decode_telemetry(line)
-    except ValidationError as error:
-        raise BadLineError(first_problem(error)) from None
-    return (entry.time.timestamp(), line) if isinstance(entry, Telemetry) else None

@@ -1,113 +1,73 @@
-"""Logs of `nvidia-smi --query-gpu=... --format=csv`."""
+"""Logs of `nvidia-smi --query-gpu=... --format=csv`, and others with a row per GPU and a column per metric."""
 
-from typing import NamedTuple
-
-from gpuvigil.collectors.recordings.cells import read_quantity
-from gpuvigil.collectors.recordings.rows import MEMORY_FREE, BadLineError, ReadOptions, Row
-from gpuvigil.collectors.recordings.table import Header, TableReader, plain_name
-from gpuvigil.schemas.metrics import GIB, MIB, ClockEvent
-
-_BYTES = {"": MIB, "mib": MIB, "mb": MIB, "gib": GIB, "gb": GIB, "kib": 1024, "b": 1}
-_WATTS = {"": 1, "w": 1, "mw": 1e-3}
-_MEGAHERTZ = {"": 1, "mhz": 1, "ghz": 1000}
-_PERCENT = {"": 1, "%": 1}
-_CELSIUS = {"": 1, "c": 1, "°c": 1}
-_COUNT = {"": 1}
+from gpuvigil.collectors.recordings.cells import BadLineError, read_index, read_label
+from gpuvigil.collectors.recordings.clock import Rounds
+from gpuvigil.collectors.recordings.column_names import IGNORE, INDEX, NODE, TIME
+from gpuvigil.collectors.recordings.section import File
+from gpuvigil.collectors.recordings.smi_fields import FIELDS, LABELS, note_trouble
+from gpuvigil.collectors.recordings.table import Header, Table
+from gpuvigil.collectors.rows import Row
+from gpuvigil.schemas.telemetry import short_pci
 
 
-class Column(NamedTuple):
-    metric: str
-    units: dict[str, float] | dict[str, int]
-    whole: bool = True
-
-
-def _spellings(column: Column, *names: str) -> dict[str, Column]:
-    return dict.fromkeys(map(plain_name, names), column)
-
-
-def _reason(name: str, bit: int) -> dict[str, Column]:
-    column = Column("clock_event_reasons", {"": int(bit)})
-    return _spellings(column, f"clocks_event_reasons.{name}", f"clocks_throttle_reasons.{name}")
-
-
-# Of two columns for one metric, the one named first here wins.
-_COLUMNS: dict[str, Column] = {
-    **_spellings(Column("utilization_pct", _PERCENT), "utilization.gpu"),
-    **_spellings(Column("memory_utilization_pct", _PERCENT), "utilization.memory"),
-    **_spellings(Column("memory_used_bytes", _BYTES), "memory.used"),
-    **_spellings(Column("memory_total_bytes", _BYTES), "memory.total"),
-    **_spellings(Column(MEMORY_FREE, _BYTES), "memory.free"),
-    **_spellings(Column("temperature_c", _CELSIUS), "temperature.gpu"),
-    **_spellings(Column("memory_temperature_c", _CELSIUS), "temperature.memory"),
-    **_spellings(Column("temperature_margin_c", _CELSIUS), "temperature.gpu.tlimit"),
-    **_spellings(Column("power_w", _WATTS, whole=False), "power.draw", "power.draw.average", "power.draw.instant"),
-    **_spellings(Column("power_limit_w", _WATTS, whole=False), "enforced.power.limit", "power.limit"),
-    **_spellings(Column("default_power_limit_w", _WATTS, whole=False), "power.default_limit"),
-    **_spellings(
-        Column("sm_clock_mhz", _MEGAHERTZ), "clocks.current.sm", "clocks.sm", "clocks.current.graphics", "clocks.gr"
-    ),
-    **_spellings(Column("max_sm_clock_mhz", _MEGAHERTZ), "clocks.max.sm"),
-    **_spellings(Column("memory_clock_mhz", _MEGAHERTZ), "clocks.current.memory", "clocks.mem"),
-    **_spellings(Column("fan_pct", _PERCENT), "fan.speed"),
-    **_spellings(
-        Column("ecc_corrected_total", _COUNT),
-        "ecc.errors.corrected.volatile.total",
-        "ecc.errors.corrected.aggregate.total",
-    ),
-    **_spellings(
-        Column("ecc_uncorrected_total", _COUNT),
-        "ecc.errors.uncorrected.volatile.total",
-        "ecc.errors.uncorrected.aggregate.total",
-    ),
-    **_spellings(Column("remapped_rows_corrected_total", _COUNT), "remapped_rows.correctable"),
-    **_spellings(Column("remapped_rows_uncorrected_total", _COUNT), "remapped_rows.uncorrectable"),
-    **_spellings(Column("remap_pending", _COUNT), "remapped_rows.pending"),
-    **_spellings(Column("remap_failed", _COUNT), "remapped_rows.failure"),
-    **_spellings(Column("pcie_link_generation", _COUNT), "pcie.link.gen.current", "pcie.link.gen.gpucurrent"),
-    **_spellings(Column("pcie_link_width", _COUNT), "pcie.link.width.current"),
-    **_reason("active", 1),
-    **_reason("sw_power_cap", ClockEvent.POWER_CAP),
-    **_reason("hw_slowdown", ClockEvent.HARDWARE_SLOWDOWN),
-    **_reason("sw_thermal_slowdown", ClockEvent.SOFTWARE_THERMAL),
-    **_reason("hw_thermal_slowdown", ClockEvent.HARDWARE_THERMAL),
-    **_reason("hw_power_brake_slowdown", ClockEvent.POWER_BRAKE),
-}
-
-
-class SmiCsv(TableReader):
-    LABELS = {
-        "uuid": ("uuid", "gpuuuid"),
-        "pci": ("pcibusid", "gpubusid"),
-        "model": ("name", "gpuname"),
-        "driver_version": ("driverversion",),
-        "job": ("job", "jobid"),
-    }
-
+class SmiCsv(Table):
     @staticmethod
     def recognises(header: Header) -> bool:
-        return header.find(_COLUMNS) is not None
+        fields = [column for column in header.columns if column.name in FIELDS]
+        # A sentence can have a comma and then "power", and a list of processes has columns of the same names.
+        is_sure = header.find((*TIME, *INDEX)) is not None or not all(column.guess for column in fields)
+        return bool(fields) and is_sure and "pid" not in header.names
 
-    def __init__(self, header: Header, options: ReadOptions, default_node: str) -> None:
-        super().__init__(header, options, default_node)
-        self._columns = [
-            (header.names.index(name), column) for name, column in _COLUMNS.items() if name in header.names
-        ]
+    def __init__(self, file: File, header: Header) -> None:
+        super().__init__(file, header)
+        places = [header.names.index(name) for name in FIELDS if name in header.names]
+        # A guess never stands in for a column that says what it is.
+        places.sort(key=lambda place: bool(header.columns[place].guess))
+        self._fields = [(place, FIELDS[header.names[place]], header.columns[place].unit) for place in places]
+        self._labels = {label: place for label, names in LABELS.items() if (place := header.find(names)) is not None}
+        self._node_column, self._index_column = header.find(NODE), header.find(INDEX)
+        self._names_gpus = not self._labels.keys().isdisjoint(("uuid", "pci"))
+        self._rounds = Rounds(file.clock, None)
+        self._is_explained = False
 
-    def read(self, line: str) -> Row | None:
-        cells = self._cells(line)
-        if not cells:
-            return None
+    def _row(self, cells: list[str], line: str) -> Row:
         values: dict[str, float] = {}
-        for place, (metric, units, whole) in self._columns:
-            if quantity := read_quantity(cells[place], whole=whole, decimal_comma=self._decimal_comma):
-                number, unit = quantity[0], quantity[1] or self.header.units[place]
-                if unit not in units:
-                    raise BadLineError(f"{unit[:20]!r} is no unit of {metric}")
-                if metric == "clock_event_reasons":
-                    values[metric] = int(values.get(metric, 0)) | int(min(number, 2**32)) * int(units[unit])
-                else:
-                    values.setdefault(metric, number * units[unit])
-        row = self._row(cells, values)
-        if "GPU is lost" in line:
-            row.labels["status"] = "lost"
-        return row
+        for place, field, unit in self._fields:
+            field.read_into(values, cells[place], unit, decimal_comma=self._decimal_comma)
+        labels = {name: label for name, place in self._labels.items() if (label := read_label(cells[place]))}
+        if "pci" in labels:
+            labels["pci"] = short_pci(labels["pci"])
+        if "[" in line:
+            note_trouble(line, labels, values)
+        node = (self._node_column is not None and read_label(cells[self._node_column])) or self._file.node
+        time = self._time(cells)
+        index = self._index(cells, node, labels)
+        if not self._is_explained:
+            self._explain()
+        return Row(self._rounds.time_of(node, index) if time is None else time, node, index, labels, values)
+
+    def _index(self, cells: list[str], node: str, labels: dict[str, str]) -> int:
+        if self._index_column is not None:
+            cell = cells[self._index_column]
+            return read_index(cell if cell.isdigit() else cell.lower().lstrip("cudagpnvi:_ "))
+        identity = labels.get("pci") or labels.get("uuid") or ""
+        if not identity and self._names_gpus:
+            raise BadLineError("it does not say which GPU it is about")
+        return self._file.indices.of(node, identity)
+
+    def _explain(self) -> None:
+        self._is_explained = True
+        header, note = self._header, self._file.note
+        if self._index_column is None and not self._names_gpus:
+            note("has no index, uuid or pci.bus_id column, so it is read as one GPU.")
+        guesses, unread = [], []
+        read = {*FIELDS, *TIME, *NODE, *INDEX, IGNORE, *(header.names[place] for place in self._labels.values())}
+        for heading, (name, unit, guess) in zip(header.headings, header.columns, strict=True):
+            if guess:
+                guesses.append(f"{heading} as {guess}{' in MiB' * (guess.startswith('memory') and not unit)}")
+            elif heading and name not in read:
+                unread.append(heading)
+        if guesses or (unread and self._file.options.renames):
+            told = [f"is read with {', '.join(guesses)}"] * bool(guesses)
+            told += [f"has columns that are not read: {', '.join(unread[:12])}"] * bool(unread)
+            note(f"{', and '.join(told)}. --map changes that.")

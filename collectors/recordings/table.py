@@ -1,23 +1,24 @@
-"""What all delimited recordings have in common: a header, a time, and who a row is about."""
+"""What all delimited recordings have in common: a header, and a time for each row."""
 
 import csv
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from typing import ClassVar
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Self
 
-from gpuvigil.collectors.recordings.cells import read_index, read_label
-from gpuvigil.collectors.recordings.rows import BadLineError, ReadOptions, Row
-from gpuvigil.collectors.recordings.times import TimeReader
+from gpuvigil.collectors.recordings.cells import BadLineError
+from gpuvigil.collectors.recordings.column_names import TIME, column_for
+from gpuvigil.collectors.recordings.section import File, Section
+from gpuvigil.collectors.recordings.times import in_range
+from gpuvigil.collectors.rows import Row
 from gpuvigil.schemas.errors import InputError
-from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE, short_pci
 
-DELIMITERS = ",;\t|"
+DELIMITERS = ";\t|,"
+MAX_COLUMNS = 1024
 
-_TIME = ("timestamp", "timeutc", "time", "datetime", "date")
-_NODE = ("node", "hostname", "host", "nodename", "instance")
-_INDEX = ("index", "gpu", "gpuindex", "gpuid")
-_UNIT = re.compile(r"\s*[\[(](.*)[\])]$")
+_SECONDS = re.compile(r"[0-9]{1,8}([.,][0-9]*)?")
+# A spreadsheet's dates are numbers too, but larger.
+_FIRST_ELAPSED_S = 10_000
 
 
 def split(line: str, delimiter: str) -> list[str]:
@@ -33,79 +34,73 @@ def split(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def plain_name(name: str) -> str:
-    """Without case, unit or punctuation: `Power Draw [W]` is `power.draw`."""
-    return re.sub(r"[\W_]", "", _UNIT.sub("", name).lower())
-
-
 class Header:
-    def __init__(self, line: str) -> None:
-        self.delimiter = max(DELIMITERS, key=line.count)
-        cells = split(line, self.delimiter)
-        self.names = [plain_name(cell) for cell in cells]
-        self.units = [match[1].lower() if (match := _UNIT.search(cell)) else "" for cell in cells]
-        while self.names and not self.names[-1]:
-            self.names.pop()
+    def __init__(self, headings: Sequence[str], delimiter: str, file: File, line: str | None = None) -> None:
+        self.delimiter, self.line = delimiter, line
+        self.headings = list(headings)
+        while self.headings and not self.headings[-1]:
+            self.headings.pop()
+        self.columns = [column_for(heading[:200], file.options.renames) for heading in self.headings[:MAX_COLUMNS]]
+        self.names = [column.name for column in self.columns]
 
     def find(self, choices: Iterable[str]) -> int | None:
         return next((self.names.index(name) for name in choices if name in self.names), None)
 
 
-class TableReader(ABC):
-    LABELS: ClassVar[Mapping[str, tuple[str, ...]]]
-
+class Table(Section):
     @staticmethod
     @abstractmethod
     def recognises(header: Header) -> bool: ...
 
     @abstractmethod
-    def read(self, line: str) -> Row | None:
-        """None for a line that is sound but holds nothing of use. Raises `BadLineError`."""
+    def _row(self, cells: list[str], line: str) -> Row | None:
+        """None for a line that is sound but holds nothing of use."""
 
-    def __init__(self, header: Header, options: ReadOptions, default_node: str) -> None:
-        time_column = header.find(_TIME)
-        if time_column is None:
-            raise InputError("it has no timestamp column. Record again with `timestamp` among the columns.")
-        self.header = header
+    @classmethod
+    def opened_by(cls, line: str, file: File) -> Self | None:
+        delimiter = max(reversed(DELIMITERS), key=line.count)
+        headers = [Header(split(line, delimiter), delimiter, file, line)]
+        if given := file.options.columns:
+            headers += [Header(given, each, file) for each in DELIMITERS if len(split(line, each)) == len(given)][:1]
+        header = next((each for each in headers if len(each.names) > 1 and cls.recognises(each)), None)
+        if header and len(header.headings) > MAX_COLUMNS:
+            raise InputError(f"it has {len(header.headings):,} columns, and the most that are read is {MAX_COLUMNS:,}.")
+        return cls(file, header) if header else None
+
+    def __init__(self, file: File, header: Header) -> None:
+        super().__init__(file)
+        self._header = header
         self._decimal_comma = header.delimiter != ","
-        self._times, self._time_column = TimeReader(options), time_column
-        self._node, self._node_column = default_node, header.find(_NODE)
-        self._index_column = header.find(_INDEX)
-        self._label_columns = {
-            label: column for label, names in self.LABELS.items() if (column := header.find(names)) is not None
-        }
-        self._indices: dict[str, dict[str, int]] = {}
+        self._time_column = header.find(TIME)
+        is_in_two = header.find(TIME) == header.find(["time"])
+        self._date_column = header.find(["date"]) if is_in_two else None
+        self._is_elapsed: bool | None = None
 
     @property
-    def tells_gpus_apart(self) -> bool:
-        return self._index_column is not None or not self._label_columns.keys().isdisjoint(("uuid", "pci"))
+    def has_times(self) -> bool:
+        return self._time_column is not None
 
-    def _cells(self, line: str) -> list[str] | None:
-        cells, expected = split(line, self.header.delimiter), len(self.header.names)
+    def read(self, line: str) -> Sequence[Row]:
+        if line == self._header.line:
+            return ()
+        cells, expected = split(line, self._header.delimiter), len(self._header.names)
         if not any(cells):
-            return None
+            return ()
         if len(cells) < expected or any(cells[expected:]):
             raise BadLineError(f"it has {len(cells)} columns, not {expected}")
-        return cells
+        row = self._row(cells, line)
+        return (row,) if row else ()
 
-    def _row(self, cells: list[str], values: dict[str, float]) -> Row:
-        time = self._times.read(cells[self._time_column])
-        node = self._node if self._node_column is None else read_label(cells[self._node_column]) or self._node
-        labels = {name: label for name, column in self._label_columns.items() if (label := read_label(cells[column]))}
-        if "pci" in labels:
-            labels["pci"] = short_pci(labels["pci"])
-        index = self._index_of(node, labels) if self._index_column is None else read_index(cells[self._index_column])
-        return Row(time, node, index, labels, values)
-
-    def _index_of(self, node: str, labels: dict[str, str]) -> int:
-        identity = labels.get("pci") or labels.get("uuid") or ""
-        if not identity and self.tells_gpus_apart:
-            raise BadLineError("it does not say which GPU it is about")
-        indices = self._indices.setdefault(node, {})
-        if identity not in indices and len(indices) == MAX_GPUS_PER_NODE:
-            raise too_many_gpus(node)
-        return indices.setdefault(identity, len(indices))
-
-
-def too_many_gpus(node: str) -> InputError:
-    return InputError(f"{node} has more than {MAX_GPUS_PER_NODE} GPUs. If these are several nodes, add a host column.")
+    def _time(self, cells: list[str]) -> float | None:
+        if self._time_column is None:
+            return None
+        clock, text = self._file.clock, cells[self._time_column]
+        if self._date_column is not None:
+            text = f"{cells[self._date_column]} {text}"
+        if self._is_elapsed is not False and _SECONDS.fullmatch(text):
+            seconds = float(text.replace(",", "."))
+            if self._is_elapsed or seconds < _FIRST_ELAPSED_S:
+                self._is_elapsed = True
+                return in_range(clock.start + seconds)
+        time, self._is_elapsed = clock.times.read(text), False
+        return time

@@ -5,7 +5,8 @@ from datetime import UTC, datetime, timedelta, timezone, tzinfo
 
 from dateutil import parser
 
-from gpuvigil.collectors.recordings.rows import BadLineError, DateOrder, ReadOptions
+from gpuvigil.collectors.recordings.cells import BadLineError
+from gpuvigil.collectors.recordings.options import DateOrder, ReadOptions
 from gpuvigil.schemas.base import LATEST
 from gpuvigil.schemas.errors import InputError
 
@@ -28,11 +29,9 @@ class TimeReader:
     def read(self, text: str) -> float:
         if text != self._last_text:
             try:
-                seconds = self._seconds(self._parse(text))
-            except (ValueError, OverflowError, OSError):
+                seconds = in_range(self._seconds(self._parse(text)))
+            except (ValueError, ArithmeticError, OSError):
                 raise BadLineError(f"{text[:40]!r} is no date and time") from None
-            if not 0 <= seconds < LATEST.timestamp() - 86_400:
-                raise BadLineError(f"{text[:40]!r} is out of range")
             self._last_text, self._last = text, seconds
         return self._last
 
@@ -79,6 +78,12 @@ class TimeReader:
         if name and self._zone is UTC:
             raise InputError(f"the zone {name} is ambiguous. Name it with --tz, as in --tz Europe/Berlin.")
         return None
+
+
+def in_range(seconds: float) -> float:
+    if not 0 <= seconds < LATEST.timestamp() - 86_400:
+        raise BadLineError("its time is out of range")
+    return seconds
 
 
 def _from_number(number: float) -> datetime:

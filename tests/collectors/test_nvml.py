@@ -1,18 +1,22 @@
+import os
+import re
+import signal
 import sys
+from pathlib import Path
 
 import pytest
 
-from gpuvigil.schemas.metrics import GIB, METRICS
+from gpuvigil.schemas.metrics import GIB, METRICS, MIB
 from tests.support.commands import error_of, eventually, json_lines, run
+from tests.support.nvml import AMPERE, BLACKWELL, HOPPER
 
 GPU_LOST, UNKNOWN_ERROR = 15, 999
+ABSENT = -1
 
 
 @pytest.fixture
-def collector(start, fake_nvml):
-    command = start("collect", "--stdout", "--interval", 0.05, env=fake_nvml.env)
-    command.next_record()
-    return command
+def collector(collect):
+    return collect()
 
 
 def statuses(record):
@@ -62,7 +66,127 @@ def test_readings_arrive_in_their_documented_units(fake_nvml):
         "pcie_link_generation": 4,
         "pcie_link_width": 16,
         "pcie_replays_total": 3,
+        "pcie_tx_bytes_per_s": 1000 * 1024,
+        "pcie_rx_bytes_per_s": 2000 * 1024,
+        "nvlink_links_up": 12,
+        "nvlink_replays_total": 12,
+        "nvlink_recoveries_total": 24,
+        "nvlink_crc_errors_total": 36,
     }
+
+
+@pytest.mark.parametrize(
+    ("generation", "expected"),
+    [
+        (HOPPER, {"sm_occupancy_pct": 30, "nvlink_replays_total": 18, "nvlink_bytes_per_s": 2048e6}),
+        (BLACKWELL, {"sm_occupancy_pct": ABSENT, "nvlink_replays_total": ABSENT, "nvlink_bytes_per_s": 36e6}),
+    ],
+)
+def test_newer_gpus_add_activity_and_fabric_and_keep_their_links_elsewhere(collect, fake_nvml, generation, expected):
+    fake_nvml.set("generation", generation)
+    expected = expected | {
+        "sm_active_pct": 20,
+        "tensor_active_pct": 50,
+        "dram_active_pct": 100,
+        "pcie_rx_bytes_per_s": 210 * MIB,
+        "nvlink_links_up": 18,
+        "nvlink_recoveries_total": 36,
+        "nvlink_crc_errors_total": 54,
+        "fabric_ready": 1,
+        "recovery_action": 0,
+    }
+
+    def first_gpu(record):
+        return {name: record["metrics"].get(name, [ABSENT])[0] for name in expected}
+
+    # The rate is of two clocks, so one reading may be off.
+    collect().next_record(lambda record: first_gpu(record) == pytest.approx(expected, rel=0.02))
+
+
+@pytest.mark.parametrize(("generation", "links"), [(AMPERE, 12), (HOPPER, 18)])
+def test_a_link_that_goes_down_keeps_its_errors(collect, fake_nvml, generation, links):
+    fake_nvml.set("generation", generation)
+    collector = collect()
+    fake_nvml.set("link_down_1", 4)
+
+    record = collector.next_record(lambda record: record["metrics"]["nvlink_links_up"][1] == links - 1)
+
+    assert record["metrics"]["nvlink_crc_errors_total"] == [3 * links] * 4
+
+
+def test_a_fabric_that_is_not_up_and_a_recovery_action_are_read(collect, fake_nvml):
+    for name, value in (("generation", HOPPER), ("fabric_2", 2), ("recovery_3", 4)):
+        fake_nvml.set(name, value)
+
+    metrics = collect().records()[0]["metrics"]
+
+    assert (metrics["fabric_ready"], metrics["recovery_action"]) == ([1, 1, 0, 1], [0, 0, 0, 4])
+
+
+def test_under_mig_the_physical_gpu_is_reported_with_its_instances(collect, fake_nvml):
+    for name, value in (("generation", HOPPER), ("mig_1", 1), ("pid_1", 77)):
+        fake_nvml.set(name, value)
+
+    record = collect().next_record(lambda record: "sm_active_pct" in record.get("instances", [{}])[0])
+
+    shared = {"gpu": 1, "profile": "3g.20gb", "memory_total_bytes": 20 * GIB, "sm_active_pct": 20}
+    assert record["instances"] == [shared | {"instance": each, "memory_used_bytes": each * GIB} for each in (3, 5)]
+    assert record["processes"] == [{"gpu": 1, "pid": 77, "instance": 5, "memory_used_bytes": 9 * GIB}]
+    names = ("utilization_pct", "nvlink_links_up", "memory_used_bytes", "temperature_c")
+    assert [record["metrics"][name][1] for name in names] == [None, None, 8 * GIB, 61]
+
+
+def test_a_vgpu_guest_has_no_sensors_and_is_not_lost(collect, fake_nvml):
+    fake_nvml.set("vgpu")
+
+    record = collect().next_record()
+
+    assert [(gpu["vgpu"], gpu.get("status")) for gpu in record["gpus"]] == [(True, None)] * 4
+    assert record["metrics"].keys().isdisjoint(("temperature_c", "power_w", "nvlink_links_up"))
+
+
+def test_calls_that_block_run_on_few_of_the_reads(fake_nvml):
+    run("collect", "--stdout", "--count", 30, "--interval", 0.01, env=fake_nvml.env)
+
+    assert 2 * 3 <= fake_nvml.written("blocking_calls").count(0) <= 2 * 6
+
+
+def test_every_call_only_reads():
+    source = "".join(path.read_text() for path in Path(__file__).parents[2].glob("collectors/**/*.py"))
+    calls = set(re.findall(r"nvml\.nvml([A-Z][A-Za-z]+)", source))
+
+    assert {call for call in calls if not re.match("(Device|System)Get", call)} == {
+        *("Init", "Shutdown", "Memory", "EventTypeXidCriticalError"),
+        *("EventSetCreate", "DeviceRegisterEvents", "EventSetWait"),
+        *("GpmQueryDeviceSupport", "GpmSampleAlloc", "GpmSampleGet", "GpmMigSampleGet", "GpmMetricsGet"),
+        "GpmSampleFree",
+    }
+
+
+def test_it_frees_its_samples_and_shuts_nvml_down_when_it_ends(collect, fake_nvml):
+    fake_nvml.set("generation", HOPPER)
+    fake_nvml.set("mig_0")
+    collector = collect()
+
+    os.killpg(collector.process.pid, signal.SIGTERM)
+
+    assert collector.process.wait(30) == 0
+    assert fake_nvml.written("shut_down") == [0]
+
+
+@pytest.mark.parametrize("ends_by", ["itself", "signal"])
+def test_on_a_signal_it_lets_go_of_nvml_and_later_picks_it_up(collect, fake_nvml, host, ends_by):
+    collector = collect(GPUVIGIL_RELEASE_S=1 if ends_by == "itself" else 3600)
+    collector.process.send_signal(signal.SIGUSR1)
+    collector.wait_for(lambda: any(record.get("driver_status") == "released" for record in collector.records()))
+    assert fake_nvml.written("shut_down") == [0]
+
+    if ends_by == "signal":
+        host.log("NVRM: Xid (PCI:0000:9b:00): 48, an error while it is away")
+        assert collector.wait_for(collector.events)[0]["gpu"] == 1
+        collector.process.send_signal(signal.SIGUSR2)
+
+    assert statuses(collector.next_record(lambda record: record["gpus"])) == [None] * 4
 
 
 def test_an_unsupported_metric_is_absent_and_never_zero(collector):
@@ -91,15 +215,12 @@ def test_a_gpu_that_is_lost_from_the_start_is_reported(fake_nvml):
 
 
 def test_each_xid_is_reported_once_with_its_gpu(collector, fake_nvml):
-    def events():
-        return [event for record in collector.records() for event in record["events"]]
-
     for count in (1, 2):
         fake_nvml.set("xid_3", 48)
-        collector.wait_for(lambda count=count: len(events()) >= count)
+        collector.wait_for(lambda count=count: len(collector.events()) >= count)
     collector.next_record()
 
-    assert events() == [{"type": "xid", "gpu": 3, "code": 48}] * 2
+    assert collector.events() == [{"type": "xid", "gpu": 3, "code": 48}] * 2
 
 
 def test_a_call_that_never_returns_stalls_one_gpu_until_a_fresh_child_reads_it(collector, fake_nvml):

@@ -3,17 +3,16 @@ import gzip
 import io
 import lzma
 import re
+import tracemalloc
 import zipfile
 from zoneinfo import ZoneInfo
 
 import pytest
 import zstandard
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gpuvigil.collectors.recordings import ordering
+from gpuvigil.collectors.recordings.options import DateOrder, ReadOptions
 from gpuvigil.collectors.recordings.recording import Recording
-from gpuvigil.collectors.recordings.rows import DateOrder, ReadOptions
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.metrics import MIB
 from tests.support.scenes import scene
@@ -35,16 +34,6 @@ def dcgm(metric, values, gpu=0):
         for minute, value in enumerate(values)
         if value is not None
     ]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, name="n1.csv", **options):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return list(Recording([path], ReadOptions(**options)).records())
-
-    return read
 
 
 def zipped(content):
@@ -158,17 +147,21 @@ def test_the_hour_that_repeats_when_clocks_go_back_stays_in_order(read):
         ("", "empty"),
         (HEADER, "no GPU readings"),
         ("a,b\n1,2", "no known format"),
-        ("index, power.draw [W]\n0, 70 W", "no timestamp column"),
+        ("index, power.draw [W]\n0, 70 W\n0, 71 W", "no timestamp column. Pass --interval"),
         (f"{HEADER}\n13:13.3, 0, 27, 1590, 68, 1", "line 2 .*no date and time"),
         ('{"schema_version": 7}', "upgrade gpuvigil"),
         ("x" * 2**21, "longer than"),
         (b"\x1f\x8b junk", "damaged"),
+        ("\n".join(ROWS), "--columns"),
+        ("timestamp, power.draw" + ", x" * 2000, "2,002 columns"),
+        ("2026-01-05 13:00:00 INFO epoch 1 done\n", "no known format"),
+        ('# HELP up Whether it is.\nup{job="node"} 1', "no GPU readings"),
         (
             "timestamp, index, power.draw\n" + "".join(f"2026/01/01 00:00:00, {n}, 1\n" for n in range(99)),
             "host column",
         ),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_a_file_with_nothing_usable_is_an_error_that_says_why(read, content, cause):
     with pytest.raises(InputError, match=cause):
@@ -176,7 +169,7 @@ def test_a_file_with_nothing_usable_is_an_error_that_says_why(read, content, cau
 
 
 def test_dcgm_series_are_joined_by_time_and_markers_are_dropped(read, monkeypatch):
-    monkeypatch.setattr(ordering, "RUN_LENGTH", 3)
+    monkeypatch.setattr(ordering, "RUN_BYTES", 300)
     rows = [
         *dcgm("FB_USED", [1000, 9223372036854775794]),
         "2026-01-02 00:00:00,n1,node_load1,3.5,,,node,",
@@ -231,20 +224,92 @@ def test_files_merge_by_time_and_like_names_stay_apart(tmp_path):
     assert [record.node for record in records] == ["a/gpu", "b/gpu"] * 3
 
 
-@given(
-    st.sampled_from([SMI, "\n".join([DCGM_HEADER, *dcgm("XID_ERRORS", [0, 79])]), next(scene(1)).encode().decode()]),
-    st.lists(st.tuples(st.integers(0, 500), st.binary(max_size=6) | st.text('09-.,;"e\n', max_size=9).map(str.encode))),
+def test_a_log_with_no_header_is_read_with_its_columns_named(read):
+    columns = ("timestamp", "index", "temperature.gpu", "clocks.sm", "power.draw", "memory.used")
+
+    assert read("\n".join(ROWS), columns=columns) == read(SMI)
+    assert read(SAVED_ANOTHER_WAY["decimal commas"].partition("\n")[2], columns=columns) == read(SMI)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "time,gpu_id,gpu_temp_c,sm_clock_mhz,power_W,mem_used_mb",
+        "Timestamp,GPU,Temp (°C),Core Clock (MHz),Power (W),VRAM Used (MiB)",
+        "ts,gpuIndex,coreTemp,smClk,pwrDraw,memoryUsage",
+    ],
 )
-def test_any_damage_gives_records_or_a_clear_error(tmp_path_factory, sample, edits):
-    content = bytearray(sample.encode())
-    for position, junk in edits:
-        content[position : position + 1] = junk
-    path = tmp_path_factory.getbasetemp() / "damaged"
-    path.write_bytes(content)
+def test_a_users_own_headers_are_guessed_and_the_guess_is_told(read, caplog, header):
+    assert read("\n".join([header, *ROWS])) == read(SMI)
+    assert "as temperature.gpu" in caplog.text
 
-    try:
-        outcome = list(Recording([path], ReadOptions()).records())
-    except InputError as error:
-        outcome = str(error).startswith("Cannot read")
 
-    assert outcome
+def test_what_cannot_be_guessed_is_mapped_with_its_unit(read, caplog):
+    text = "when,card,cpu_temp,T1,P,temp_f\n2026-01-05 13:00:00,cuda:1,30,61,250500,141"
+    with pytest.raises(InputError, match="--map"):
+        read(text)
+
+    (record,) = read(
+        text, renames={"When": "timestamp", "card": "index", "T1": "temperature_c", "P": "power.draw [mW]"}
+    )
+
+    assert (record.gpus[0].index, record.metrics) == (1, {"temperature_c": [61], "power_w": [250.5]})
+    assert "not read: cpu_temp, temp_f" in caplog.text
+    with pytest.raises(InputError, match=r"Did you mean power\.draw"):
+        read(text, renames={"P": "power.drew"})
+
+
+def test_host_and_job_columns_name_the_node_and_the_job(read):
+    rows = [f"{node},2026-01-05,13:00:00,0,{job},70" for node, job in (("a", 7), ("a", 8), ("b", ""))]
+
+    records = read("\n".join(["Host,Date,Time,index,job_id,power.draw", *rows]))
+
+    assert [(each.node, each.time.hour, each.gpus[0].jobs) for each in records] == [
+        ("a", 13, ["7", "8"]),
+        ("b", 13, None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("index,power.draw\n0,70\n1,70\n0,71\n1,71", {"interval_s": 5, "start": "2026-01-05 13:00"}),
+        ("elapsed_s,power.draw\n0.0,70\n5.0,71", {"start": "2026-01-05 13:00"}),
+        ("".join(f"Mon Jan  5 13:00:0{n} UTC 2026\nindex, power.draw\n0, 7{n}\n" for n in (0, 5)), {}),
+    ],
+)
+def test_a_log_with_no_timestamps_is_timed_by_flags_or_by_the_dates_between_its_rows(read, text, options):
+    assert [f"{record.time:%F %T}" for record in read(text, **options)] == [
+        "2026-01-05 13:00:00",
+        "2026-01-05 13:00:05",
+    ]
+
+
+def test_a_header_that_changes_takes_effect_and_a_stray_line_like_one_does_not(read):
+    lines = ["timestamp, power.draw, temperature.gpu", "2026/04/21 16:13:13, 70, 30", "cannot read, power, fan"]
+    lines += ["Apr 21 16:13:13 n1 systemd[1]: Started", "2026/04/21 16:13:14, 71, 31"]
+    lines += ["timestamp, temperature.gpu, power.draw", "2026/04/21 16:13:15, 32, 72"]
+
+    assert [each.metrics for each in read("\n".join(lines))] == [
+        {"temperature_c": [30 + n], "power_w": [70 + n]} for n in range(3)
+    ]
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, in_order):
+    monkeypatch.setattr(ordering, "RUN_BYTES", 50_000)
+    monkeypatch.setattr(ordering, "BLOCK_BYTES", 5000)
+
+    def peak(seconds):
+        times = range(seconds) if in_order else reversed(range(seconds))
+        path = tmp_path / "long.csv"
+        path.write_text("timestamp, power.draw\n" + "".join(f"{1767225600 + time}, 70\n" for time in times))
+        tracemalloc.start()
+        count = sum(1 for _ in Recording([path], ReadOptions()).records())
+        highest = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert count == seconds
+        return highest
+
+    # Keeping as much as one number for each row would take more.
+    assert peak(9000) - peak(3000) < 6000 * 24

@@ -87,6 +87,9 @@ class Background:
         seen = len(self.records())
         return self.wait_for(lambda: next(filter(matches, self.records()[seen:]), None))
 
+    def events(self):
+        return [event for record in self.records() for event in record["events"]]
+
     def interrupt(self):
         """Ctrl-C. Returns the exit status."""
         os.killpg(self.process.pid, signal.SIGINT)

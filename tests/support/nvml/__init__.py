@@ -3,6 +3,8 @@
 import subprocess
 from pathlib import Path
 
+AMPERE, HOPPER, BLACKWELL = range(3)
+
 
 def build(folder):
     source = Path(__file__).with_name("fake_nvml.c")
@@ -23,3 +25,7 @@ class FakeNvml:
 
     def clear(self, name):
         (self._controls / name).unlink()
+
+    def written(self, name):
+        path = self._controls / name
+        return list(map(int, path.read_text().split())) if path.exists() else []

@@ -1,4 +1,4 @@
-/* A stand-in for libnvidia-ml.so.1, with four GPUs. Tests steer it through files in $FAKE_NVML:
+/* A stand-in for libnvidia-ml.so.1, with four A100s. Tests steer it through files in $FAKE_NVML:
  *
  *   init_error     holds the code that initialisation returns
  *   hang_init      initialisation blocks while this exists
@@ -6,23 +6,38 @@
  *   error_<gpu>    holds the code that every call for that GPU returns
  *   hang_<gpu>     that GPU's power call never returns
  *   xid_<gpu>      holds an Xid, which is delivered once
+ *   gpus           holds their number, up to 8
+ *   generation     holds 1 for Hopper or 2 for Blackwell, which add GPM, a fabric and other NVLink fields
+ *   vgpu           they are vGPU guests, with no sensors
+ *   mig_<gpu>      that GPU is split into instances 3 and 5
+ *   pid_<gpu>      holds the id of a process on it
+ *   link_down_<gpu>, recovery_<gpu> and fabric_<gpu> hold a link's number, an action and a state
  *
+ * It writes the file `shut_down`, and counts the calls that block in `blocking_calls`.
  * Like an older driver, it lacks some symbols. No GPU has a fan, and GPU 1 has no memory sensor.
  */
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, TIMEOUT = 10, GPUS = 4 };
+enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10 };
+enum { AMPERE, HOPPER, BLACKWELL, GPUS = 8 };
 typedef unsigned long long u64;
-typedef struct { int index, registered; u64 reads; } Gpu;
+typedef struct { int index, instance, registered; u64 reads; } Gpu;
+typedef struct { unsigned pid; u64 bytes; unsigned gi, ci; } Process;
+typedef struct { unsigned version; char cluster[16]; unsigned status, clique; unsigned char state; } Fabric;
+typedef struct { unsigned id, status; double value; char *names[3]; } GpmMetric;
+typedef struct { unsigned version, count; u64 *first, *second; GpmMetric metrics[]; } GpmRequest;
 typedef struct { unsigned id, scope; long long time, latency; unsigned type, status; u64 value; } Field;
 typedef struct { Gpu *gpu; u64 type, data; unsigned gi, ci; } Event;
 typedef struct { char legacy[16]; unsigned numbers[5]; char bus_id[32]; } Pci;
 typedef struct { unsigned version; u64 total, reserved, free, used; } Memory;
 
-static Gpu gpus[GPUS] = {{0}, {1}, {2}, {3}};
+static Gpu gpus[GPUS] = {{0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}}, slices[GPUS][2];
+static int generation, vgpu, samples_held;
 
 /* The number in a control file: 0 if there is no file, -1 if it holds none. */
 static int control(const char *name, int gpu, int consume) {
@@ -37,6 +52,22 @@ static int control(const char *name, int gpu, int consume) {
     return value;
 }
 
+static void append(const char *name, int number) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/%s", getenv("FAKE_NVML"), name);
+    FILE *file = fopen(path, "a");
+    fprintf(file, "%d\n", number);
+    fclose(file);
+}
+
+static u64 microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000ULL + now.tv_nsec / 1000;
+}
+
+#define HAS_MIG(gpu) control("mig", (gpu)->index, 0)
+#define LINKS (vgpu ? 0 : generation ? 18 : 12)
 #define CHECK(gpu) do { int code = control("error", (gpu)->index, 0); if (code) return code; } while (0)
 #define GETTER(name, type, value) int nvmlDeviceGet##name(Gpu *gpu, type *out) { CHECK(gpu); *out = (value); return OK; }
 #define CHOOSER(name, ...) int nvmlDeviceGet##name(Gpu *gpu, unsigned which, unsigned *out) { \
@@ -46,17 +77,31 @@ int nvmlInitWithFlags(unsigned flags) {
     while (control("hang_init", -1, 0)) usleep(10000);
     puts("a driver that chatters on standard output");
     fflush(stdout);
+    generation = control("generation", -1, 0), vgpu = control("vgpu", -1, 0);
     return control("init_error", -1, 0);
 }
-int nvmlShutdown(void) { return OK; }
+int nvmlShutdown(void) { append("shut_down", samples_held); return OK; }
 const char *nvmlErrorString(int code) { return "fake error"; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { snprintf(out, size, "580.105.08"); return OK; }
-int nvmlDeviceGetCount_v2(unsigned *out) { *out = GPUS; return OK; }
+int nvmlDeviceGetCount_v2(unsigned *out) { *out = control("gpus", -1, 0) ?: 4; return OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu **out) { CHECK(&gpus[index]); *out = &gpus[index]; return OK; }
-int nvmlDeviceGetUUID(Gpu *gpu, char *out, unsigned size) { CHECK(gpu); snprintf(out, size, "GPU-fake-%d", gpu->index); return OK; }
-int nvmlDeviceGetName(Gpu *gpu, char *out, unsigned size) { CHECK(gpu); snprintf(out, size, "NVIDIA A100-SXM4-40GB"); return OK; }
-int nvmlDeviceGetPciInfo_v3(Gpu *gpu, Pci *out) { CHECK(gpu); sprintf(out->bus_id, "00000000:9%X:00.0", 10 + gpu->index); return OK; }
+int nvmlDeviceGetPciInfo_v3(Gpu *gpu, Pci *out) { CHECK(gpu); sprintf(out->bus_id, "00000000:%X:00.0", 0x9a + gpu->index); return OK; }
 
+int nvmlDeviceGetUUID(Gpu *gpu, char *out, unsigned size) {
+    CHECK(gpu);
+    snprintf(out, size, gpu->instance ? "MIG-fake-%d-%d" : "GPU-fake-%d", gpu->index, gpu->instance);
+    return OK;
+}
+
+int nvmlDeviceGetName(Gpu *gpu, char *out, unsigned size) {
+    CHECK(gpu);
+    snprintf(out, size, "NVIDIA %s%s", (char *[]){"A100-SXM4-40GB", "H100", "B200"}[generation], gpu->instance ? " MIG 3g.20gb" : "");
+    return OK;
+}
+
+GETTER(VirtualizationMode, unsigned, vgpu ? 2 : 1)
+GETTER(MaxMigDeviceCount, unsigned, 7)
+GETTER(GpuInstanceId, unsigned, gpu->instance)
 GETTER(EnforcedPowerLimit, unsigned, 400000)
 GETTER(PowerManagementDefaultLimit, unsigned, 400000)
 GETTER(TotalEnergyConsumption, u64, 5000000000000ULL + 250000 * gpu->reads)
@@ -64,31 +109,37 @@ GETTER(CurrentClocksThrottleReasons, u64, 0x4)
 GETTER(CurrPcieLinkGeneration, unsigned, 4)
 GETTER(CurrPcieLinkWidth, unsigned, 16)
 GETTER(PcieReplayCounter, unsigned, 3)
-CHOOSER(Temperature, 60 + gpu->index)
 CHOOSER(TemperatureThreshold, 92, 89, 95, 85)
 CHOOSER(ClockInfo, 1395, 1395, 1215, 1275)
 CHOOSER(MaxClockInfo, 1410, 1410, 1215, 1290)
 
 int nvmlDeviceGetFanSpeed(Gpu *gpu, unsigned *out) { CHECK(gpu); return NOT_SUPPORTED; }
 
+int nvmlDeviceGetTemperature(Gpu *gpu, unsigned sensor, unsigned *out) {
+    CHECK(gpu);
+    *out = 60 + gpu->index;
+    return vgpu ? NOT_SUPPORTED : OK;
+}
+
 int nvmlDeviceGetUtilizationRates(Gpu *gpu, unsigned out[2]) {
     if (control("crash", -1, 1)) _exit(134);
     CHECK(gpu);
     out[0] = 97, out[1] = 40;
-    return OK;
+    return HAS_MIG(gpu) ? NOT_SUPPORTED : OK;
 }
 
 int nvmlDeviceGetPowerUsage(Gpu *gpu, unsigned *out) {
     if (control("hang", gpu->index, 0)) for (;;) pause();
     CHECK(gpu);
     *out = 250500 + 10 * (gpu->reads++ % 50);
-    return OK;
+    return vgpu ? NOT_SUPPORTED : OK;
 }
 
 int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, Memory *out) {
     CHECK(gpu);
-    *out = (Memory){out->version, 41ULL << 30, 1ULL << 30, 30ULL << 30, 10ULL << 30};
-    return OK;
+    if (gpu->instance) *out = (Memory){out->version, 20ULL << 30, 0, (20ULL - gpu->instance) << 30, (u64)gpu->instance << 30};
+    else *out = (Memory){out->version, 41ULL << 30, 1ULL << 30, 30ULL << 30, 10ULL << 30};
+    return !gpu->instance && HAS_MIG(gpu) ? NO_PERMISSION : OK;
 }
 
 int nvmlDeviceGetTotalEccErrors(Gpu *gpu, unsigned uncorrected, unsigned lifetime, u64 *out) {
@@ -103,14 +154,94 @@ int nvmlDeviceGetRemappedRows(Gpu *gpu, unsigned *corrected, unsigned *uncorrect
     return OK;
 }
 
+/* A field's value, or -1 if it is unsupported. Link 0 sleeps, and each link has one error of each kind per number. */
+static long long field_value(Gpu *gpu, unsigned id, unsigned link, int down) {
+    int is_down = down && link == down, is_new = generation == BLACKWELL;
+    switch (id) {
+    case 82: return gpu->index == 1 || vgpu ? -1 : 70;
+    case 91: return LINKS;
+    case 138: case 139: return link == 0xFFFFFFFF && !is_new ? (long long)microseconds() : -1;
+    case 161: case 162: case 163: return generation == HOPPER && !is_down ? (long long)id - 160 : -1;
+    case 165: return generation ? (is_down ? 0 : link ? 1 : 2) : -1;
+    case 202: case 204: return is_new ? (long long)microseconds() : -1;
+    case 208: return is_new ? 3 : -1;
+    case 215: return is_new ? 2 : -1;
+    case 230: return generation ? control("recovery", gpu->index, 0) : -1;
+    }
+    return -1;
+}
+
 int nvmlDeviceGetFieldValues(Gpu *gpu, int count, Field *fields) {
     CHECK(gpu);
+    int down = count > 2 ? control("link_down", gpu->index, 0) : 0;
     for (Field *field = fields; field < fields + count; field++) {
-        int supported = field->id == 82 && gpu->index != 1;
-        field->status = supported ? OK : NOT_SUPPORTED;
-        field->type = 1;
-        field->value = supported ? 70 : 0;
+        long long value = field_value(gpu, field->id, field->scope, down);
+        field->status = value < 0 ? NOT_SUPPORTED : OK;
+        field->type = field->id == 82 ? 1 : 3;
+        field->value = value < 0 ? 0 : value;
     }
+    return OK;
+}
+
+int nvmlDeviceGetNvLinkState(Gpu *gpu, unsigned link, unsigned *out) {
+    *out = !link || link != control("link_down", gpu->index, 0);
+    return link < LINKS ? OK : INVALID;
+}
+
+int nvmlDeviceGetNvLinkErrorCounter(Gpu *gpu, unsigned link, unsigned counter, u64 *out) {
+    *out = counter + 1;
+    return generation == AMPERE ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetPcieThroughput(Gpu *gpu, unsigned receiving, unsigned *out) {
+    CHECK(gpu);
+    append("blocking_calls", gpu->index);
+    usleep(20000);
+    *out = receiving ? 2000 : 1000;
+    return OK;
+}
+
+int nvmlDeviceGetGpuFabricInfoV(Gpu *gpu, Fabric *out) {
+    CHECK(gpu);
+    out->state = generation ? control("fabric", gpu->index, 0) ?: 3 : 0;
+    return OK;
+}
+
+int nvmlDeviceGetMigMode(Gpu *gpu, unsigned *current, unsigned *pending) {
+    CHECK(gpu);
+    *current = *pending = HAS_MIG(gpu);
+    return OK;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Gpu *gpu, unsigned slot, Gpu **out) {
+    if (slot != 0 && slot != 2) return NOT_FOUND;
+    *out = &slices[gpu->index][slot / 2];
+    **out = (Gpu){gpu->index, 3 + slot};
+    return OK;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Gpu *gpu, unsigned *count, Process *out) {
+    CHECK(gpu);
+    if (!gpu->instance && HAS_MIG(gpu)) return NO_PERMISSION;
+    int pid = gpu->instance == 3 ? 0 : control("pid", gpu->index, 0);
+    *count = pid > 0;
+    if (!pid) return OK;
+    if (!out) return TOO_SMALL;
+    *out = (Process){pid, 9ULL << 30, gpu->instance ?: 0xFFFFFFFF, gpu->instance ? 0 : 0xFFFFFFFF};
+    return OK;
+}
+
+int nvmlGpmQueryDeviceSupport(Gpu *gpu, unsigned out[2]) { CHECK(gpu); out[1] = generation != AMPERE; return OK; }
+int nvmlGpmSampleAlloc(u64 **out) { __sync_fetch_and_add(&samples_held, 1); *out = calloc(1, sizeof(u64)); return OK; }
+int nvmlGpmSampleFree(u64 *sample) { __sync_fetch_and_sub(&samples_held, 1); free(sample); return OK; }
+int nvmlGpmSampleGet(Gpu *gpu, u64 *sample) { CHECK(gpu); *sample = microseconds(); return OK; }
+int nvmlGpmMigSampleGet(Gpu *gpu, unsigned instance, u64 *sample) { return nvmlGpmSampleGet(gpu, sample); }
+
+/* Each metric reads ten times its id, but Blackwell's occupancy is no number. */
+int nvmlGpmMetricsGet(GpmRequest *request) {
+    if (request->version != 1 || !*request->first || *request->second < *request->first + 100000) return INVALID;
+    for (GpmMetric *metric = request->metrics; metric < request->metrics + request->count; metric++)
+        *metric = (GpmMetric){metric->id, OK, metric->id == 3 && generation == BLACKWELL ? NAN : 10.0 * metric->id};
     return OK;
 }
 

@@ -1,0 +1,166 @@
+import json
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import Any, Literal, NamedTuple
+
+import typer
+
+from gpuvigil.broker.topics import TopicAdmin, Topics
+from gpuvigil.collectors.live import LiveNode
+from gpuvigil.collectors.nvml.source import Reading
+from gpuvigil.collectors.source import AbsentError, Source
+from gpuvigil.commands import options
+from gpuvigil.config import Settings, load_settings
+from gpuvigil.display import plural
+from gpuvigil.logs import printable
+from gpuvigil.schemas.errors import GpuvigilError, InputError
+from gpuvigil.schemas.metrics import METRICS
+from gpuvigil.schemas.telemetry import Telemetry
+
+# Enough for two of the slow readings, between which rates are taken.
+INTERVAL_S, RECORDS = 0.05, 25
+
+
+class Check(NamedTuple):
+    check: str
+    status: Literal["ok", "absent", "warning", "failed"]
+    detail: str
+
+
+def doctor(
+    more: options.More = None,
+    dcgm: options.Dcgm = None,
+    as_json: options.Json = False,
+    brokers: options.Brokers = None,
+    topic_prefix: options.TopicPrefix = None,
+    config: options.Config = None,
+) -> None:
+    """Say what this node can read, which detectors are blind here, and whether Kafka answers."""
+    settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix, interval_s=INTERVAL_S)
+    urls = options.continued("--dcgm", dcgm, more)
+    # The sources' warnings are what it prints anyway.
+    logging.getLogger("gpuvigil.collectors").setLevel(logging.ERROR)
+    has_failed = False
+    for check in _checks(settings, urls):
+        line = f"{check.status:<8} {check.check:<11} {check.detail}"
+        print(json.dumps(check._asdict()) if as_json else printable(line), flush=True)
+        has_failed |= check.status == "failed"
+    raise typer.Exit(int(has_failed))
+
+
+def _checks(settings: Settings, urls: Sequence[str]) -> Iterator[Check]:
+    records: list[Telemetry] = []
+    yield from _check_exporters(settings, urls, records) if urls else _check_node(settings, records)
+    if any(record.gpus for record in records):
+        yield from _check_sight(records)
+    yield _check_kafka(settings)
+
+
+def _check_node(settings: Settings, records: list[Telemetry]) -> Iterator[Check]:
+    with closing(LiveNode(settings)) as node:
+        try:
+            for record in islice(node.records(threading.Event()), RECORDS):
+                records.append(record)
+                if record.driver_status:
+                    break
+        except GpuvigilError as error:
+            yield Check("nvml", "failed", str(error))
+            node.first_record(Reading("unavailable"))
+        else:
+            yield _check_gpus("nvml", records[-1])
+            if records[-1].gpus and not node.nvml.hears_xids:
+                yield Check("nvml", "warning", "It delivers no Xid events here, so only the kernel log can.")
+        yield from map(_check_source, node.sources)
+
+
+def _check_exporters(settings: Settings, urls: Sequence[str], records: list[Telemetry]) -> Iterator[Check]:
+    from gpuvigil.collectors.dcgm.exporters import Exporter
+
+    for exporter in [Exporter(url, settings.cluster) for url in urls]:
+        try:
+            scraped = exporter.scrape()
+        except GpuvigilError as error:
+            yield Check("dcgm", "failed", f"Cannot scrape {exporter.endpoint}: {error}.")
+        else:
+            records += scraped
+            yield from (_check_gpus("dcgm", record) for record in scraped)
+
+
+def _check_gpus(name: str, record: Telemetry) -> Check:
+    if record.driver_status:
+        return Check(name, "failed", f"The driver is {record.driver_status}. Check that nvidia-smi works here.")
+    models = ", ".join(dict.fromkeys(gpu.model or "unnamed" for gpu in record.gpus))
+    found = (
+        f"{plural(len(record.gpus), 'GPU')} on {record.node} ({models}), driver {record.driver_version or 'unknown'}."
+    )
+    troubles = [f"GPU {gpu.index} is {gpu.status}." for gpu in record.gpus if gpu.status]
+    return Check(name, "failed" if troubles else "ok", " ".join([found, *troubles]))
+
+
+def _check_source(source: Source[Any]) -> Check:
+    name, found = source.name, source.latest
+    if source.problem or found is None:
+        text = str(source.problem or "it has not answered yet")
+        return Check(name, "absent" if isinstance(source.problem, AbsentError) else "warning", _sentence(text))
+    if name == "ports":
+        stuck = [f"{port.name} {counter}" for port in found for counter in port.saturated or ()]
+        text = f"{plural(len(found), 'port')}, {sum(port.up for port in found)} up."
+        text += f" Stuck at their maximum, and blind until cleared: {', '.join(stuck)}." * bool(stuck)
+        return Check(name, "warning" if stuck else "ok", text)
+    if name == "host":
+        return Check(name, "ok", f"Reads {', '.join(found.model_dump(exclude_none=True)) or 'nothing'}.")
+    if name == "processes":
+        unseen = sum(not process.name for process in found)
+        text = f"{len(found)} on the GPUs, {sum(bool(process.job) for process in found)} of them in a job."
+        text += f" {unseen} cannot be seen in /proc: use the host's PID namespace." * bool(unseen)
+        return Check(name, "warning" if unseen else "ok", text)
+    return Check(name, "ok", _WORKING[name])
+
+
+_WORKING = {
+    "kernel_log": "Reads Xids, SXids and lost GPUs from /dev/kmsg.",
+    "slurm": "Says which job holds a GPU that runs nothing.",
+    "kubernetes": "Says which pod holds a GPU that runs nothing.",
+    "steps": "Listens for gpuvigil.report_step.",
+}
+
+
+def _sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def _check_sight(records: Sequence[Telemetry]) -> Iterator[Check]:
+    from gpuvigil.models.detectors import DETECTORS
+
+    present = {name for record in records for name in record.metrics}
+    missing = [name for name in METRICS if name not in present]
+    text = f"Reads {len(METRICS) - len(missing)} of {len(METRICS)}."
+    yield Check("metrics", "ok", text + f" Not offered here: {', '.join(missing)}." * bool(missing))
+    blind = defaultdict(list)
+    for detector in DETECTORS:
+        if need := next((choices for choices in detector.choices() if present.isdisjoint(choices)), None):
+            blind[need].append(detector.kind)
+    for need, kinds in blind.items():
+        yield Check(
+            "detectors", "absent", f"Blind: {', '.join(kinds)} (needs {need[0]}{' or the like' * bool(need[1:])})."
+        )
+    seeing = [each.kind for each in DETECTORS if all(each.kind not in kinds for kinds in blind.values())]
+    yield Check("detectors", "ok", f"Can judge: {', '.join(['xid', 'gpu_lost', *seeing])}.")
+
+
+def _check_kafka(settings: Settings) -> Check:
+    topic = Topics(settings.topic_prefix).telemetry
+    try:
+        partitions = TopicAdmin(settings).partitions(topic)
+    except InputError:
+        raise
+    except GpuvigilError as error:
+        return Check("kafka", "failed", f"{error} `watch` and `replay` need none.")
+    if partitions:
+        return Check("kafka", "ok", f"{settings.brokers} answers, and {topic} has {plural(partitions, 'partition')}.")
+    remedy = "`collect` will try to create it." if settings.create_topics else "Run `gpuvigil topics`."
+    return Check("kafka", "warning", f"{settings.brokers} answers, but {topic} is missing or hidden. {remedy}")

@@ -1,0 +1,35 @@
+"""Live sources on the command line."""
+
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+
+from gpuvigil.collectors.live import LiveNode
+from gpuvigil.commands.running import HealthFile, until
+from gpuvigil.config import Settings
+from gpuvigil.schemas.telemetry import Telemetry
+
+
+@contextmanager
+def this_node(
+    settings: Settings, stop: threading.Event, *, keeps_its_place: bool = False
+) -> Iterator[Iterator[Telemetry]]:
+    node = LiveNode(settings, keeps_its_place=keeps_its_place)
+    signal.signal(signal.SIGUSR1, lambda *_: node.release(settings.release_s))
+    signal.signal(signal.SIGUSR2, lambda *_: node.release(0))
+    with closing(node):
+        yield HealthFile(settings.health_file).watching(node.records(stop))
+        node.keep_place()
+
+
+@contextmanager
+def exporters(urls: Sequence[str], settings: Settings, stop: threading.Event) -> Iterator[Iterator[Telemetry]]:
+    from gpuvigil.collectors.dcgm.exporters import INTERVAL_S, Exporter, Exporters
+
+    given = settings.model_fields_set
+    node = settings.node if "node" in given and len(urls) == 1 else None
+    scraped = [Exporter(url, settings.cluster, node) for url in dict.fromkeys(urls)]
+    interval_s = settings.interval_s if "interval_s" in given else INTERVAL_S
+    with closing(Exporters(scraped, settings.labels, interval_s).records()) as rounds:
+        yield filter(None, HealthFile(settings.health_file).watching(until(stop, rounds)))

@@ -1,0 +1,1 @@
+"""DCGM's metrics: live from dcgm-exporter, or their history from Prometheus."""

@@ -1,0 +1,86 @@
+"""Live telemetry from any number of dcgm-exporters. One that is slow or down holds back no other."""
+
+import logging
+import time
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from gpuvigil.collectors.assemble import assemble
+from gpuvigil.collectors.dcgm.endpoint import Endpoint, EndpointError
+from gpuvigil.collectors.dcgm.exposition import read_sample
+from gpuvigil.collectors.dcgm.repeats import Repeats
+from gpuvigil.collectors.dcgm.series import SeriesReader
+from gpuvigil.collectors.record_builder import RecordBuilder
+from gpuvigil.schemas.errors import GpuvigilError
+from gpuvigil.schemas.telemetry import Telemetry
+
+log = logging.getLogger(__name__)
+
+PORT = 9400
+INTERVAL_S = 5.0
+TIMEOUT_S = 5.0
+HELD_SCRAPES = 7
+MAX_THREADS = 128
+
+
+class Exporter:
+    def __init__(self, url: str, cluster: str, node: str | None = None) -> None:
+        self.endpoint = Endpoint(url, PORT)
+        self._series = SeriesReader(node or self.endpoint.host[:255])
+        self._builder = RecordBuilder(cluster)
+
+    def scrape(self) -> list[Telemetry]:
+        """Raises `GpuvigilError`. A proxy in front of several exporters gives several records."""
+        body = self.endpoint.fetch(self.endpoint.path or "/metrics", TIMEOUT_S)
+        now = time.time()
+        samples = filter(None, map(read_sample, body.decode(errors="replace").splitlines()))
+        rows = filter(None, (self._series.row(now, each.name, each.labels, each.value) for each in samples))
+        if not (records := list(assemble(rows, self._builder))):
+            raise EndpointError("it serves no DCGM metrics of a GPU")
+        return records
+
+
+class Exporters:
+    def __init__(self, exporters: Sequence[Exporter], labels: dict[str, str], interval_s: float) -> None:
+        self._exporters = exporters
+        self._labels = labels or None
+        self._interval_s = interval_s
+        self._repeats = Repeats(HELD_SCRAPES * interval_s)
+        self._running: dict[Future[list[Telemetry]], Exporter] = {}
+        self._troubles: dict[Exporter, str] = {}
+        self._has_heard = False
+
+    def records(self) -> Generator[Telemetry | None, None, None]:
+        """Yields None after each round, too. Raises `GpuvigilError` if none answers at the start."""
+        pool = ThreadPoolExecutor(min(len(self._exporters), MAX_THREADS))
+        try:
+            while True:
+                busy = set(self._running.values())
+                self._running |= {pool.submit(each.scrape): each for each in self._exporters if each not in busy}
+                yield from self._finished_by(time.monotonic() + self._interval_s)
+                yield None
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _finished_by(self, deadline: float) -> Iterator[Telemetry]:
+        while self._running and (left_s := deadline - time.monotonic()) > 0:
+            for scrape in wait(self._running, left_s, FIRST_COMPLETED).done:
+                for record in filter(self._repeats.is_new, self._outcome(scrape, self._running.pop(scrape))):
+                    yield record.model_copy(update={"labels": self._labels})
+        time.sleep(max(deadline - time.monotonic(), 0))
+
+    def _outcome(self, scrape: Future[list[Telemetry]], exporter: Exporter) -> list[Telemetry]:
+        try:
+            records = scrape.result()
+        except GpuvigilError as error:
+            is_news = exporter not in self._troubles
+            self._troubles[exporter] = trouble = f"Cannot scrape {exporter.endpoint}: {error}."
+            if not self._has_heard and len(self._troubles) == len(self._exporters):
+                raise GpuvigilError(f"{trouble} Check that dcgm-exporter listens there.") from None
+            if is_news:
+                log.warning("%s Retrying.", trouble)
+            return []
+        if self._troubles.pop(exporter, None):
+            log.info("%s answers again.", exporter.endpoint)
+        self._has_heard = True
+        return records

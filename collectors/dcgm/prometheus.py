@@ -1,0 +1,102 @@
+"""A cluster's DCGM history, from Prometheus or a store that speaks its API.
+
+It asks for raw samples. A stepped range query would carry each series on for five minutes past its end,
+and so hide the very sign of a lost GPU.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+from operator import attrgetter
+
+from pydantic import ValidationError
+
+from gpuvigil.collectors.assemble import assemble
+from gpuvigil.collectors.dcgm.endpoint import Endpoint, EndpointError, TooMuchError
+from gpuvigil.collectors.dcgm.fields import FIELDS
+from gpuvigil.collectors.dcgm.repeats import Repeats
+from gpuvigil.collectors.dcgm.series import SeriesReader
+from gpuvigil.collectors.record_builder import RecordBuilder
+from gpuvigil.collectors.rows import Row
+from gpuvigil.schemas.base import Model, utc
+from gpuvigil.schemas.errors import GpuvigilError, InputError
+from gpuvigil.schemas.telemetry import Telemetry
+
+PORT = 9090
+TIMEOUT_S = 130.0  # Prometheus itself gives up after two minutes
+PAGE_SAMPLES = 100_000
+FIRST_PAGE_S = 300
+# At one scrape a second, this is still under Prometheus's 11,000 points for a series.
+LONGEST_PAGE_S = 3 * 3600
+SHORTEST_PAGE_S = 5
+
+_NAMES = '__name__=~"' + "|".join(FIELDS) + '"'
+
+
+class _Series(Model):
+    metric: dict[str, str]
+    values: list[tuple[float, float]]
+
+
+class _Matrix(Model):
+    result: list[_Series]
+
+
+class _Answer(Model):
+    data: _Matrix
+
+
+class History:
+    def __init__(self, endpoint: Endpoint, start: int, end: int, selector: str | None) -> None:
+        self._endpoint = endpoint
+        self._start, self._end = start, end
+        self._selector = (selector or "").strip().removeprefix("{").removesuffix("}")
+        self._series = SeriesReader(endpoint.host[:255])
+
+    def records(self, cluster: str, advance_s: Callable[[int], None]) -> Iterator[Telemetry]:
+        rows = chain.from_iterable(self._pages(advance_s))
+        return filter(Repeats().is_new, assemble(rows, RecordBuilder(cluster)))
+
+    def _pages(self, advance_s: Callable[[int], None]) -> Iterator[list[Row]]:
+        """Each is as long as the one before suggests will fit."""
+        start, span_s, longest_s, found = self._start, FIRST_PAGE_S, LONGEST_PAGE_S, False
+        while start < self._end:
+            span_s = min(span_s, longest_s, self._end - start)
+            try:
+                rows = self._page(start, start + span_s)
+            except EndpointError as error:
+                if not isinstance(error, TooMuchError) or span_s <= SHORTEST_PAGE_S:
+                    raise self._failure(error) from None
+                longest_s = span_s // 2
+                continue
+            yield sorted(rows, key=attrgetter("time"))
+            advance_s(span_s)
+            start, found = start + span_s, found or bool(rows)
+            span_s = max(min(4 * span_s, span_s * PAGE_SAMPLES // (len(rows) + 1)), SHORTEST_PAGE_S)
+        if not found:
+            period = " to ".join(f"{utc(time):%Y-%m-%d %H:%M}" for time in (self._start, self._end))
+            flags = "--since and --selector" if self._selector else "--since, and that it scrapes dcgm-exporter"
+            raise InputError(f"{self._endpoint} has no DCGM metrics from {period} UTC. Check {flags}.")
+
+    def _page(self, after: int, until: int) -> list[Row]:
+        matchers = ",".join(filter(None, (_NAMES, self._selector)))
+        form = {"query": f"{{{matchers}}}[{until - after}s]", "time": str(until)}
+        body = self._endpoint.fetch(f"{self._endpoint.path}/api/v1/query", TIMEOUT_S, form)
+        try:
+            result = _Answer.model_validate_json(body).data.result
+        except ValidationError:
+            raise EndpointError("its answer is not that of Prometheus's API") from None
+        rows = []
+        for series in result:
+            name, labels = series.metric.pop("__name__", ""), tuple(series.metric.items())
+            # Prometheus 2 includes a range's start, and Prometheus 3 does not.
+            points = ((time, value) for time, value in series.values if after < time <= until)
+            rows += [row for time, value in points if (row := self._series.row(time, name, labels, value))]
+        return rows
+
+    def _failure(self, error: EndpointError) -> GpuvigilError:
+        message = f"Cannot query Prometheus at {self._endpoint}: {error}."
+        if self._selector and "bad_data" in message:
+            return InputError(f"""{message} Write --selector as 'cluster="a",Hostname=~"gpu.*"'.""")
+        if isinstance(error, TooMuchError):
+            return GpuvigilError(f"{message} Ask for fewer nodes with --selector.")
+        return GpuvigilError(f"{message} Check --prometheus and its credentials.")

@@ -1,0 +1,20 @@
+"""dcgm-exporter refreshes every 30 s by default. Scraped faster, it serves the same values again."""
+
+from gpuvigil.schemas.telemetry import Telemetry
+
+# A little over that, so that an idle or frozen node is still heard.
+HOLD_S = 35.0
+
+
+class Repeats:
+    def __init__(self, hold_s: float = HOLD_S) -> None:
+        self._hold_s = hold_s
+        self._last: dict[str, Telemetry] = {}
+
+    def is_new(self, record: Telemetry) -> bool:
+        last = self._last.get(record.node)
+        is_repeat = last and (record.metrics, record.gpus) == (last.metrics, last.gpus) and not record.events
+        if last and is_repeat and (record.time - last.time).total_seconds() < self._hold_s:
+            return False
+        self._last[record.node] = record
+        return True

@@ -1,0 +1,102 @@
+"""The running kernel's log. Opening it replays the whole buffer, so the place reached is kept in a file."""
+
+import logging
+import os
+import time
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from gpuvigil.collectors.host.kernel_messages import KernelMessages, read_kmsg_record
+from gpuvigil.collectors.source import AbsentError, SourceError
+from gpuvigil.schemas.base import Model
+from gpuvigil.schemas.telemetry import MAX_EVENTS, Event
+
+log = logging.getLogger(__name__)
+
+CURSOR_VERSION = 1
+# The alert for anything older would have resolved by now.
+CATCH_UP_S = 3600.0
+MAX_READS = 20_000
+
+
+class Cursor(Model):
+    version: int = CURSOR_VERSION
+    boot_id: str
+    sequence: int
+
+
+class Kmsg:
+    def __init__(self, root: Path, cursor_file: Path | None) -> None:
+        self._root, self._cursor_file = root, cursor_file
+        self._messages = KernelMessages()
+        self._descriptor: int | None = None
+        self._boot_id = self._unfinished = ""
+        self._sequence = -1
+        self._told_until: float = float("inf")  # by an earlier run; with none, all of the past is history
+        self._is_in_the_past = self._needs_saving = True
+
+    def read(self) -> list[Event]:
+        descriptor = self._open() if self._descriptor is None else self._descriptor
+        events: list[Event] = []
+        for _ in range(MAX_READS):
+            try:
+                chunk = os.read(descriptor, 8192)
+            except BrokenPipeError:
+                continue  # the buffer has overwritten some records
+            except BlockingIOError:
+                chunk = b""
+            if not chunk:
+                self._is_in_the_past = False
+                break
+            *lines, self._unfinished = (self._unfinished + chunk.decode(errors="replace")).split("\n")
+            events += filter(None, map(self._event, lines))
+            if len(events) >= MAX_EVENTS // 2:
+                break
+        self._needs_saving |= bool(events)
+        return events
+
+    def save(self) -> None:
+        """For once the events that were read have been passed on."""
+        if not (self._needs_saving and self._cursor_file) or self._is_in_the_past:
+            return
+        self._needs_saving = False
+        try:
+            self._cursor_file.parent.mkdir(parents=True, exist_ok=True)
+            staged = self._cursor_file.with_suffix(".new")
+            staged.write_text(Cursor(boot_id=self._boot_id, sequence=self._sequence).model_dump_json())
+            staged.replace(self._cursor_file)
+        except OSError as error:
+            log.warning("Cannot write %s: %s. Set state_dir.", self._cursor_file, error.strerror)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    def _open(self) -> int:
+        try:
+            self._boot_id = (self._root / "proc/sys/kernel/random/boot_id").read_text().strip()
+            self._descriptor = os.open(self._root / "dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+        except FileNotFoundError:
+            raise AbsentError("there is no /dev/kmsg, so Xids come from NVML alone") from None
+        except PermissionError:
+            raise SourceError("/dev/kmsg needs CAP_SYSLOG, so Xids come from NVML alone") from None
+        if cursor := self._load():
+            self._told_until = cursor.sequence if cursor.boot_id == self._boot_id else -1
+        return self._descriptor
+
+    def _load(self) -> Cursor | None:
+        try:
+            cursor = Cursor.model_validate_json(self._cursor_file.read_bytes()) if self._cursor_file else None
+        except (OSError, ValidationError):
+            return None
+        return cursor if cursor and cursor.version == CURSOR_VERSION else None
+
+    def _event(self, line: str) -> Event | None:
+        record = read_kmsg_record(line)
+        if not record:
+            return None
+        self._sequence = record.sequence
+        event = self._messages.event(record.text, record.uptime_s) if record.is_kernel else None
+        is_history = record.sequence <= self._told_until or time.monotonic() - record.uptime_s > CATCH_UP_S
+        return None if self._is_in_the_past and is_history else event

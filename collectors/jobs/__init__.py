@@ -1,0 +1,1 @@
+"""Whose work runs on each GPU: Slurm jobs, Kubernetes pods, and what training loops report."""

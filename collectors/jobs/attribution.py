@@ -1,0 +1,101 @@
+"""Puts names to the work on each GPU."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+from gpuvigil.collectors.jobs.kubernetes import pod_allocations
+from gpuvigil.collectors.jobs.owners import Allocation, Owners
+from gpuvigil.collectors.jobs.slurm import Slurm
+from gpuvigil.collectors.jobs.step_listener import Report
+from gpuvigil.collectors.nvml.source import Nvml
+from gpuvigil.collectors.settings import CollectorSettings
+from gpuvigil.collectors.source import SlowSource
+from gpuvigil.schemas.surroundings import Job, MigInstance, Process, Steps
+from gpuvigil.schemas.telemetry import MAX_DETAILS, MAX_JOBS_PER_GPU, Gpu
+
+PROCESSES_S = 10.0
+ALLOCATIONS_S = 60.0
+
+
+class Attribution:
+    def __init__(self, nvml: Nvml, settings: CollectorSettings) -> None:
+        self._nvml = nvml
+        self._owners = Owners(settings.host_root)
+        self._users: dict[str, str] = {}
+        self._runs: dict[str, str] = {}
+        self._jobs_on: dict[int, list[str]] = {}
+        self.processes = SlowSource(
+            "processes", self._read_processes, settings.period(PROCESSES_S), is_on=settings.reads("processes")
+        )
+        reads: dict[str, Callable[[], list[Allocation]]] = {
+            "slurm": partial(self._ask_slurm, Slurm()),
+            "kubernetes": lambda: pod_allocations(settings.host_root, self._by_uuid(), self._running()),
+        }
+        period_s = settings.period(ALLOCATIONS_S)
+        self.schedulers = [SlowSource(name, read, period_s, is_on=settings.reads(name)) for name, read in reads.items()]
+
+    def poll(self) -> dict[str, Any]:
+        """The record's fields, whenever there is news of them."""
+        news = [self.processes.poll(), *(source.poll() for source in self.schedulers)]
+        if all(each is None for each in news):
+            return {}
+        running = self._running()
+        jobs_on, users = {gpu: set(jobs) for gpu, jobs in running.items()}, dict(self._users)
+        for job, user, gpus in chain.from_iterable(source.latest or () for source in self.schedulers):
+            users |= {job: user} if user else {}
+            # What runs on a GPU is surer, and fresher, than what was allocated.
+            for gpu in gpus.difference(running):
+                jobs_on.setdefault(gpu, set()).add(job)
+        self._jobs_on = {gpu: sorted(jobs)[:MAX_JOBS_PER_GPU] for gpu, jobs in jobs_on.items()}
+        names = sorted({*chain.from_iterable(jobs_on.values())})
+        self._runs = {job: self._runs[job] for job in names if job in self._runs}
+        instances = _each(self._nvml.instances)
+        return {
+            "processes": self.processes.latest,
+            "instances": [MigInstance(gpu=gpu, **entry) for gpu, entry in instances] or None,
+            "jobs": [Job(id=job, user=users.get(job), run=self._runs.get(job)) for job in names[:MAX_DETAILS]] or None,
+        }
+
+    def with_jobs(self, gpus: Iterable[Gpu]) -> list[Gpu]:
+        jobs_on = self._jobs_on
+        return [gpu.model_copy(update={"jobs": jobs_on[gpu.index]}) if gpu.index in jobs_on else gpu for gpu in gpus]
+
+    def steps(self, reports: Sequence[Report]) -> list[Steps]:
+        found = []
+        for pid, sent in reports:
+            gpus = sorted({gpu for gpu, entry in _each(self._nvml.processes) if entry["pid"] == pid})
+            job = self._owners.job_of(pid) or sent.run or f"pid-{pid}"
+            if sent.run and len(self._runs) < MAX_DETAILS:
+                self._runs[job] = sent.run
+            found.append(Steps(**sent.model_dump() | {"job": job, "gpus": gpus}))
+        return found
+
+    def _read_processes(self) -> list[Process]:
+        entries = _each(self._nvml.processes)
+        owners = {pid: self._owners.of(pid) for pid in {entry["pid"] for _, entry in entries}}
+        self._users = {owner.job: owner.user for owner in owners.values() if owner.job and owner.user}
+        return [
+            Process(gpu=gpu, name=owners[entry["pid"]].command, job=owners[entry["pid"]].job, **entry)
+            for gpu, entry in entries
+        ]
+
+    def _ask_slurm(self, slurm: Slurm) -> list[Allocation]:
+        return slurm.allocations(self._running())
+
+    def _running(self) -> dict[int, list[str]]:
+        running: dict[int, list[str]] = {}
+        for process in self.processes.latest or ():
+            if process.job:
+                running.setdefault(process.gpu, []).append(process.job)
+        return running
+
+    def _by_uuid(self) -> dict[str, int]:
+        of_instances = {entry["uuid"]: gpu for gpu, entry in _each(self._nvml.instances)}
+        return of_instances | {gpu.uuid: gpu.index for gpu in list(self._nvml.known.values()) if gpu.uuid}
+
+
+def _each(by_gpu: dict[int, list[dict[str, Any]]]) -> list[tuple[int, dict[str, Any]]]:
+    # Copied first, since the sampling thread goes on changing it.
+    return list(islice(((gpu, entry) for gpu, entries in by_gpu.copy().items() for entry in entries), MAX_DETAILS))

@@ -1,0 +1,112 @@
+"""This node as telemetry, once per interval, from every source that it has."""
+
+import threading
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any
+
+from gpuvigil.collectors.host.infiniband import read_ports
+from gpuvigil.collectors.host.kmsg import Kmsg
+from gpuvigil.collectors.host.vitals import Vitals
+from gpuvigil.collectors.jobs.attribution import Attribution
+from gpuvigil.collectors.jobs.step_listener import StepListener
+from gpuvigil.collectors.nvml.source import Nvml, Reading
+from gpuvigil.collectors.settings import CollectorSettings
+from gpuvigil.collectors.source import SlowSource, Source
+from gpuvigil.collectors.xid_merge import XidMerge
+from gpuvigil.schemas.base import EARLIEST
+from gpuvigil.schemas.telemetry import MAX_EVENTS, Telemetry
+
+HOST_S = 10.0
+PORTS_S = 30.0
+FIRST_WAIT_S = 2.0
+
+
+class LiveNode:
+    """Only the collector that publishes `keeps_its_place` in the kernel log, or a look would use up its events."""
+
+    def __init__(self, settings: CollectorSettings, *, keeps_its_place: bool = False) -> None:
+        self._settings = settings
+        self.nvml = Nvml()
+        root, is_on = settings.host_root, settings.reads
+        self._kmsg = Kmsg(root, settings.state_dir / "kernel-log.json" if keeps_its_place else None)
+        self._listener = StepListener(settings.step_socket)
+        self._jobs = jobs = Attribution(self.nvml, settings)
+        self._xids = XidMerge()
+        self._release_s: float | None = None
+
+        self._kernel_log = Source("kernel_log", self._kmsg.read, is_on=is_on("kernel_log"))
+        self._steps = Source("steps", lambda: jobs.steps(self._listener.read()), is_on=is_on("steps"))
+        self._ports = SlowSource("ports", partial(read_ports, root), settings.period(PORTS_S), is_on=is_on("ports"))
+        self._host = SlowSource("host", Vitals(root).read, settings.period(HOST_S), is_on=is_on("host"))
+        self._slow: list[SlowSource[Any]] = [self._ports, self._host, jobs.processes, *jobs.schedulers]
+        self.sources: list[Source[Any]] = [self._kernel_log, *self._slow, self._steps]
+
+    def records(self, stop: threading.Event) -> Iterator[Telemetry]:
+        """Raises `GpuvigilError` if there is no driver at the start."""
+        record = self.first_record(self.nvml.read_first())
+        while True:
+            yield record
+            self.keep_place()
+            if not self._wait_for_the_beat(stop):
+                return
+            record = self._record(self.nvml.read())
+
+    def first_record(self, reading: Reading) -> Telemetry:
+        deadline = time.monotonic() + FIRST_WAIT_S
+        for source in self._slow:
+            source.wait(deadline)
+        return self._record(reading)
+
+    def release(self, seconds: float) -> None:
+        """Lets go of NVML within a second, for this long. Safe in a signal handler."""
+        self._release_s = seconds
+
+    def keep_place(self) -> None:
+        """The records so far have been passed on."""
+        self._kmsg.save()
+
+    def close(self) -> None:
+        self.nvml.close()
+        self._kmsg.close()
+        self._listener.close()
+
+    def _wait_for_the_beat(self, stop: threading.Event) -> bool:
+        """The clock's own beat, so that all nodes close their windows together."""
+        interval_s = self._settings.interval_s
+        due_at = time.monotonic() + interval_s - time.time() % interval_s
+        while (left_s := due_at - time.monotonic()) > 0 and not stop.is_set():
+            time.sleep(min(left_s, 1))
+            if (seconds := self._release_s) is not None:
+                self._release_s = None
+                self.nvml.release(seconds)
+        return not stop.is_set()
+
+    def _record(self, reading: Reading) -> Telemetry:
+        now, settings = datetime.now(UTC), self._settings
+        events = self._xids.merge(self._kernel_log.poll() or (), reading.events, self.nvml.known)
+        steps, details = self._steps.poll(), self._jobs.poll()
+        return Telemetry(
+            cluster=settings.cluster,
+            node=settings.node,
+            labels=settings.labels or None,
+            time=now,
+            booted_at=_booted_at(now),
+            driver_version=reading.driver_version,
+            driver_status=reading.driver_status,
+            gpus=self._jobs.with_jobs(reading.gpus),
+            metrics=reading.metrics,
+            host=self._host.poll(),
+            ports=self._ports.poll(),
+            steps=steps or None,
+            events=events[:MAX_EVENTS],
+            **details,
+        )
+
+
+def _booted_at(now: datetime) -> datetime:
+    # Worked out each time, since the clock is often set only after the collector has started.
+    uptime_s = time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+    return max(now - timedelta(seconds=uptime_s), EARLIEST).replace(microsecond=0)

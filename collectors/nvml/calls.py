@@ -1,0 +1,59 @@
+"""What all NVML readers share. Every call that they make is read-only."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import pynvml as nvml
+
+Handle = Any
+Values = dict[str, float]
+Result = TypeVar("Result")
+
+# Switching MIG on or off changes what is supported, so nothing is given up for good.
+REST_S = 60.0
+
+GONE = (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_GPU_NOT_FOUND)
+_UNSUPPORTED = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_FUNCTION_NOT_FOUND, nvml.NVML_ERROR_NO_PERMISSION)
+_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+
+
+class GpuLostError(Exception):
+    pass
+
+
+class Caller:
+    """Calls for one GPU. One that fails costs only its own values, and one that is unsupported gets a rest."""
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+        self.met_unknown_error = False
+        self._resting_until: dict[object, float] = {}
+
+    def first_of(self, *reads: Callable[[Handle], Result]) -> Result | None:
+        """The answer of the first call that this driver has."""
+        for read in reads:
+            if read in self._resting_until and time.monotonic() < self._resting_until[read]:
+                continue
+            try:
+                return read(self.handle)
+            except nvml.NVMLError as error:
+                if error.value in GONE:
+                    raise GpuLostError from error
+                if error.value in _UNSUPPORTED:
+                    self._resting_until[read] = time.monotonic() + REST_S
+                self.met_unknown_error |= error.value == nvml.NVML_ERROR_UNKNOWN
+            except Exception:
+                # The binding and the driver are of different ages, or the driver's text is garbled.
+                self._resting_until[read] = time.monotonic() + REST_S
+        return None
+
+
+def field_values(handle: Handle, fields: Sequence[int | tuple[int, int]]) -> list[float | None]:
+    # The call succeeds even when entries fail, and a failed entry reads as 0.
+    return [
+        getattr(entry.value, _VALUE_MEMBERS[entry.valueType])
+        if entry.nvmlReturn == nvml.NVML_SUCCESS and entry.valueType < len(_VALUE_MEMBERS)
+        else None
+        for entry in nvml.nvmlDeviceGetFieldValues(handle, list(fields))
+    ]

@@ -1,0 +1,72 @@
+"""Who uses one GPU: its processes, and its MIG instances."""
+
+from contextlib import suppress
+from typing import Any
+
+import pynvml as nvml
+
+from gpuvigil.collectors.nvml.calls import Caller, Handle
+from gpuvigil.collectors.nvml.gpm import Gpm
+from gpuvigil.collectors.nvml.readings import MEMORY
+
+Entry = dict[str, Any]
+
+NO_INSTANCE = 0xFFFFFFFF
+_PROCESS_LISTS = (
+    nvml.nvmlDeviceGetComputeRunningProcesses_v3,
+    nvml.nvmlDeviceGetGraphicsRunningProcesses_v3,
+    nvml.nvmlDeviceGetMPSComputeRunningProcesses_v3,
+)
+
+
+class Tenants:
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._activity: dict[int, Gpm] = {}
+
+    def read(self) -> tuple[list[Entry], list[Entry] | None]:
+        """Its processes, and its instances if MIG is on."""
+        mode = self._caller.first_of(nvml.nvmlDeviceGetMigMode)
+        if not (mode and mode[0]):
+            self.close()
+            return _processes([self._caller]), None
+        # Asking the whole GPU would need privilege.
+        slices = self._slices()
+        instances = {}
+        for each in slices:
+            if (number := each.first_of(nvml.nvmlDeviceGetGpuInstanceId)) is not None and number not in instances:
+                instances[number] = self._describe(each, number)
+        for number in self._activity.keys() - instances.keys():
+            self._activity.pop(number).close()
+        return _processes(slices), list(instances.values())
+
+    def close(self) -> None:
+        while self._activity:
+            self._activity.popitem()[1].close()
+
+    def _slices(self) -> list[Caller]:
+        handles: list[Handle] = []
+        for slot in range(self._caller.first_of(nvml.nvmlDeviceGetMaxMigDeviceCount) or 0):
+            # Empty slots lie between full ones.
+            with suppress(nvml.NVMLError):
+                handles.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(self._caller.handle, slot))
+        return list(map(Caller, handles))
+
+    def _describe(self, instance: Caller, number: int) -> Entry:
+        activity = self._caller.first_of(self._activity.setdefault(number, Gpm(number)).read) or {}
+        return {
+            "instance": number,
+            "uuid": instance.first_of(nvml.nvmlDeviceGetUUID),
+            "profile": (instance.first_of(nvml.nvmlDeviceGetName) or "").partition("MIG ")[2] or None,
+            "sm_active_pct": min(activity["sm_active_pct"], 100) if "sm_active_pct" in activity else None,
+            **(instance.first_of(*MEMORY) or {}),
+        }
+
+
+def _processes(callers: list[Caller]) -> list[Entry]:
+    found = (process for caller in callers for read in _PROCESS_LISTS for process in caller.first_of(read) or ())
+    by_place = {(process.pid, process.gpuInstanceId): process.usedGpuMemory for process in found}
+    return [
+        {"pid": pid, "instance": None if instance == NO_INSTANCE else instance, "memory_used_bytes": memory}
+        for (pid, instance), memory in by_place.items()
+    ]

@@ -1,0 +1,95 @@
+"""Makes a telemetry record of one node's rows: what is derived is worked out, and what is impossible left out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from gpuvigil.collectors.rows import INSTANCE, MEMORY_FREE, PROCESS, XID_COUNT, XID_GAUGE, Row
+from gpuvigil.schemas.base import Model, utc
+from gpuvigil.schemas.metrics import METRICS, is_plausible
+from gpuvigil.schemas.surroundings import MigInstance, Process
+from gpuvigil.schemas.telemetry import MAX_DETAILS, MAX_EVENTS, MAX_JOBS_PER_GPU, Event, Gpu, Telemetry, by_metric
+
+Part = TypeVar("Part", bound=Model)
+
+
+class RecordBuilder:
+    def __init__(self, cluster: str, *, renames_cluster: bool = False) -> None:
+        self._cluster = cluster
+        self._renames_cluster = renames_cluster
+        self._xid_readings: dict[tuple[str, int], dict[str, float]] = {}
+
+    def decode(self, json: str) -> Telemetry:
+        record = Telemetry.model_validate_json(json)
+        return record.model_copy(update={"cluster": self._cluster}) if self._renames_cluster else record
+
+    def build(
+        self, time: float, node: str, rows: Sequence[Row], jobs: Mapping[int, set[str]], logged: list[Event]
+    ) -> Telemetry:
+        events = [*logged, *(Event(type="xid", gpu=row.gpu, code=code) for row in rows for code in self._xids(row))]
+        metrics = by_metric([_readings(row) for row in rows])
+        return Telemetry(
+            cluster=self._cluster,
+            node=node,
+            time=utc(time),
+            driver_version=rows[0].labels.get("driver_version") if rows else None,
+            gpus=[_gpu(row, jobs.get(row.gpu, set())) for row in rows],
+            metrics=metrics,
+            instances=list(islice(_parts(rows, INSTANCE, "instance", MigInstance), MAX_DETAILS)) or None,
+            processes=list(islice(_parts(rows, PROCESS, "pid", Process), MAX_DETAILS)) or None,
+            events=events[:MAX_EVENTS],
+        )
+
+    def _xids(self, row: Row) -> list[int]:
+        """DCGM's gauge keeps the last code until a restart, so what it shows at first is history."""
+        now = {name: value for name, value in row.values.items() if name.startswith((XID_GAUGE, XID_COUNT))}
+        before = self._xid_readings.get((row.node, row.gpu))
+        gauge = (before or {}).get(XID_GAUGE, 0)
+        self._xid_readings[row.node, row.gpu] = {XID_GAUGE: gauge} | now
+        if before is None:
+            return []
+        codes = [code] if (code := now.pop(XID_GAUGE, gauge)) != gauge else []
+        codes += [int(name.removeprefix(XID_COUNT)) for name, count in now.items() if count > before.get(name, 0)]
+        return [int(code) for code in dict.fromkeys(codes) if 0 < code < 2**31]
+
+
+def _readings(row: Row) -> dict[str, float]:
+    values = _with_total(row.values)
+    if row.parts and "memory_used_bytes" not in values:
+        # Under MIG, DCGM reports memory by instance only.
+        instances = [_with_total(part) for (kind, _), part in row.parts.items() if kind == INSTANCE]
+        for name in ("memory_used_bytes", "memory_total_bytes"):
+            if instances and all(name in instance for instance in instances):
+                values[name] = sum(instance[name] for instance in instances)
+    return {name: value for name, value in values.items() if name in METRICS and is_plausible(name, value)}
+
+
+def _with_total(values: dict[str, Any]) -> dict[str, Any]:
+    """What the driver reserves can never be allocated, so the total is without it where that can be told."""
+    if MEMORY_FREE in values and "memory_used_bytes" in values:
+        values["memory_total_bytes"] = values["memory_used_bytes"] + values[MEMORY_FREE]
+    return values
+
+
+def _parts(rows: Sequence[Row], kind: str, id_field: str, model: type[Part]) -> Iterator[Part]:
+    for row in rows:
+        for (part_kind, number), part in (row.parts or {}).items():
+            if part_kind == kind:
+                with suppress(ValidationError):
+                    yield model.model_validate(_with_total(part) | {"gpu": row.gpu, id_field: number})
+
+
+def _gpu(row: Row, jobs: set[str]) -> Gpu:
+    label = row.labels.get
+    return Gpu(
+        index=row.gpu,
+        uuid=label("uuid"),
+        pci=label("pci"),
+        model=label("model"),
+        status=label("status"),
+        jobs=sorted(jobs)[:MAX_JOBS_PER_GPU] or None,
+        vgpu=label("model", "").startswith("GRID ") or None,
+    )

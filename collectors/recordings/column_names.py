@@ -1,0 +1,80 @@
+"""What a CSV's column names mean: nvidia-smi's own, those that the user maps, and those that can be guessed."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gpuvigil.collectors.recordings.cells import plain_name, unit_in
+from gpuvigil.collectors.recordings.smi_fields import FIELDS, LABELS, field_named
+from gpuvigil.schemas.errors import InputError
+from gpuvigil.schemas.metrics import METRICS
+
+TIME = ("timestamp", "timeutc", "datetime", "time", "date")
+NODE = ("node", "hostname", "host", "nodename", "instance")
+INDEX = ("index", "gpu", "gpuindex", "gpuid", "gpuidx", "idx", "deviceid", "device")
+IGNORE = "ignore"
+
+_KNOWN = {*FIELDS, *TIME, *NODE, *INDEX, *(name for names in LABELS.values() for name in names), IGNORE}
+
+_MEMORY = "(fb|(fb)?mem(ory)?|vram)"
+_TEMPERATURE = "temp(erature)?"
+_UTILIZATION = "util(i[sz]ation)?"
+_POWER = "(power|pwr)"
+_CLOCK = "(clocks?|clk|freq(uency)?)"
+_CORE = "(sm|core|graphics|gr)"
+# Each is matched without the word "gpu", and may end in a unit.
+_GUESSES = {
+    "temperature.gpu": f"(core)?{_TEMPERATURE}(core)?",
+    "temperature.memory": f"({_MEMORY}|hbm){_TEMPERATURE}|{_TEMPERATURE}{_MEMORY}",
+    "utilization.gpu": f"(sm)?{_UTILIZATION}",
+    "utilization.memory": f"{_MEMORY}{_UTILIZATION}|{_UTILIZATION}{_MEMORY}",
+    "memory.used": f"{_MEMORY}(used|usage|(?=[mg]i?b))|used{_MEMORY}",
+    "memory.total": f"{_MEMORY}total|total{_MEMORY}",
+    "memory.free": f"{_MEMORY}free|free{_MEMORY}",
+    "power.draw": f"{_POWER}(draw|usage|consumption)?|watts?",
+    "power.limit": f"{_POWER}(limit|cap)",
+    "clocks.sm": f"{_CORE}?{_CLOCK}|{_CLOCK}{_CORE}",
+    "clocks.mem": f"{_MEMORY}{_CLOCK}|{_CLOCK}{_MEMORY}",
+    "fan.speed": "fan(speed)?",
+}
+_WITH_UNIT = {name: re.compile(f"(?:{stem})(?P<unit>[a-z]*)") for name, stem in _GUESSES.items()}
+_MORE_TIMES = re.compile(r"(utc|iso|unix|wall|local|elapsed)?(time(stamp)?|ts?|epoch|elapsed)(utc|iso|unix|m?s|secs?)?")
+
+
+class Column(NamedTuple):
+    name: str  # plain
+    unit: str
+    guess: str | None = None  # what it was taken for, as the user would write it
+
+
+def column_for(heading: str, renames: Mapping[str, str]) -> Column:
+    name, unit = plain_name(heading), unit_in(heading)
+    if target := next((target for source, target in renames.items() if plain_name(source) == name), None):
+        meant = plain_name(target)
+        # A unit that the heading has and gpuvigil does not know is no reason to refuse the user's word.
+        return Column(meant, unit_in(target) or (unit if meant in FIELDS and unit in FIELDS[meant].units else ""))
+    if name in _KNOWN:
+        return Column(name, unit)
+    if _MORE_TIMES.fullmatch(name):
+        return Column("time", unit)
+    # Without "gpu", these could be the host's.
+    stem = re.sub("^gpu(usage|load)", "util", name).replace("gpu", "")
+    for field, pattern in _WITH_UNIT.items():
+        if match := pattern.fullmatch(stem):
+            said = unit or match["unit"] or "%" * heading.endswith("%")
+            if {said, match["unit"]} <= field_named(field).units.keys():
+                return Column(plain_name(field), said, field)
+    return Column(name, unit)
+
+
+def check_renames(renames: Mapping[str, str]) -> None:
+    for target in renames.values():
+        name = plain_name(target)
+        if name not in _KNOWN:
+            alike = difflib.get_close_matches(target, [*_GUESSES, *METRICS, "timestamp", "index", "node", "job"], n=1)
+            hint = f"Did you mean {alike[0]}?" if alike else "See docs/recordings.md."
+            raise InputError(f"--map names {target}, which is no column that gpuvigil reads. {hint}")
+        if name in FIELDS and unit_in(target) not in FIELDS[name].units:
+            units = ", ".join(filter(None, FIELDS[name].units))
+            raise InputError(f"--map names {target}, but the units of that column are {units}.")

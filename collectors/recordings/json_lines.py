@@ -1,0 +1,25 @@
+"""gpuvigil's own records, one a line."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from pydantic import ValidationError
+
+from gpuvigil.collectors.recordings.cells import BadLineError
+from gpuvigil.collectors.recordings.section import File, Section
+from gpuvigil.collectors.rows import WholeRecord
+from gpuvigil.schemas.base import first_problem
+from gpuvigil.schemas.telemetry import Telemetry, decode_telemetry
+
+
+class JsonLines(Section):
+    @classmethod
+    def opened_by(cls, line: str, file: File) -> Self | None:
+        return cls(file) if line.lstrip().startswith("{") else None
+
+    def read(self, line: str) -> Sequence[WholeRecord]:
+        try:
+            entry = decode_telemetry(line)
+        except ValidationError as error:
+            raise BadLineError(first_problem(error)) from None
+        return [WholeRecord(entry.time.timestamp(), entry.node, line)] if isinstance(entry, Telemetry) else []

@@ -1,0 +1,23 @@
+"""What the user may say about how to read a recording."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, tzinfo
+from enum import StrEnum
+
+
+class DateOrder(StrEnum):
+    DAY_FIRST = "dmy"
+    MONTH_FIRST = "mdy"
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    cluster: str | None = None
+    node: str | None = None
+    zone: tzinfo = UTC
+    date_order: DateOrder | None = None
+    columns: tuple[str, ...] = ()  # for a file with no header
+    renames: Mapping[str, str] = field(default_factory=dict)  # a header's name, to one that gpuvigil knows
+    start: str | None = None  # of a file with no dates
+    interval_s: float | None = None  # of a file with no times

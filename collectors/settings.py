@@ -1,0 +1,35 @@
+"""How a live collector reads its node."""
+
+import os
+import socket
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from gpuvigil.schemas.base import Label, Name
+
+SourceName = Literal["kernel_log", "ports", "host", "processes", "slurm", "kubernetes", "steps"]
+
+
+def _usual_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "gpuvigil")  # noqa: PTH111
+
+
+class CollectorSettings(BaseModel):
+    cluster: Name = "default"
+    node: Name = Field(default_factory=socket.gethostname)
+    labels: dict[Name, Label] = Field({}, max_length=64)
+    interval_s: float = Field(1.0, ge=0.01, le=600)
+    sources_off: list[SourceName] = []
+    host_root: Path = Path("/")
+    state_dir: Path = Field(default_factory=_usual_state_dir)
+    step_socket: str = Field("@gpuvigil", min_length=2, max_length=100)
+    release_s: float = Field(300, gt=0, le=86_400)
+
+    def reads(self, source: str) -> bool:
+        return source not in self.sources_off
+
+    def period(self, usual_s: float) -> float:
+        """Slow sources keep pace with an interval under a second, up to a point."""
+        return usual_s * min(max(self.interval_s, 0.05), 1)

@@ -1,0 +1,134 @@
+"""Real Prometheus, real Slurm, and a stand-in for dcgm-exporter, all on loopback."""
+
+import getpass
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import threading
+from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.request import urlopen
+
+import pytest
+
+from tests.support.commands import eventually
+from tests.support.kafka import free_ports
+
+
+def require(*tools):
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
+        pytest.skip(f"needs {', '.join(missing)}")
+
+
+@contextmanager
+def _running(command, folder, env=None):
+    with (folder / f"{command[0]}.log").open("wb") as log:
+        process = subprocess.Popen(command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    try:
+        yield
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
+def prometheus(folder, open_metrics, *flags):
+    """Yields the address of a server that holds this history."""
+    require("prometheus", "promtool")
+    (folder / "history").write_text(f"{open_metrics}\n# EOF\n")
+    (folder / "prometheus.yml").write_text("")
+    backfill = "promtool tsdb create-blocks-from openmetrics --max-block-duration=400h history data"
+    subprocess.run(backfill.split(), cwd=folder, check=True, capture_output=True)
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    settings = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+
+    def is_ready():
+        try:
+            return urlopen(f"http://{address}/-/ready").status == 200
+        except OSError:
+            return False
+
+    with _running(["prometheus", *settings, "--storage.tsdb.retention.time=10y", *flags], folder):
+        eventually(is_ready, "Prometheus")
+        yield f"http://{address}"
+
+
+@contextmanager
+def slurm(folder):
+    """A cluster of one node, gpu01, with four GPUs. Yields a function that runs its commands, and their environment."""
+    require("munged", "slurmctld", "slurmd", "scontrol")
+    host, user, (controller, daemon) = socket.gethostname().partition(".")[0], getpass.getuser(), free_ports(2)
+    (folder / "key").write_bytes(secrets.token_bytes(128))
+    (folder / "key").chmod(0o600)
+    for index in range(4):
+        (folder / f"nvidia{index}").touch()
+    (folder / "gres.conf").write_text(f"Name=gpu Type=a100 File={folder}/nvidia[0-3]\n")
+    (folder / "slurm.conf").write_text(f"""
+        ClusterName=test
+        SlurmctldHost={host}(127.0.0.1)
+        SlurmctldPort={controller}
+        SlurmdPort={daemon}
+        CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+        SlurmUser={user}
+        SlurmdUser={user}
+        AuthInfo=socket={folder}/munge
+        StateSaveLocation={folder}
+        SlurmdSpoolDir={folder}
+        SlurmctldPidFile={folder}/controller.pid
+        SlurmdPidFile={folder}/daemon.pid
+        SlurmdParameters=config_overrides
+        ProctrackType=proctrack/linuxproc
+        SelectType=select/cons_tres
+        SelectTypeParameters=CR_Core
+        GresTypes=gpu
+        MpiDefault=none
+        NodeName=gpu01 NodeHostname={host} NodeAddr=127.0.0.1 CPUs=8 Gres=gpu:a100:4
+        PartitionName=all Nodes=ALL Default=YES State=UP
+    """)
+    env = {"SLURM_CONF": str(folder / "slurm.conf")}
+
+    def run(*command):
+        return subprocess.run(command, env=os.environ | env, cwd=folder, capture_output=True, text=True)
+
+    files = [f"--{kind}={folder}/{name}" for kind, name in (("socket", "munge"), ("key-file", "key"))]
+    files += [f"--{kind}-file={folder}/munge.{kind}" for kind in ("pid", "seed", "log")]
+    with ExitStack() as stack:
+        stack.enter_context(_running(["munged", "--foreground", "--force", *files], folder))
+        eventually((folder / "munge").exists, "munge")
+        stack.enter_context(_running(["slurmctld", "-D"], folder, os.environ | env))
+        stack.enter_context(_running(["slurmd", "-D", "-N", "gpu01"], folder, os.environ | env))
+        eventually(lambda: "State=IDLE " in run("scontrol", "show", "node").stdout, "Slurm")
+        yield run, env
+
+
+class Exporter(ThreadingHTTPServer):
+    """Serves `text`, or an error while that is None. While `gate` is clear, it hangs."""
+
+    def __init__(self, text):
+        super().__init__(("127.0.0.1", 0), _Scrape)
+        self.text, self.scrapes, self.authorization = text, 0, None
+        self.gate = threading.Event()
+        self.gate.set()
+        self.url = f"http://127.0.0.1:{self.server_port}/metrics"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.gate.set()
+        self.shutdown()
+        self.server_close()
+
+
+class _Scrape(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.gate.wait()
+        text = self.server.text
+        self.server.scrapes += 1
+        self.server.authorization = self.headers["Authorization"]
+        self.send_response(500 if text is None else 200)
+        self.end_headers()
+        self.wfile.write((text or "").encode())
+
+    def log_message(self, *_):
+        pass
