@@ -1,0 +1,68 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: gpuvigil-collect
+spec:
+  selector:
+    matchLabels: &labels
+      app.kubernetes.io/name: gpuvigil
+      app.kubernetes.io/component: collector
+  template:
+    metadata:
+      labels: *labels
+    spec:
+      nodeSelector:
+        nvidia.com/gpu.present: "true"
+      # A node that is tainted for being sick is the one to go on watching.
+      tolerations:
+        - operator: Exists
+      runtimeClassName: nvidia
+      hostPID: true
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      containers:
+        - name: collect
+          image: gpuvigil
+          args: [collect]
+          envFrom:
+            - configMapRef: {name: gpuvigil}
+            - secretRef: {name: gpuvigil, optional: true}
+          env:
+            - name: GPUVIGIL_NODE
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - {name: GPUVIGIL_STEP_SOCKET, value: /run/gpuvigil/steps}
+            - {name: GPUVIGIL_STATE_DIR, value: /run/gpuvigil}
+            # All GPUs, for management only, without taking one from the scheduler.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          resources:
+            requests: {cpu: 20m, memory: 128Mi}
+            limits: {memory: 512Mi}
+          livenessProbe:
+            exec:
+              command: [sh, -c, 'find "$GPUVIGIL_HEALTH_FILE" -mmin -2 | grep -q .']
+            initialDelaySeconds: 60
+            periodSeconds: 30
+            timeoutSeconds: 10
+            failureThreshold: 3
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: run, mountPath: /run/gpuvigil}
+            - {name: pod-names, mountPath: /var/log/pods, readOnly: true}
+            - {name: allocations, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
+      volumes:
+        - name: tmp
+          emptyDir: {}
+        - name: run
+          hostPath: {path: /run/gpuvigil, type: DirectoryOrCreate}
+        - name: pod-names
+          hostPath: {path: /var/log/pods, type: Directory}
+        - name: allocations
+          hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}

@@ -1,0 +1,18 @@
+# Name your image and your brokers here. docs/deployment.md gives the reason for each privilege.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: gpuvigil
+resources: [namespace.yaml, collector.yaml, worker.yaml]
+images:
+  - name: gpuvigil
+    newName: gpuvigil
+    newTag: "0.1.0"
+configMapGenerator:
+  - name: gpuvigil
+    literals:
+      - GPUVIGIL_BROKERS=kafka:9092
+      - GPUVIGIL_CLUSTER=default
+      - GPUVIGIL_HEALTH_FILE=/tmp/healthy
+# To read the kernel log, which takes a privileged container:
+# patches:
+#   - path: kernel-log.yaml
