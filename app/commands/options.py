@@ -38,7 +38,7 @@ Dcgm = Annotated[
     list[str] | None, Option(metavar="URL...", help="Scrape these dcgm-exporters instead of reading this node.")
 ]
 # typer gives an option one value, so those after the first arrive as arguments.
-More = Annotated[list[str] | None, Argument(hidden=True, metavar="")]
+More = Annotated[list[str] | None, Argument(hidden=True, metavar="MORE")]
 
 
 def continued(flag: str, values: list[str] | None, more: list[str] | None) -> list[str]:

@@ -25,7 +25,7 @@ _IDENTITY = {
 _NOT_A_GPU = {"nvlink", "nvswitch", "cpu"}
 # What an exporter in a container takes for its host's name.
 _NOT_A_HOST = re.compile(r"[0-9a-f]{12}|[0-9a-f]{64}|.*dcgm-exporter-\w{5}|localhost")
-_NUMBER = re.compile(r"([0-9]{1,4})([.,]0*)?")
+_NUMBER = re.compile(r"(\d{1,4})([.,]0*)?")
 
 
 class _Series(NamedTuple):

@@ -6,6 +6,7 @@ import gzip
 import io
 import logging
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 MAX_LINE = 1 << 20
 _PROGRESS_LINES = 4096
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError, zipfile.BadZipFile)
 
 Line = tuple[int, str]
@@ -78,7 +80,7 @@ def read_lines(path: Path, advance: Callable[[int], None]) -> Iterator[Line]:
             for number, line in enumerate(iter(partial(_decoded(file, stack).readline, MAX_LINE), ""), 1):
                 if len(line) == MAX_LINE and line.strip("\0"):
                     raise InputError(f"line {number} is longer than {MAX_LINE:,} characters. Is this a recording?")
-                if line := line.strip("\r\n\0\x1a\ufeff "):
+                if line := _plain(line).strip("\r\n\0\x1a\ufeff "):
                     yield number, line
                 if number % _PROGRESS_LINES == 0 and file.seekable():
                     advance(file.tell() - reported)
@@ -87,6 +89,13 @@ def read_lines(path: Path, advance: Callable[[int], None]) -> Iterator[Line]:
             if not number:
                 raise InputError(f"it is damaged ({error}). Copy it again.") from None
             log.warning("%s is cut short or damaged after line %d (%s). Using what came before.", path, number, error)
+
+
+def _plain(line: str) -> str:
+    """Without a terminal's colours, or the hard spaces of a page that it was copied from."""
+    if "\x1b" in line:
+        line = _TERMINAL_CODE.sub("", line)
+    return line if line.isascii() or line.startswith("{") else line.replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _decoded(file: io.BufferedReader, stack: ExitStack) -> io.TextIOWrapper:

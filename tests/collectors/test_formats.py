@@ -151,6 +151,7 @@ KERNEL_LINES = {
     "dmesg -T": ("[Mon Jan  5 13:00:00 2026] {}", "n1"),
     "dmesg -x --time-format iso": ("kern  :warn  : 2026-01-05T14:00:00,000000+01:00 {}", "n1"),
     "dmesg -H": ("[Jan 5 12:59] eth0: link up\n[ +60.000000] {}", "n1"),
+    "dmesg --color=always": ("\x1b[32m[ 3600.000000]\N{NO-BREAK SPACE}\x1b[0m{}", "n1"),
     "/dev/kmsg": ("4,17,3600000000,-;{}\n SUBSYSTEM=pci", "n1"),
     "journalctl": ("-- Boot 1a2b --\nJan 05 13:00:00 gpu7 kernel: {}", "gpu7"),
     "journalctl -o short-iso": ("2026-01-05T13:00:00+0000 gpu7 kernel: {}", "gpu7"),
