@@ -17,7 +17,7 @@ install: .venv/installed-$(SOURCES)
 dev: .venv/dev-$(SOURCES)
 
 test: dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -45,6 +45,10 @@ class Topics:
         return f"{self.prefix}.alerts"
 
     @property
+    def health(self) -> str:
+        return f"{self.prefix}.health"
+
+    @property
     def dead_letters(self) -> str:
         return f"{self.prefix}.dead-letters"
 
@@ -67,6 +71,7 @@ class Topics:
             self.summaries: {"retention.ms": str(_DAY_MS)},
             self.checkpoints: compacted,
             self.alerts: {"retention.ms": str(30 * _DAY_MS)},
+            self.health: {"retention.ms": str(7 * _DAY_MS)},
             self.dead_letters: {"retention.ms": str(7 * _DAY_MS)},
         }
 
@@ -75,6 +80,7 @@ class Topics:
             Grant("collect", ("Write",), "topic", self.telemetry),
             *(Grant("process", ("Read", "Write"), "topic", topic) for topic in self.copartitioned),
             Grant("process", ("Write",), "topic", self.alerts),
+            Grant("process", ("Write",), "topic", self.health),
             Grant("process", ("Write",), "topic", self.dead_letters),
             Grant("process", ("Read",), "group", self.worker_group),
             Grant("alerts", ("Read",), "topic", self.alerts),

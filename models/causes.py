@@ -8,25 +8,38 @@ from gpuvigil.schemas.kinds import Kind
 class Causes(NamedTuple):
     on_the_gpu: frozenset[Kind] = frozenset()
     on_the_node: frozenset[Kind] = frozenset()
+    in_the_job: frozenset[Kind] = frozenset()  # on any of its nodes
 
 
 _THERMAL = frozenset({Kind.OVERHEATING, Kind.COOLING_DEGRADED})
 # A job's ranks wait for each other, so what stops or slows one GPU shows on all.
 _STOPS_A_JOB = frozenset({Kind.GPU_LOST, Kind.XID, Kind.DRIVER_STALLED})
 _SLOWS_A_JOB = frozenset({Kind.OVERHEATING, Kind.SLOW_GPU, Kind.LINK_DEGRADED})
+_STOPS = _STOPS_A_JOB | {Kind.NODE_SILENT}
+_STOPS_OR_SLOWS = _STOPS | _SLOWS_A_JOB | {Kind.STRAGGLER, Kind.JOB_HUNG}
 
 _CAUSES = {
     Kind.XID: Causes(frozenset({Kind.GPU_LOST})),
-    Kind.APP_FAULT: Causes(frozenset({Kind.GPU_LOST, Kind.XID})),
+    Kind.APP_FAULT: Causes(frozenset({Kind.GPU_LOST, Kind.XID}), in_the_job=frozenset({Kind.GPU_LOST, Kind.XID})),
     Kind.DRIVER_STALLED: Causes(frozenset({Kind.GPU_LOST, Kind.XID})),
     Kind.MEMORY_ERRORS: Causes(frozenset({Kind.XID})),
     Kind.LINK_DEGRADED: Causes(frozenset({Kind.XID}), frozenset({Kind.GPU_LOST})),
     Kind.COOLING_DEGRADED: Causes(frozenset({Kind.OVERHEATING})),
     Kind.SLOW_GPU: Causes(_THERMAL),
     Kind.POWER_UNSTABLE: Causes(_THERMAL | {Kind.SLOW_GPU}),
-    Kind.JOB_HUNG: Causes(frozenset({Kind.OVERHEATING, Kind.SLOW_GPU}), _STOPS_A_JOB),
-    Kind.INPUT_BOUND: Causes(on_the_node=_STOPS_A_JOB | _SLOWS_A_JOB | {Kind.JOB_HUNG}),
-    Kind.IDLE_ALLOCATED: Causes(on_the_node=_STOPS_A_JOB | {Kind.JOB_HUNG}),
+    Kind.JOB_HUNG: Causes(frozenset({Kind.OVERHEATING, Kind.SLOW_GPU}), _STOPS_A_JOB, _STOPS),
+    Kind.STRAGGLER: Causes(on_the_node=_SLOWS_A_JOB),
+    Kind.THROUGHPUT_DROP: Causes(in_the_job=_STOPS_OR_SLOWS),
+    Kind.INPUT_BOUND: Causes(
+        on_the_node=_STOPS_A_JOB | _SLOWS_A_JOB | {Kind.JOB_HUNG}, in_the_job=_STOPS_OR_SLOWS | {Kind.THROUGHPUT_DROP}
+    ),
+    Kind.LOAD_IMBALANCE: Causes(in_the_job=_STOPS_OR_SLOWS | {Kind.INPUT_BOUND}),
+    Kind.IDLE_ALLOCATED: Causes(
+        on_the_node=_STOPS_A_JOB | {Kind.JOB_HUNG}, in_the_job=_STOPS | {Kind.JOB_HUNG, Kind.LOAD_IMBALANCE}
+    ),
+    Kind.FAILURE_RISK: Causes(_THERMAL | {Kind.MEMORY_ERRORS}),
+    # Whoever was paged for the fault is probably rebooting the node.
+    Kind.NODE_SILENT: Causes(on_the_node=frozenset({Kind.GPU_LOST, Kind.DRIVER_STALLED})),
     Kind.ANOMALY: Causes(frozenset(Kind) - {Kind.ANOMALY}),
 }
 

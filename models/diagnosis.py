@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpuvigil.models.inventory import Sample, subject_of
+from gpuvigil.models.inventory import WHOLE_NODE, Sample, subject_of
 from gpuvigil.schemas.alerts import Evidence
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Action, Kind, Severity
@@ -31,15 +31,16 @@ class Diagnosis(NamedTuple):
 
     def as_fact(self, kind: Kind, sample: Sample, key: str, since: float) -> Finding:
         finding = self.as_finding(kind, sample.record.node, sample.gpus.get(key), since)
-        return finding.model_copy(update={"subject": sample.subject(key)})
+        of_the_node = {job for gpu in sample.gpus.values() for job in gpu.jobs or ()} if key == WHOLE_NODE else ()
+        return finding.model_copy(update={"subject": sample.subject(key), "jobs": finding.jobs or sorted(of_the_node)})
 
 
-def measured(**values: float) -> Evidence:
+def measured(**values: float | None) -> Evidence:
     """Evidence with sensible precision, and without the values that are unknown."""
     return {
         name: round(value) if abs(value) >= 100 or value % 1 == 0 else float(f"{value:.3g}")
         for name, value in values.items()
-        if abs(value) < float("inf")
+        if value is not None and abs(value) < float("inf")
     }
 
 
@@ -48,4 +49,4 @@ def duration(seconds: float) -> str:
         return f"{seconds:.0f} s"
     if seconds < 90 * 60:
         return f"{seconds / 60:.0f} min"
-    return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 3600:.1f} h" if seconds < 72 * 3600 else f"{seconds / 86_400:.0f} days"

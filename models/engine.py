@@ -7,6 +7,7 @@ from gpuvigil.models.fleet_stage import FleetStage
 from gpuvigil.models.node_stage import Logged, NodeStage
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.health import Risk
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.telemetry import TelemetryEntry
 
@@ -18,6 +19,7 @@ class Engine:
         self._offsets = count()
         # By node, the kinds that no window so far could judge, and why.
         self.blind: dict[str, dict[str, str]] = {}
+        self.riskiest: list[Risk] = []
 
     def process(self, entries: Iterable[TelemetryEntry]) -> list[Alert]:
         outputs = self._node_stage.process(Logged(next(self._offsets), entry) for entry in entries)
@@ -25,4 +27,7 @@ class Engine:
             if isinstance(output, Summary):
                 so_far = self.blind.get(output.node, output.blind)
                 self.blind[output.node] = {kind: why for kind, why in output.blind.items() if kind in so_far}
-        return self._fleet_stage.process(outputs)
+        alerts = self._fleet_stage.process(outputs)
+        for ranking in self._fleet_stage.take_rankings():
+            self.riskiest = ranking.gpus
+        return alerts

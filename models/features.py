@@ -16,7 +16,7 @@ _MEANS = (
 _SPREADS = ("utilization_pct", "temperature_c", "power_w", "sm_clock_mhz")
 _SLOPES = ("memory_used_bytes", "temperature_c", "power_w")
 _RATES = ("ecc_corrected_total",)
-_LATEST = ("memory_total_bytes", "power_limit_w")
+_LATEST = ("memory_total_bytes", "power_limit_w", "remapped_rows_uncorrected_total")
 
 
 def rolling_features(window: Window, expected: Expected) -> dict[str, Floats]:
@@ -27,6 +27,8 @@ def rolling_features(window: Window, expected: Expected) -> dict[str, Floats]:
         **{f"{metric}.slope": window.slope[metric] for metric in _SLOPES},
         **{f"{metric}.rate": window.growth[metric] / window.elapsed for metric in _RATES},
         **{f"{metric}.latest": window.latest[metric] for metric in _LATEST},
+        "sm_clock_mhz.busy": expected.clock.actual,
+        "power_w.busy": expected.clock.draw,
         "temperature_c.expected": expected.thermal.temperature,
         "sm_clock_mhz.expected": expected.clock.expected,
     }

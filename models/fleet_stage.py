@@ -2,74 +2,28 @@
 
 Summaries from different telemetry partitions interleave differently from run to run. They wait until
 every partition has passed their window and are then decided in sorted order, so lag delays alerts and
-never changes them. Facts concern one node, and are decided at once.
+never changes them. Urgent facts concern one node, and are decided at once.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from gpuvigil.models.anomaly.detector import Anomalies
-from gpuvigil.models.lifecycle import Lifecycle, resolved
+from gpuvigil.models.cluster import Cluster, Marks
+from gpuvigil.models.composition import resolved
+from gpuvigil.models.lifecycle import Lifecycle
 from gpuvigil.models.policy import Policy
 from gpuvigil.models.snapshot import SnapshotCodec
 from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.base import utc
+from gpuvigil.schemas.health import Ranking
 from gpuvigil.schemas.kinds import Kind, Resolution
-from gpuvigil.schemas.summaries import Facts, Resolved, Summary, SummaryEntry, Watermark
+from gpuvigil.schemas.summaries import Facts, Resolved, SummaryEntry, Watermark
 from gpuvigil.schemas.telemetry import Resolve
-from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, WINDOW_S, fleet_window
+from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, WINDOW_S, fleet_window, fleet_window_start
 
 RESEND_WINDOWS = round(3600 / WINDOW_S)
 ABANDONED_WINDOWS = round(ABANDONED_RECORDING_S / WINDOW_S)
-# A summary further ahead of its own partition than this has a time that cannot be trusted.
-AHEAD_WINDOWS = 2
 ENDED = 2**62
-
-Marks = dict[int, int]  # for each telemetry partition, the first fleet window that it has not passed
-
-
-@dataclass
-class Cluster:
-    lifecycle: Lifecycle
-    marks: Marks = field(default_factory=dict)  # a recording's own; live clusters share theirs
-    heard_in: int = 0  # the live window
-    waiting: dict[int, list[Summary]] = field(default_factory=dict)
-    decided_until: dict[str, float] = field(default_factory=dict)
-    anomalies: Anomalies = field(default_factory=Anomalies)
-
-    def hold(self, summary: Summary, marks: Marks) -> None:
-        """A summary that is late, or far ahead, joins the next window: none is reopened."""
-        window = fleet_window(summary.time.timestamp())
-        open_window = marks.get(summary.origin.partition, window)
-        in_time = open_window <= window <= open_window + AHEAD_WINDOWS
-        self.waiting.setdefault(window if in_time else open_window, []).append(summary)
-
-    def decide_before(self, window: int, policy: Policy) -> list[Alert]:
-        alerts = []
-        for due in sorted(waiting for waiting in self.waiting if waiting < window):
-            # A node that catches up has many summaries in one window. Each is decided in its turn.
-            for summaries in _rounds(self.waiting.pop(due)):
-                alerts += self._decide(summaries, policy)
-        return alerts
-
-    def _decide(self, summaries: list[Summary], policy: Policy) -> list[Alert]:
-        summaries = [each for each in summaries if each.time.timestamp() >= self.decided_until.get(each.node, 0)]
-        self.anomalies.judge(summaries, policy)
-        for summary in summaries:
-            self.decided_until[summary.node] = summary.time.timestamp()
-            self.lifecycle.report("windows", summary, summary.findings, policy)
-            self.lifecycle.report("fleet", summary, self.anomalies.findings_on(summary.node), policy)
-        return self.lifecycle.settle()
-
-
-def _rounds(summaries: list[Summary]) -> list[list[Summary]]:
-    rounds: list[list[Summary]] = []
-    turns: dict[str, int] = {}
-    for summary in sorted(summaries, key=lambda summary: (summary.time, summary.node)):
-        turn = turns[summary.node] = turns.get(summary.node, -1) + 1
-        if turn == len(rounds):
-            rounds.append([])
-        rounds[turn].append(summary)
-    return rounds
 
 
 @dataclass
@@ -88,12 +42,18 @@ class FleetStage:
     def __init__(self, snapshot: bytes | None = None, policy: Policy | None = None) -> None:
         self._policy = policy or Policy()
         self._state = _CODEC.load(snapshot) if snapshot else _State()
+        self._rankings: list[Ranking] = []
 
     def snapshot(self) -> bytes:
         return _CODEC.dump(self._state)
 
     def process(self, batch: Iterable[SummaryEntry]) -> list[Alert]:
         return [alert for entry in batch if self._is_new(entry) for alert in self._take(entry)]
+
+    def take_rankings(self) -> list[Ranking]:
+        """Those made since the last call: one an hour for a live cluster, and one at the end of a recording."""
+        rankings, self._rankings = self._rankings, []
+        return rankings
 
     def _is_new(self, entry: SummaryEntry) -> bool:
         origin = entry.origin
@@ -108,10 +68,10 @@ class FleetStage:
         if isinstance(entry, Resolved):
             return [self._obey(entry.command)]
         cluster = self._cluster(entry.cluster, entry.recording)
+        marks = cluster.marks if entry.recording else self._state.live_marks
         if isinstance(entry, Facts):
-            cluster.lifecycle.report("facts", entry, entry.findings, self._policy)
-            return cluster.lifecycle.settle()
-        cluster.hold(entry, cluster.marks if entry.recording else self._state.live_marks)
+            return cluster.take_facts(entry, marks, self._policy)
+        cluster.hold(entry, marks)
         return []
 
     def _obey(self, command: Resolve) -> Alert:
@@ -124,6 +84,9 @@ class FleetStage:
                 if alert.kind == Kind.ANOMALY and not command.relearn:
                     for subject in alert.subjects:
                         cluster.anomalies.forget(subject)
+                elif alert.kind == Kind.FAILURE_RISK and command.relearn:
+                    for subject in alert.subjects:
+                        cluster.risks.forget(subject)
         return resolved(alert, command.time, Resolution.FALSE_ALARM if command.false_alarm else Resolution.BY_HAND)
 
     def _cluster(self, name: str, recording: str | None) -> Cluster:
@@ -137,9 +100,15 @@ class FleetStage:
         name = mark.cluster or "default"
         cluster = self._cluster(name, mark.recording)
         passed = _passed_by_all(cluster.marks, mark)
+        alerts = [] if passed is None else cluster.decide_before(passed, self._policy)
         if passed == ENDED:
+            self._rank(name, mark.recording, mark.time.timestamp())
             del self._state.clusters[name, mark.recording]
-        return [] if passed is None else cluster.decide_before(passed, self._policy)
+        return alerts
+
+    def _rank(self, name: str, recording: str | None, time: float) -> None:
+        gpus = self._state.clusters[name, recording].risks.ranking(time)
+        self._rankings.append(Ranking(cluster=name, recording=recording, time=utc(time), gpus=gpus))
 
     def _advance_live(self, mark: Watermark) -> list[Alert]:
         state = self._state
@@ -156,6 +125,9 @@ class FleetStage:
                 del state.clusters[name, recording]
         if passed - state.resent_in >= RESEND_WINDOWS:
             state.resent_in = passed
+            for name, recording in state.clusters:
+                if not recording:
+                    self._rank(name, None, fleet_window_start(passed))
             alerts += [alert for cluster in state.clusters.values() for alert in cluster.lifecycle.open_alerts()]
         return alerts
 

@@ -108,6 +108,6 @@ def _same_place(a: Gpu, b: Gpu) -> bool:
 
 
 def _completed(gpu: Gpu, known: Gpu) -> Gpu:
-    """A lost GPU can no longer say who it is."""
+    """A lost GPU can no longer say who it is, or whose work it had."""
     identity = {name: getattr(gpu, name) or getattr(known, name) for name in ("uuid", "pci", "model")}
-    return gpu.model_copy(update=identity)
+    return gpu.model_copy(update=identity | {"jobs": gpu.jobs or (known.jobs if gpu.status else None)})

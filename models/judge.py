@@ -18,6 +18,8 @@ from gpuvigil.models.learned import LAYOUT
 from gpuvigil.models.memory import Memory
 from gpuvigil.models.node import ClosedWindow
 from gpuvigil.models.policy import Policy
+from gpuvigil.models.steps import per_process
+from gpuvigil.models.trends import follow_trends
 from gpuvigil.models.window import Window
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Kind
@@ -60,7 +62,10 @@ def _judge_alike(batch: list[ClosedWindow], policy: Policy) -> list[Summary]:
 
     # What a named detector is weighing, or an operator has accepted, is no anomaly.
     signals = {name: only(~spoken_for, values) for name, values in load_adjusted_signals(window, expected).items()}
-    features = _per_node(rolling_features(window, expected) | signals, len(batch))
+    trends = follow_trends(window, expected, memory_of("trends"))
+    features = _per_node(
+        rolling_features(window, expected) | signals | trends | {"spoken_for": only(spoken_for, 1.0)}, len(batch)
+    )
     for place, each in enumerate(batch):
         each.node.learned.rows = rows[place].copy()
         if features[place].keys().isdisjoint(signals):
@@ -112,6 +117,8 @@ def _summarise(closed: ClosedWindow, seconds: float, features: Readings, blind: 
         seconds=seconds,
         samples=len(closed.buffer.times),
         driver_version=closed.about.driver_version,
+        host=closed.buffer.host,
+        steps=per_process(closed.buffer.steps) or None,
         features=features,
         blind=blind,
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpuvigil.models import baselines, window
+from gpuvigil.models import baselines, trends, window
 from gpuvigil.models.arrays import Floats, StoredFloats
 from gpuvigil.models.detectors import DETECTORS, latch
 from gpuvigil.models.memory import Declaration, Layout, Memory
@@ -14,10 +14,14 @@ from gpuvigil.schemas.summaries import Finding
 OWNERS: dict[str, Declaration] = {
     "window": window.REMEMBERS,
     **baselines.REMEMBERS,
+    "trends": trends.REMEMBERS,
     **{detector.kind: detector.remembers for detector in DETECTORS},
     **{f"{detector.kind}.latch": latch.REMEMBERS for detector in DETECTORS},
 }
 LAYOUT = Layout(OWNERS)
+
+# For the kinds that the fleet stage finds.
+_RELEARNED: dict[str, tuple[str, ...]] = {Kind.ANOMALY: ("thermal", "clock"), Kind.FAILURE_RISK: ("trends",)}
 
 Findings = dict[tuple[Kind, str], Finding]  # by kind and GPU key
 
@@ -45,7 +49,7 @@ class Learned:
         if key not in self.keys:
             return
         row = self.rows[self.keys.index(key)]
-        forgotten: tuple[str, ...] = ("thermal", "clock") if kind == Kind.ANOMALY else ()
+        forgotten = _RELEARNED.get(kind, ())
         for detector in (each for each in DETECTORS if each.kind == kind):
             self.findings.pop((detector.kind, key), None)
             # A fault that shows only under load is tried afresh by the next load. Any other would

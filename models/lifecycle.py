@@ -1,81 +1,83 @@
-"""Findings become alerts: episodes that fire, change and resolve."""
+"""Findings become alerts: episodes that fire, change, merge and resolve."""
 
-import hashlib
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from typing import Literal, NamedTuple
+from datetime import datetime
 
 from gpuvigil.models.causes import causes_of
+from gpuvigil.models.composition import compose, resolved, substance
+from gpuvigil.models.correlation import Groups, incidents
+from gpuvigil.models.episodes import Episode, EpisodeKey, Source, job_followed, key_for
+from gpuvigil.models.fleet.census import Census
 from gpuvigil.models.policy import Policy
-from gpuvigil.schemas.alerts import Alert, Evidence, Subject
+from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Kind, Resolution
-from gpuvigil.schemas.summaries import Finding, NodeReport
-
-# Each source reports all its findings for a node at once, and at its own pace.
-Source = Literal["facts", "windows", "fleet"]
-
-NAMED_SUBJECTS = 8
-# A job can have more GPUs than fit in one Kafka record. The summary still counts them all.
-MAX_SUBJECTS = 2048
-
-
-class Group(NamedTuple):
-    """The findings of one kind on one node are one alert. Those of a workload follow its job."""
-
-    source: Source
-    kind: Kind
-    node: str
-    job: str
-
-
-@dataclass
-class Episode:
-    members: dict[str, list[Finding]] = field(default_factory=dict)  # by node
-    suppressed: dict[str, bool] = field(default_factory=dict)  # by node
-    alert: Alert | None = None
+from gpuvigil.schemas.summaries import Facts, Finding, NodeReport
 
 
 @dataclass
 class Lifecycle:
     cluster: str
-    episodes: dict[Group, Episode] = field(default_factory=dict)
-    groups_of: dict[tuple[Source, str], list[Group]] = field(default_factory=dict)
+    episodes: dict[EpisodeKey, Episode] = field(default_factory=dict)
+    groups_of: dict[tuple[Source, str], list[EpisodeKey]] = field(default_factory=dict)  # each node's episodes
     # Closed by hand, and ignored for as long as their node goes on reporting them.
     closed: dict[tuple[Source, str], list[Finding]] = field(default_factory=dict)
     # What was reported since the last `settle`: when, and why it ends the alert if it does.
-    touched: dict[Group, tuple[datetime, Resolution]] = field(default_factory=dict)
+    touched: dict[EpisodeKey, tuple[datetime, Resolution]] = field(default_factory=dict)
+    groups: Groups = field(default_factory=Groups)
 
     def report(self, source: Source, report: NodeReport, findings: list[Finding], policy: Policy) -> None:
-        grouped: dict[Group, list[Finding]] = {}
-        for finding in self._still_open(source, report.node, findings):
+        node = report.node
+        before = self.groups_of.pop((source, node), [])
+        homes = {_slot(source, each): key for key in before for each in self.episodes[key].members[node]}
+        grouped: dict[EpisodeKey, list[Finding]] = {}
+        for finding in self._still_open(source, node, findings):
             tuning = policy.tuning_of(finding, report)
             if tuning.enabled:
                 ranked = finding.model_copy(update={"severity": tuning.severity}) if tuning.severity else finding
-                grouped.setdefault(_group_of(source, finding), []).append(ranked)
-        for group in self.groups_of.pop((source, report.node), ()):
-            if group not in grouped:
-                ended = self.episodes[group].members.pop(report.node)
-                del self.episodes[group].suppressed[report.node]
-                self.touched[group] = report.time, _resolution(ended[0], report, policy)
-        for group, members in grouped.items():
-            episode = self.episodes.setdefault(group, Episode())
+                grouped.setdefault(homes.setdefault(_slot(source, finding), key_for(source, finding)), []).append(
+                    ranked
+                )
+        for key in before:
+            if key not in grouped:
+                ended = self.episodes[key].members.pop(node)
+                del self.episodes[key].suppressed[node]
+                self.touched[key] = report.time, _resolution(ended[0], report, policy)
+        for key, members in grouped.items():
+            episode = self.episodes.setdefault(key, Episode())
             suppressed = all(policy.suppresses(finding, report) for finding in members)
-            if (episode.members.get(report.node), episode.suppressed.get(report.node)) != (members, suppressed):
-                episode.members[report.node], episode.suppressed[report.node] = members, suppressed
-                self.touched[group] = report.time, Resolution.RECOVERED
+            if (episode.members.get(node), episode.suppressed.get(node)) != (members, suppressed):
+                episode.members[node], episode.suppressed[node] = members, suppressed
+                self.touched[key] = report.time, Resolution.RECOVERED
         if grouped:
-            self.groups_of[source, report.node] = list(grouped)
+            self.groups_of[source, node] = list(grouped)
+
+    def has(self, finding: Finding) -> bool:
+        """Whether its node has this kind of window finding in an alert already."""
+        return any(key.kind is finding.kind for key in self.groups_of.get(("windows", finding.subject.node), ()))
 
     def close(self, alert_id: str) -> Alert | None:
         """Ends an alert by hand. Returns its last revision, if it was open."""
-        for group, episode in self.episodes.items():
+        for key, episode in self.episodes.items():
             if episode.alert and episode.alert.id == alert_id:
-                del self.episodes[group]
+                del self.episodes[key]
                 for node, members in episode.members.items():
-                    self.groups_of[group.source, node].remove(group)
-                    self.closed.setdefault((group.source, node), []).extend(members)
+                    self.groups_of[key.source, node].remove(key)
+                    self.closed.setdefault((key.source, node), []).extend(members)
                 return episode.alert
         return None
+
+    def settle(self, census: Census) -> list[Alert]:
+        """The revisions that the reports since the last call amount to."""
+        merged = self._merge(census)
+        revisions = [self._revise(key, *self.touched[key], census) for key in sorted(self.touched)]
+        for alert, key in merged:
+            home = self.episodes[key].alert
+            revisions.append(resolved(alert, self.touched[key][0], Resolution.MERGED, home.id if home else None))
+        self.touched.clear()
+        return sorted(filter(None, revisions), key=lambda alert: (alert.time, alert.state))
+
+    def open_alerts(self) -> list[Alert]:
+        return [episode.alert for _, episode in sorted(self.episodes.items()) if episode.alert]
 
     def _still_open(self, source: Source, node: str, findings: list[Finding]) -> list[Finding]:
         closed = self.closed.pop((source, node), None)
@@ -87,60 +89,56 @@ class Lifecycle:
             self.closed[source, node] = reported
         return [finding for finding in findings if finding not in reported]
 
-    def settle(self) -> list[Alert]:
-        """The revisions that the reports since the last call amount to."""
-        revisions = []
-        for group, (time, resolution) in sorted(self.touched.items()):
-            episode = self.episodes[group]
-            earlier = episode.alert
-            if episode.members:
-                alert = self._compose(episode, time)
-                if not earlier or _substance(alert) != _substance(earlier):
-                    episode.alert = alert
-                    revisions.append(alert)
-            else:
-                del self.episodes[group]
-                if earlier:
-                    revisions.append(resolved(earlier, time, resolution))
-        self.touched.clear()
-        return sorted(revisions, key=lambda alert: (alert.time, alert.state))
+    def _merge(self, census: Census) -> list[tuple[Alert, EpisodeKey]]:
+        """The oldest alert lives on. Returns the others, each with the episode that took it in."""
+        merged = []
+        for kind in sorted({key.kind for key in self.touched if key.source == "windows"}):
+            alike = {key: each for key, each in self.episodes.items() if key[:2] == ("windows", kind) and each.members}
+            for keys in incidents(alike, kind, census):
+                if times := [self.touched[key][0] for key in keys if key in self.touched]:
+                    home, *others = sorted(keys, key=self._seniority)
+                    merged += [(alert, home) for key in others if (alert := self._move(key, home))]
+                    self.touched[home] = max(times), Resolution.RECOVERED
+        return merged
 
-    def open_alerts(self) -> list[Alert]:
-        return [episode.alert for _, episode in sorted(self.episodes.items()) if episode.alert]
+    def _seniority(self, key: EpisodeKey) -> tuple[bool, float, EpisodeKey]:
+        alert = self.episodes[key].alert
+        return alert is None, alert.started_at.timestamp() if alert else 0, key
 
-    def _compose(self, episode: Episode, time: datetime) -> Alert:
-        findings = sorted((each for members in episode.members.values() for each in members), key=_place)
-        lead = min(findings, key=lambda finding: (-finding.severity.rank, finding.since))
+    def _move(self, key: EpisodeKey, home: EpisodeKey) -> Alert | None:
+        episode, into = self.episodes.pop(key), self.episodes[home]
+        self.touched.pop(key, None)
+        for node, members in episode.members.items():
+            into.members[node] = [*into.members.get(node, ()), *members]
+            into.suppressed[node] = episode.suppressed[node]
+            own = self.groups_of[key.source, node]
+            own[:] = dict.fromkeys(home if each == key else each for each in own)
+        return episode.alert
+
+    def _revise(self, key: EpisodeKey, time: datetime, resolution: Resolution, census: Census) -> Alert | None:
+        episode = self.episodes[key]
         earlier = episode.alert
-        started_at = earlier.started_at if earlier else min(finding.since for finding in findings)
-        subjects = list(dict.fromkeys(finding.subject for finding in findings))
-        return Alert(
-            id=earlier.id if earlier else _alert_id(self.cluster, lead.kind, subjects[0], started_at),
-            revision=earlier.revision + 1 if earlier else 0,
-            state="firing",
-            kind=lead.kind,
-            category=lead.kind.category,
-            severity=lead.severity,
-            time=max(time, earlier.time) if earlier else time,
-            started_at=started_at,
-            cluster=self.cluster,
-            subjects=subjects[:MAX_SUBJECTS],
-            jobs=sorted({job for finding in findings for job in finding.jobs}),
-            summary=_summary(lead, subjects),
-            evidence=_evidence(lead, findings),
-            action=lead.action,
-            runbook=lead.kind.runbook,
-            suppressed=all(episode.suppressed.values()),
-        )
+        if not episode.members:
+            del self.episodes[key]
+            return earlier and resolved(earlier, time, resolution)
+        alert = compose(self.cluster, episode, time, census)
+        if earlier and substance(alert) == substance(earlier):
+            return None
+        if key.source == "facts" and not earlier:
+            alert = alert.model_copy(update={"group": self.groups.name_for(self.cluster, alert.started_at.timestamp())})
+        episode.alert = alert
+        return alert
 
 
-def resolved(alert: Alert, time: datetime, resolution: Resolution) -> Alert:
-    change = {"state": "resolved", "revision": alert.revision + 1, "resolution": resolution.value}
-    return alert.model_copy(update=change | {"time": max(time, alert.time)})
+def _slot(source: Source, finding: Finding) -> tuple[Kind, str]:
+    """A node's findings with the same slot stay in one episode."""
+    return finding.kind, job_followed(source, finding)
 
 
 def _resolution(ended: Finding, report: NodeReport, policy: Policy) -> Resolution:
     subject, causes = ended.subject, causes_of(ended.kind).on_the_gpu
+    if isinstance(report, Facts) and report.retired:
+        return Resolution.RETIRED
     if subject.uuid and subject.gpu is not None and all(gpu.uuid != subject.uuid for gpu in report.gpus):
         return Resolution.REPLACED
     if not policy.tuning_of(ended, report).enabled:
@@ -150,50 +148,6 @@ def _resolution(ended: Finding, report: NodeReport, policy: Policy) -> Resolutio
     return Resolution.RECOVERED
 
 
-def _group_of(source: Source, finding: Finding) -> Group:
-    # Facts are reported at once, in no fixed order across nodes, so they never share an alert.
-    if finding.jobs and source == "windows" and finding.kind.category in ("workload", "efficiency"):
-        return Group(source, finding.kind, "", finding.jobs[0])
-    return Group(source, finding.kind, finding.subject.node, "")
-
-
 def _onset(finding: Finding) -> tuple[Kind, str | int | None, datetime]:
     """What stays the same while a finding lasts."""
     return finding.kind, finding.subject.uuid or finding.subject.pci or finding.subject.gpu, finding.since
-
-
-def _place(finding: Finding) -> tuple[str, int, str]:
-    subject = finding.subject
-    return subject.node, -1 if subject.gpu is None else subject.gpu, subject.pci or ""
-
-
-def _substance(alert: Alert) -> tuple[object, ...]:
-    """What makes a revision. Evidence that merely moves does not."""
-    return alert.severity, alert.subjects, alert.action, alert.suppressed, alert.evidence.get("xids")
-
-
-def _alert_id(cluster: str, kind: Kind, subject: Subject, onset: datetime) -> str:
-    identity = [cluster, kind.value, subject.node, str(subject.gpu), onset.astimezone(UTC).isoformat()]
-    return hashlib.sha256("\0".join(identity).encode()).hexdigest()[:16]
-
-
-def _summary(lead: Finding, subjects: list[Subject]) -> str:
-    def name(subject: Subject) -> str:
-        gpu = subject.pci if subject.gpu is None else subject.gpu
-        return subject.node if gpu is None else f"GPU {gpu} on {subject.node}"
-
-    summary = f"{name(lead.subject)} {lead.text}"
-    others = [subject for subject in subjects if subject != lead.subject]
-    if not others:
-        return summary
-    nodes = {subject.node for subject in subjects}
-    if len(nodes) > 1 or len(others) > NAMED_SUBJECTS or any(other.gpu is None for other in others):
-        return f"{summary}; also {len(others)} more" + (f", on {len(nodes)} nodes in all" * (len(nodes) > 1))
-    return f"{summary}; also GPU{'s' * (len(others) > 1)} {', '.join(str(other.gpu) for other in others)}"
-
-
-def _evidence(lead: Finding, findings: list[Finding]) -> Evidence:
-    """The lead's evidence, with the Xids of all."""
-    lists = [finding.evidence.get("xids") for finding in [lead, *findings]]
-    codes = [int(code) for codes in lists if isinstance(codes, list) for code in codes]
-    return lead.evidence | {"xids": list(dict.fromkeys(codes))} if codes else lead.evidence

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from gpuvigil.models.facts.lost_gpus import LostGpus
 from gpuvigil.models.facts.ports import Ports
+from gpuvigil.models.facts.silence import Silence
 from gpuvigil.models.facts.stalls import Stalls
 from gpuvigil.models.facts.switches import Switches
 from gpuvigil.models.facts.xids import Xids
@@ -26,6 +27,9 @@ class About(NamedTuple):
     labels: dict[str, str] | None = None
     uptime_s: float | None = None
 
+    def later_by(self, seconds: float) -> "About":
+        return self if self.uptime_s is None else self._replace(uptime_s=self.uptime_s + seconds)
+
 
 @dataclass
 class Node:
@@ -44,6 +48,7 @@ class Node:
     switches: Switches = field(default_factory=Switches)
     stalls: Stalls = field(default_factory=Stalls)
     ports: Ports = field(default_factory=Ports)
+    silence: Silence = field(default_factory=Silence)
     facts: Findings = field(default_factory=dict)
     learned: Learned = field(default_factory=Learned)
 
@@ -71,6 +76,22 @@ class Node:
         sample = Sample(time, self.inventory.gpus, {}, record)
         self.lost.observe_events(sample)
         return self._update_facts(sample, policy)
+
+    def check_silence(self, time: float, policy: Policy) -> bool:
+        """Returns whether it is silent."""
+        if self.silence.pass_time(time, policy.silent_after_s, is_live=not self.recording):
+            last = Telemetry(node=self.name, time=utc(self.time), gpus=[])
+            self.silence.diagnose(Sample(self.time, self.inventory.gpus, {}, last))
+            self.facts = self.facts | {(Kind.NODE_SILENT, key): each for key, each in self.silence.findings().items()}
+        return self.silence.finding is not None
+
+    def hear(self) -> bool:
+        """Any record counts, however late. Returns whether the node was silent."""
+        was_silent = self.silence.finding is not None
+        self.silence.hear()
+        if was_silent:
+            self.facts = {key: each for key, each in self.facts.items() if each.kind is not Kind.NODE_SILENT}
+        return was_silent
 
     def dismiss(self, command: Resolve) -> None:
         """A lost GPU or a stall stays a fact for as long as it lasts; the fleet stage keeps it closed."""

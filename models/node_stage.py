@@ -10,11 +10,12 @@ from typing import NamedTuple
 from gpuvigil.models.judge import judge
 from gpuvigil.models.learned import LAYOUT
 from gpuvigil.models.memory import Columns
-from gpuvigil.models.node import ClosedWindow, Node
+from gpuvigil.models.node import About, ClosedWindow, Node
 from gpuvigil.models.policy import Policy
 from gpuvigil.models.snapshot import SnapshotCodec
 from gpuvigil.models.window_buffer import WindowBuffer
 from gpuvigil.schemas.base import LATEST, utc
+from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.summaries import Facts, Origin, Resolved, SummaryEntry, Watermark
 from gpuvigil.schemas.telemetry import Resolve, Telemetry, TelemetryEntry, Tick
 from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, fleet_window
@@ -84,11 +85,13 @@ class NodeStage:
     def _obey(self, command: Resolve) -> None:
         self._judge_closed()
         alert = command.alert
-        for node in self._state.nodes.values():
-            if (node.cluster, node.name) == (alert.cluster, command.node):
-                node.dismiss(command)
         if command.node == alert.subjects[0].node:
             self._outputs.append(Resolved(origin=self._origin(), cluster=alert.cluster, command=command))
+        for node in list(self._state.nodes.values()):
+            if (node.cluster, node.name) == (alert.cluster, command.node):
+                node.dismiss(command)
+                if command.relearn and alert.kind == Kind.NODE_SILENT and node.silence.finding:
+                    self._retire(node, node.silence.marked_at or node.time)
 
     def _take(self, record: Telemetry, appended_at: float | None) -> None:
         node = self._node_of(record)
@@ -96,6 +99,8 @@ class NodeStage:
         if record.sent_at and appended_at is not None:
             node.clock.observe(record.sent_at.timestamp(), appended_at)
         time = min(max(record.time.timestamp() + node.clock.correction, 0), LATEST.timestamp() - 1)
+        if node.hear():
+            self._report_facts(node, max(time, node.silence.marked_at or 0))
         has_new_events = bool(record.events) and self._is_first_sight(node, record)
         if time <= node.time or not (record.gpus or record.driver_status):
             # Readings may be repeated or overtaken, but an Xid is never dropped for being late.
@@ -104,6 +109,7 @@ class NodeStage:
                 self._report_facts(node, time)
             return
 
+        node.silence.note_sample(time - node.time)
         node.time = time
         node.describe(record)
         sample = node.inventory.align(record, time)
@@ -135,8 +141,23 @@ class NodeStage:
         node.buffer = WindowBuffer()
 
     def _report_facts(self, node: Node, time: float) -> None:
-        heading = node.heading(self._origin(), time, node.about)
+        heading = node.heading(self._origin(), time, node.about.later_by(time - node.time))
         self._outputs.append(Facts(**heading, gpus=[*node.inventory.gpus.values()], findings=[*node.facts.values()]))
+
+    def _retire(self, node: Node, time: float) -> None:
+        del self._state.nodes[node.cluster, node.recording, node.name]
+        self._outputs.append(Facts(**node.heading(self._origin(), time, About()), gpus=[], findings=[], retired=True))
+
+    def _listen(self, tick: Tick) -> None:
+        time = tick.time.timestamp()
+        for node in list(self._state.nodes.values()):
+            if node.recording == tick.recording and tick.cluster in (None, node.cluster):
+                is_silent = node.check_silence(time, self._policy)
+                if node.silence.quiet_s >= self._policy.forget_after_s:
+                    self._retire(node, time)
+                elif is_silent:
+                    # Again and again, so that the end of a maintenance window shows.
+                    self._report_facts(node, time)
 
     def _pass_live_time(self, time: float) -> None:
         state = self._state
@@ -155,6 +176,7 @@ class NodeStage:
         self._mark(tick)
 
     def _mark(self, tick: Tick) -> None:
+        self._listen(tick)
         self._outputs.append(
             Watermark(
                 origin=self._origin(),

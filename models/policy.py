@@ -23,6 +23,7 @@ class Policy:
     def __init__(self, settings: DetectionSettings | None = None) -> None:
         self._settings = settings = settings or DetectionSettings()
         self.anomaly = settings.anomaly
+        self.silent_after_s, self.forget_after_s = settings.silent_after_s, settings.forget_after_s
         self.xids = XIDS | {code: _overridden(XIDS.get(code, UNKNOWN), each) for code, each in settings.xids.items()}
         self.has_rules = bool(settings.rules)
         self._look_up = lru_cache(maxsize=1 << 18)(self._apply_rules)

@@ -75,5 +75,7 @@ class DetectionSettings(BaseModel):
     rules: list[Rule] = []
     maintenance: list[Maintenance] = []
     boot_grace_s: float = Field(600, ge=0, le=86_400)
+    silent_after_s: float = Field(120, ge=60, le=86_400)
+    forget_after_s: float = Field(7 * 86_400, ge=600)
     xids: dict[int, XidOverride] = {}
     anomaly: AnomalySettings = AnomalySettings()

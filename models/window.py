@@ -13,6 +13,7 @@ from gpuvigil.models.arrays import Floats, Mask, known, only, otherwise
 from gpuvigil.models.memory import Memory, Remember
 from gpuvigil.models.window_buffer import GAP_INTERVALS, GAP_S, SERIES, WindowBuffer
 from gpuvigil.schemas.metrics import FIRST_BLANK, LAST_BLANK, METRICS, ClockEvent, Shape, names_of
+from gpuvigil.schemas.surroundings import Host
 from gpuvigil.schemas.telemetry import Gpu
 
 COUNTERS = names_of(Shape.COUNTER)
@@ -95,10 +96,9 @@ class Window:
         agree: Mask = same_names & (named[..., None] | ~unlike_memory) & self.same_model
         return agree
 
-    def host(self, place: int, reading: str) -> float:
-        """The latest, or NaN."""
-        value: float | None = getattr(self._buffers[place].host, reading, None)
-        return np.nan if value is None else value
+    @cached_property
+    def hosts(self) -> list[Host]:
+        return [buffer.host or Host() for buffer in self._buffers]
 
     def per_gpu(self, lookup: Callable[[Gpu], float]) -> Floats:
         return np.array([[lookup(gpu) for gpu in gpus] for gpus in self.gpus], dtype=float)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from gpuvigil.models.inventory import Gpus, Sample
 from gpuvigil.schemas.metrics import Shape, names_of
-from gpuvigil.schemas.surroundings import Host
-from gpuvigil.schemas.telemetry import Readings
+from gpuvigil.schemas.surroundings import Host, Steps
+from gpuvigil.schemas.telemetry import MAX_DETAILS, Readings
 from gpuvigil.schemas.timeline import node_window
 
 SERIES = names_of(Shape.SERIES)
@@ -24,6 +24,7 @@ class WindowBuffer:
     series: list[dict[str, list[float | None] | None]] = field(default_factory=list)
     latest: Readings = field(default_factory=dict)
     host: Host | None = None
+    steps: list[Steps] = field(default_factory=list)
 
     def add(self, sample: Sample) -> None:
         times = self.times
@@ -35,6 +36,8 @@ class WindowBuffer:
         self.series.append(dict(zip(SERIES, map(sample.metrics.get, SERIES), strict=True)))
         self.latest.update(sample.metrics)
         self.host = sample.record.host or self.host
+        if sample.record.steps and len(self.steps) < MAX_DETAILS:
+            self.steps += sample.record.steps
 
     def closes_before(self, sample: Sample) -> bool:
         times = self.times

@@ -39,6 +39,8 @@ class Alert(Record):
     runbook: str = Field(description="What to do, for people.")
     suppressed: bool = Field(False, description="In maintenance or just after a boot: page nobody and act on nothing.")
     resolution: str | None = Field(None, description="Why it was resolved. Null while it fires.")
+    merged_into: str | None = Field(None, description="The id of the alert that goes on in its place.")
+    group: str | None = Field(None, description="The same on the facts of all nodes that began together.")
 
     def encode(self) -> bytes:
         return self.model_dump_json().encode()

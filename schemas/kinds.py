@@ -29,6 +29,8 @@ class Resolution(StrEnum):
     RECOVERED = "recovered"
     SUPERSEDED = "superseded"
     REPLACED = "replaced"
+    MERGED = "merged"
+    RETIRED = "retired"
     SWITCHED_OFF = "switched_off"
     BY_HAND = "by_hand"
     FALSE_ALARM = "false_alarm"
@@ -104,6 +106,24 @@ class Kind(StrEnum):
         "PCIe: reseat the GPU and its riser. NVLink: check nvidia-smi nvlink -s and -e, then reset the GPU. "
         "InfiniBand: reseat or swap the cable, and check the switch's port.",
     )
+    FAILURE_RISK = (
+        "failure_risk",
+        "hardware",
+        "Nothing has to be done now. Keep long jobs off this GPU, and when it is next free run dcgmi diag -r 3 "
+        "and look into the reasons in the evidence.",
+    )
+    STRAGGLER = (
+        "straggler",
+        "workload",
+        "Restart the job from a checkpoint without this node. Then check the node's clocks and power limit "
+        "(nvidia-smi -q -d CLOCK,POWER), and what else uses its CPUs and disks.",
+    )
+    THROUGHPUT_DROP = (
+        "throughput_drop",
+        "workload",
+        "If the job did not change its own work, start with the cause in the evidence: "
+        "the network for collectives, storage or the data loader for waiting GPUs.",
+    )
     OOM_RISK = (
         "oom_risk",
         "workload",
@@ -125,6 +145,23 @@ class Kind(StrEnum):
         "input_bound",
         "efficiency",
         "The GPUs wait for something. Check the data loader's workers, the host's CPU, storage and the network.",
+    )
+    LOAD_IMBALANCE = (
+        "load_imbalance",
+        "efficiency",
+        "Check how the job or its load balancer shares out work, and move some to the GPUs in evidence.headroom. "
+        "If it can use only some of its GPUs, have it ask for fewer.",
+    )
+    NODE_SILENT = (
+        "node_silent",
+        "fleet",
+        "Check that the node is up, that its collector runs and that it reaches Kafka. For many nodes, check what "
+        "they share. To retire a node, run gpuvigil resolve --relearn on this alert.",
+    )
+    DRIVER_DRIFT = (
+        "driver_drift",
+        "fleet",
+        "Finish the upgrade, or bring these nodes back in line. Until then, keep each job on nodes with one driver.",
     )
     APP_FAULT = (
         "app_fault",

@@ -7,6 +7,7 @@ from pydantic import Field, TypeAdapter, model_validator
 from gpuvigil.schemas.alerts import Evidence, Subject
 from gpuvigil.schemas.base import Model, Name, Record, Time
 from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.surroundings import Host, Steps
 from gpuvigil.schemas.telemetry import Gpu, Readings, Resolve, require_one_value_per_gpu
 
 
@@ -47,6 +48,7 @@ class Facts(NodeReport):
     """Findings that need no window. Sent as soon as they change."""
 
     type: Literal["facts"] = "facts"
+    retired: bool | None = Field(None, description="The node is forgotten, and all its alerts end.")
 
 
 class Summary(NodeReport):
@@ -57,6 +59,8 @@ class Summary(NodeReport):
     seconds: float = Field(ge=0, allow_inf_nan=False, description="The time that the samples cover.")
     samples: int
     driver_version: str | None = None
+    host: Host | None = None
+    steps: list[Steps] | None = Field(None, description="One for each training process, over the whole window.")
     features: Readings = Field(description="One array per feature, in the order of `gpus`.")
     blind: dict[str, str] = Field({}, description="Kinds that cannot be judged on this node, and why.")
 

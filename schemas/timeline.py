@@ -23,6 +23,10 @@ def fleet_window(time: float) -> int:
     return math.floor((time - FLEET_SHIFT_S) / WINDOW_S)
 
 
+def fleet_window_start(window: int) -> float:
+    return window * WINDOW_S + FLEET_SHIFT_S
+
+
 def as_recording(records: Iterable[Telemetry], recording: str) -> Iterator[Telemetry | Tick]:
     """Records in time order as a playback of its own: with ticks in event time, and an end marker.
 

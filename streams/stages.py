@@ -1,5 +1,6 @@
 """The engine's two stages as functions from Kafka records to Kafka records."""
 
+import gc
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,11 @@ log = logging.getLogger(__name__)
 LOG_APPEND_TIME = 1
 
 Entry = TypeVar("Entry")
+
+
+def collect_garbage_rarely() -> None:
+    """Records make no cycles, yet a window of them that waits would be searched for some again and again."""
+    gc.set_threshold(100_000, 50, 100)
 
 
 class Incoming(Protocol):
@@ -107,4 +113,6 @@ class SummariesToAlerts(Stage):
         outgoing: list[Outgoing] = []
         batch = (entry for _, entry in self._decoded(records, SUMMARY_ENTRY.validate_json, outgoing))
         alerts = self._stage.process(batch)
-        return outgoing + [Outgoing(self._place.topics.alerts, alert.encode(), alert.id) for alert in alerts]
+        topics = self._place.topics
+        outgoing += [Outgoing(topics.alerts, alert.encode(), alert.id) for alert in alerts]
+        return outgoing + [Outgoing(topics.health, each.encode(), each.cluster) for each in self._stage.take_rankings()]

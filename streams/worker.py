@@ -26,7 +26,15 @@ from gpuvigil.schemas.telemetry import Tick
 from gpuvigil.streams.checkpoint_log import CheckpointLog
 from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records, latest_checkpoint
 from gpuvigil.streams.faust_app import build_app
-from gpuvigil.streams.stages import Incoming, Outgoing, Place, Stage, SummariesToAlerts, TelemetryToSummaries
+from gpuvigil.streams.stages import (
+    Incoming,
+    Outgoing,
+    Place,
+    Stage,
+    SummariesToAlerts,
+    TelemetryToSummaries,
+    collect_garbage_rarely,
+)
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +69,7 @@ def run_worker(settings: KafkaSettings, options: WorkerOptions, stop: threading.
         with tempfile.TemporaryDirectory(prefix="gpuvigil-") as datadir:
             await _Worker(settings, options, datadir).run(stop)
 
+    collect_garbage_rarely()
     try:
         asyncio.run(main())
     except KafkaError as error:

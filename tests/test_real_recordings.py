@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.evaluation import injected, real
+from benchmarks.evaluation import eight_nodes, injected, real
 from benchmarks.evaluation.cases import THERMAL, Case
 from benchmarks.evaluation.contenders import GPUVIGIL, run
 from benchmarks.evaluation.scoring import score
@@ -62,3 +62,11 @@ def test_a_fault_laid_over_real_training_is_found_in_time_with_no_bystander(trac
 
     assert result.results[0].delay_s is not None
     assert (result.true_calls, result.false_calls) == (1, [])
+
+
+@pytest.mark.parametrize("trouble", eight_nodes.TROUBLES)
+def test_a_job_on_eight_real_nodes_gives_one_alert_for_each_trouble_and_none_without(traces, trouble):
+    verdict = eight_nodes.judge(traces, trouble, "real, no job names", seed=0)
+
+    assert verdict.is_right, verdict.alerts
+    assert (verdict.delay_s or 0) <= 300

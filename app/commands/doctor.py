@@ -112,7 +112,8 @@ def _check_source(source: Source[Any]) -> Check:
         text += f" Stuck at their maximum, and blind until cleared: {', '.join(stuck)}." * bool(stuck)
         return Check(name, "warning" if stuck else "ok", text)
     if name == "host":
-        return Check(name, "ok", f"Reads {', '.join(found.model_dump(exclude_none=True)) or 'nothing'}.")
+        inlet = "no" if found.inlet_temperature_c is None else "an"
+        return Check(name, "ok", f"Reads CPU and network use. It has {inlet} inlet temperature.")
     if name == "processes":
         unseen = sum(not process.name for process in found)
         text = f"{len(found)} on the GPUs, {sum(bool(process.job) for process in found)} of them in a job."

@@ -11,9 +11,11 @@ from gpuvigil.schemas.telemetry import Telemetry
 from gpuvigil.schemas.timeline import as_recording
 
 BATCH_SIZE = 2048
+RISKS_SHOWN = 3
 
 
 def run_engine(records: Iterable[Telemetry], settings: Settings, *, as_json: bool, live: bool) -> None:
+    from gpuvigil.models.composition import name_of
     from gpuvigil.models.engine import Engine
     from gpuvigil.models.policy import Policy
 
@@ -27,6 +29,8 @@ def run_engine(records: Iterable[Telemetry], settings: Settings, *, as_json: boo
             _say_blind_spots(engine.blind, "Blind for now")
 
     say(f"{coverage}; {printer.tally()}.")
+    for place, risk in enumerate(engine.riskiest[:RISKS_SHOWN], 1):
+        say(f"Risk {place}: {name_of(risk.subject)}: {'; '.join(risk.reasons)}.")
     _say_blind_spots(engine.blind, "Blind")
     if not coverage.has_readings:
         say("There are no readings, so only Xids and lost GPUs could show.")

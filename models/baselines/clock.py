@@ -25,6 +25,7 @@ WARM_UP_S = 60
 
 class ClockBaseline(NamedTuple):
     actual: Floats
+    draw: Floats  # both while it was busy
     peers: Floats
     expected: Floats
     shortfall: Floats  # as a share of the expected clock; negative for a GPU that is faster
@@ -53,4 +54,4 @@ def expect(window: Window, power: PowerBaseline, memory: Memory) -> ClockBaselin
     memory["usual"] = blend(memory["usual"], only(sound, actual), weight)
 
     expected = np.where(below_own_past > below_peers, own_past, otherwise(peers, own_past))
-    return ClockBaseline(actual, peers, only(actual > 0, expected), shortfall)
+    return ClockBaseline(actual, only(actual > 0, draw), peers, only(actual > 0, expected), shortfall)

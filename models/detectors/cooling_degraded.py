@@ -52,7 +52,7 @@ class CoolingDegraded(Detector):
                 power_w=draw[at],
                 sm_clock_mhz=expected.clock.actual[at],
                 expected_clock_mhz=expected.clock.expected[at],
-                inlet_temperature_c=window.host(at[0], "inlet_temperature_c"),
+                inlet_temperature_c=window.hosts[at[0]].inlet_temperature_c,
             )
             compared = {"compared_with": "peers" if by_peers else "own_past"}
             return Diagnosis(Severity.WARNING, Action.INSPECT, text, evidence | compared)

@@ -10,6 +10,7 @@ from gpuvigil.models.baselines import Expected
 from gpuvigil.models.baselines.job import ACTIVE_PCT, JobBaseline
 from gpuvigil.models.detectors.base import At, Detector, Patience, Verdict
 from gpuvigil.models.diagnosis import Diagnosis, measured
+from gpuvigil.models.host import bottleneck
 from gpuvigil.models.memory import Memory, Remember
 from gpuvigil.models.window import Window
 from gpuvigil.schemas.kinds import Action, Kind, Severity
@@ -26,9 +27,6 @@ WORKED_SAMPLES = 24
 LONGEST_WARM_UP_S = 600.0
 # Training is starved from one minute to the next. A server's traffic ebbs.
 SUDDEN_S = 240.0
-# Of all the host's cores, of which the loaders are a few.
-WAITING_FOR_DISK_PCT = 5.0
-DROPS_PER_S = 100.0
 
 
 class InputBound(Detector):
@@ -67,28 +65,20 @@ class InputBound(Detector):
 
         def explain(at: At) -> Diagnosis:
             text = f"mostly waits: its job ran flat out, and now keeps it {utilization[at]:.0f} % busy"
-            cpu, iowait, drops = (window.host(at[0], name) for name in ("cpu_pct", "iowait_pct", "network_drops_per_s"))
+            host = window.hosts[at[0]]
+            if short_of := bottleneck([host]):
+                text += f"; {short_of[1]}"
             evidence = measured(
                 utilization_pct=utilization[at],
                 power_w=window.mean["power_w"][at],
                 working_power_w=job.working_w[at],
-                host_cpu_pct=cpu,
-                host_iowait_pct=iowait,
-                host_network_drops_per_s=drops,
+                host_cpu_pct=host.cpu_pct,
+                host_iowait_pct=host.iowait_pct,
+                host_network_drops_per_s=host.network_drops_per_s,
             )
-            return Diagnosis(Severity.INFO, Action.CHECK_JOB, text + _bottleneck(cpu, iowait, drops), evidence)
+            return Diagnosis(Severity.INFO, Action.CHECK_JOB, text, evidence)
 
         return Verdict(only(known(now), score), explain)
-
-
-def _bottleneck(cpu_pct: float, iowait_pct: float, drops_per_s: float) -> str:
-    if iowait_pct >= WAITING_FOR_DISK_PCT:
-        return f"; the host waits for storage {iowait_pct:.0f} % of the time"
-    if cpu_pct >= FLAT_OUT_PCT:
-        return f"; the host's CPUs are {cpu_pct:.0f} % busy"
-    if drops_per_s >= DROPS_PER_S:
-        return f"; the host's network drops {drops_per_s:,.0f} packets a second"
-    return ""
 
 
 def _smooth(name: str, now: Floats, samples: Floats | int, window: Window, job: JobBaseline, memory: Memory) -> Floats:

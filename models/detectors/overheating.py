@@ -52,7 +52,7 @@ class Overheating(Detector):
 
     def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
         temperature = quantile(window.series["temperature_c"], 0.5)
-        limit, slowdown_limit = _core_limits(window)
+        limit, slowdown_limit = core_limits(window)
         memory_temperature = quantile(window.series["memory_temperature_c"], 0.5)
         memory_limit = otherwise(
             window.latest["max_memory_temperature_c"],
@@ -83,14 +83,14 @@ class Overheating(Detector):
                 sm_clock_mhz=window.mean["sm_clock_mhz"][at],
                 expected_clock_mhz=expected.clock.expected[at],
                 power_w=window.mean["power_w"][at],
-                inlet_temperature_c=window.host(at[0], "inlet_temperature_c"),
+                inlet_temperature_c=window.hosts[at[0]].inlet_temperature_c,
             )
             return Diagnosis(Severity.CRITICAL if critical else Severity.WARNING, Action.INSPECT, text, evidence)
 
         return Verdict(only(works | (score >= 1), score), explain)
 
 
-def _core_limits(window: Window) -> tuple[Floats, Floats]:
+def core_limits(window: Window) -> tuple[Floats, Floats]:
     """Ada and later GPUs report their headroom in place of a fixed limit."""
 
     def typical(which: int) -> Floats:

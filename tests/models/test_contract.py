@@ -17,6 +17,7 @@ from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY
+from gpuvigil.schemas.surroundings import Steps
 from gpuvigil.schemas.telemetry import Event, Gpu, Telemetry
 from gpuvigil.schemas.timeline import as_recording
 from gpuvigil.simulator.faults import Fault
@@ -24,7 +25,7 @@ from gpuvigil.simulator.fleet import Fleet, node_name
 from gpuvigil.simulator.scenarios import SCENARIOS
 from tests.support.scenes import HOUR, alerts_of, at, family
 
-# A drift of days has a test of its own.
+# What takes days has tests of its own.
 NAMES = [name for name, scenario in SCENARIOS.items() if scenario.lasts_s[0] < 2 * HOUR]
 FAULTS = [
     Fault(
@@ -33,11 +34,15 @@ FAULTS = [
     for node, name in enumerate(NAMES)
     for each in [SCENARIOS[name]]
 ]
+# Some show only in a job of several nodes, and each of those gets two sound ones for company.
+IN_GANGS = [fault for fault in FAULTS if SCENARIOS[fault.scenario].needs_gang]
+GANGS = [[fault.node, len(FAULTS) + 2 * n, len(FAULTS) + 2 * n + 1] for n, fault in enumerate(IN_GANGS)]
 
 
 @pytest.fixture(scope="module")
 def log():
-    records = Fleet(8 * len(FAULTS), seed=1, faults=FAULTS, step_s=10).records(1.4 * HOUR)
+    nodes = len(FAULTS) + 2 * len(GANGS)
+    records = Fleet(8 * nodes, seed=1, faults=FAULTS, step_s=10, gangs=GANGS).records(1.4 * HOUR)
     return [Logged(offset, entry) for offset, entry in enumerate(as_recording(records, "contract"))]
 
 
@@ -57,13 +62,15 @@ def encoded(records):
 
 
 def test_each_simulated_fault_raises_its_own_kind_and_no_other(undisturbed):
-    raised = {(alert.subjects[0].node, family(alert.kind)) for alert in undisturbed[1]}
+    raised = {(subject.node, family(alert.kind)) for alert in undisturbed[1] for subject in alert.subjects}
 
-    assert raised == {(node_name(fault.node), family(fault.kind)) for fault in FAULTS if fault.kind}
+    slowed = next(gang for fault, gang in zip(IN_GANGS, GANGS, strict=True) if fault.kind is Kind.THROUGHPUT_DROP)
+    expected = {(node_name(fault.node), family(fault.kind)) for fault in FAULTS if fault.kind}
+    assert raised == expected | {(node_name(node), Kind.THROUGHPUT_DROP) for node in slowed}
 
 
 def test_every_kind_has_a_simulated_fault():
-    assert {fault.kind for fault in FAULTS} - {None} == set(Kind)
+    assert {scenario.kind for scenario in SCENARIOS.values()} - {None} == set(Kind)
 
 
 def test_batches_and_restores_at_any_point_change_no_byte_of_the_output(log, undisturbed):
@@ -153,6 +160,7 @@ def odd_records(draw):
                 index=index,
                 uuid=draw(st.sampled_from([None, "a", f"u{index}"])),
                 status=draw(st.sampled_from([None, None, None, "lost", "stalled", "new"])),
+                jobs=draw(st.sampled_from([None, ["7"], ["7"], ["ml/a-0", "8"]])),
             )
             for index in draw(st.sampled_from([[0, 1]] * 6 + [[], [1], [1, 0, 7]]))
         ]
@@ -160,9 +168,15 @@ def odd_records(draw):
         names = draw(st.sampled_from([list(METRICS), list(METRICS)[::2], ["unknown"]]))
         events = st.builds(Event, type=st.just("xid"), gpu=st.sampled_from([None, 0, 9]), code=st.integers(0, 200))
         metrics = dict.fromkeys(names, readings)
-        records.append(
-            Telemetry(node="n", time=at(time), gpus=gpus, metrics=metrics, events=draw(st.lists(events, max_size=2)))
-        )
+        amounts = st.sampled_from([5e-324, 1, 3, 1e8])
+        steps = st.builds(Steps, job=st.just("7"), count=st.just(2**31 - 1), step_s=amounts, collective_s=amounts)
+        about = {"driver_version": draw(st.sampled_from([None, "1", "2"])), "steps": draw(st.lists(steps, max_size=2))}
+        records += [
+            Telemetry(
+                node=node, time=at(time), gpus=gpus, metrics=metrics, events=draw(st.lists(events, max_size=2)), **about
+            )
+            for node in draw(st.sampled_from(["n", "nm", "nm"]))
+        ]
     return records
 
 

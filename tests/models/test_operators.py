@@ -17,7 +17,9 @@ SLOW = between(0, FOREVER, [3], LOCKED)
 def slow_nodes():
     return [
         scene(300, SLOW, step=5, node="dev-1", labels={"rack": "r1"}),
-        scene(300, lambda t, gpu: SLOW(t, gpu) | {"model": "NVIDIA A100"}, step=5, node="prod-1"),
+        scene(
+            300, lambda t, gpu: SLOW(t, gpu) | {"model": "NVIDIA A100"}, step=5, node="prod-1", labels={"rack": "r2"}
+        ),
     ]
 
 

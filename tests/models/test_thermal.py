@@ -67,7 +67,11 @@ class TestCoolingDegraded:
         def script(t, gpu):
             return heated(600, 1 + 0.1 * t / DAY * (gpu == 0))
 
-        assert story(alerts_of(scene(3 * DAY, script, step=300))) == [("cooling_degraded", "warning", [0])]
+        assert story(alerts_of(scene(3 * DAY, script, step=300))) == [
+            ("failure_risk", "info", [0]),
+            ("cooling_degraded", "warning", [0]),
+            ("failure_risk", "superseded", [0]),
+        ]
 
     def test_half_a_node_that_is_sick_from_its_first_sample_is_found_by_its_peers(self):
         (alert,) = alerts_of(scene(5 * MINUTE, lambda t, gpu: heated(500, 1.8 if gpu >= 2 else 1)))

@@ -1,37 +1,15 @@
 """Live time: watermarks, late data, and wrong clocks."""
 
 from datetime import timedelta
-from itertools import count
 
 import pytest
 
-from gpuvigil.models.fleet_stage import FleetStage
-from gpuvigil.models.node_stage import Logged, NodeStage
 from gpuvigil.schemas.telemetry import Tick
+from tests.support.live import Live
 from tests.support.scenes import HOUR, START, at, between, scene, seconds_in, story
 
 YEAR = 365 * 24 * HOUR
 SLOW = between(0, float("inf"), [3], {"sm_clock_mhz": 1500, "power_w": 500})
-
-
-class Live:
-    """Two telemetry partitions, whose broker stamps each record."""
-
-    def __init__(self):
-        self._nodes = [NodeStage(partition, 2) for partition in (0, 1)]
-        self._fleet, self._offsets = FleetStage(), count()
-
-    def append(self, entry, seconds, partition=0):
-        logged = Logged(next(self._offsets), entry, at(seconds).timestamp())
-        return self._fleet.process(self._nodes[partition].process([logged]))
-
-    def tick(self, seconds):
-        return [alert for partition in (0, 1) for alert in self.append(Tick(time=at(seconds)), seconds, partition)]
-
-    def run(self, records, appended=seconds_in):
-        return [
-            alert for record in records for alert in self.append(record, appended(record)) + self.tick(appended(record))
-        ]
 
 
 def test_a_window_waits_for_every_partition_but_a_fact_does_not():
@@ -50,7 +28,7 @@ def test_open_alerts_are_sent_again_unchanged_every_hour():
     live = Live()
     (alert,) = live.run(scene(200, SLOW))
 
-    repeats = [each for minute in range(4, 150) for each in live.tick(minute * 60)]
+    repeats = [each for minute in range(4, 150) for each in live.tick(minute * 60) if each.kind == alert.kind]
 
     assert repeats == [alert, alert]
 

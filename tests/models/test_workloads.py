@@ -59,13 +59,13 @@ class TestJobHung:
         assert (alert.kind, alert.jobs, len(alert.subjects)) == ("job_hung", ["7"], 8)
 
     def test_a_job_of_any_size_fits_in_one_record(self, monkeypatch):
-        monkeypatch.setattr("gpuvigil.models.lifecycle.MAX_SUBJECTS", 5)
+        monkeypatch.setattr("gpuvigil.models.composition.MAX_SUBJECTS", 5)
         script = trains_then(lambda t: SPINNING)
 
         (alert,) = alerts_of(*(scene(20 * MINUTE, script, node=node, step=10) for node in "abc"))
 
         assert len(alert.subjects) == 5
-        assert alert.summary.endswith("also 11 more, on 3 nodes in all")
+        assert alert.summary.endswith("also 11 more, on 3 nodes in all that share job 7")
 
     def test_ranks_that_wait_out_a_checkpoint_are_not_hung(self):
         assert alerts_of(scene(HOUR, trains_then(lambda t: SPINNING if t % 1200 < 300 else {}), step=5)) == []

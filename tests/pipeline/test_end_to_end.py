@@ -48,7 +48,14 @@ def test_a_simulated_fleet_published_before_any_worker_matches_replay_and_the_sc
     replayed = json_lines(run("replay", tmp_path / "fleet.jsonl", "--json").stdout)
     assert len({alert["kind"] for alert in replayed}) >= 3
     assert in_order(read_json(kafka.plain, f"{prefix}.alerts")) == in_order(replayed)
-    for topic, name in {"telemetry": "telemetry", "summaries": "summary", "alerts": "alert"}.items():
+    (ranking,) = read_json(kafka.plain, f"{prefix}.health")
+    assert ranking["gpus"][0]["subject"]["node"] in {alert["subjects"][0]["node"] for alert in replayed}
+    for topic, name in {
+        "telemetry": "telemetry",
+        "summaries": "summary",
+        "alerts": "alert",
+        "health": "health",
+    }.items():
         validator = jsonschema.Draft202012Validator(json.loads((ROOT / f"docs/schemas/{name}.v1.json").read_text()))
         for record in read_json(kafka.plain, f"{prefix}.{topic}")[:100]:
             validator.validate(record)

@@ -57,8 +57,7 @@ def between(start, end, gpus, changes):
 
 
 def alerts_of(*scenes, engine=None, **settings):
-    records = sorted((record for each in scenes for record in each), key=lambda record: record.time)
-    return (engine or Engine(Policy(DetectionSettings(**settings)))).process(as_recording(records, "test"))
+    return (engine or Engine(Policy(DetectionSettings(**settings)))).process(as_recording(merged(*scenes), "test"))
 
 
 def story(alerts):
@@ -81,3 +80,24 @@ def seconds_in(alert):
 def family(kind):
     """Whether poor cooling reaches the limit depends on the load and the room."""
     return "thermal" if kind in ("cooling_degraded", "overheating") else kind
+
+
+def nodes(count, seconds, script=lambda node, t, gpu: {}, *, job="7", step=10, **fields):
+    """Busy nodes n0, n1 and so on, in one job. `script(node, t, gpu)` returns what differs."""
+
+    def own(node):
+        return lambda t, gpu: {"jobs": job and [job]} | script(node, t, gpu)
+
+    return [scene(seconds, own(node), node=f"n{node}", step=step, **fields) for node in range(count)]
+
+
+def merged(*scenes):
+    return sorted((record for each in scenes for record in each), key=lambda record: record.time)
+
+
+def tale(alerts):
+    """Each revision as (kind, its severity or resolution, nodes)."""
+    return [
+        (alert.kind, alert.resolution or alert.severity.value, " ".join(sorted({each.node for each in alert.subjects})))
+        for alert in alerts
+    ]

@@ -1,5 +1,6 @@
 """Real Apache Kafka: one KRaft node on loopback, with a plain, a mutual-TLS and a SASL listener."""
 
+import fcntl
 import hashlib
 import random
 import re
@@ -51,11 +52,15 @@ def free_ports(count):
 
 def _jars():
     jars = CACHE / hashlib.sha256(POM.read_bytes()).hexdigest()[:12]
-    if not jars.exists():
-        partial = jars.with_suffix(".partial")
-        fetch = ["mvn", "-q", "-B", "-f", POM, "dependency:copy-dependencies", f"-DoutputDirectory={partial}"]
-        subprocess.run(fetch, check=True, stdin=subprocess.DEVNULL)
-        partial.rename(jars)
+    CACHE.mkdir(exist_ok=True)
+    # The tests run in two processes.
+    with (CACHE / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not jars.exists():
+            partial = jars.with_suffix(".partial")
+            fetch = ["mvn", "-q", "-B", "-f", POM, "dependency:copy-dependencies", f"-DoutputDirectory={partial}"]
+            subprocess.run(fetch, check=True, stdin=subprocess.DEVNULL)
+            partial.rename(jars)
     return jars
 
 

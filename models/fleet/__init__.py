@@ -1,0 +1,1 @@
+"""The detectors that need many nodes, or a long memory."""

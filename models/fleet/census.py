@@ -1,0 +1,51 @@
+"""What each node is: its labels, its driver and its GPU model."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpuvigil.schemas.summaries import Summary
+
+RACK = "rack"
+DRIVER = "driver"
+
+
+class Entry(NamedTuple):
+    model: str
+    traits: dict[str, str]
+
+
+@dataclass
+class Census:
+    nodes: dict[str, Entry] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._holders = Counter(trait for entry in self.nodes.values() for trait in entry.traits.items())
+
+    def note(self, summary: Summary) -> None:
+        driver = {DRIVER: summary.driver_version} if summary.driver_version else {}
+        entry = Entry(next((gpu.model for gpu in summary.gpus if gpu.model), ""), (summary.labels or {}) | driver)
+        if entry != self.nodes.get(summary.node):
+            self.forget(summary.node)
+            self.nodes[summary.node] = entry
+            self._holders.update(entry.traits.items())
+
+    def forget(self, node: str) -> None:
+        if entry := self.nodes.pop(node, None):
+            self._holders.subtract(entry.traits.items())
+
+    def trait(self, node: str, name: str) -> str | None:
+        return self.nodes[node].traits.get(name) if node in self.nodes else None
+
+    def shared_by(self, nodes: Collection[str]) -> dict[str, str]:
+        """What they all have. Other than a rack, what most of the remaining nodes have too says nothing."""
+        first = self.nodes.get(next(iter(nodes)), Entry("", {})).traits
+        others = len(self.nodes) - len(nodes)
+        return {
+            name: value
+            for name, value in sorted(first.items())
+            if (name == RACK or 2 * (self._holders[name, value] - len(nodes)) < others)
+            and value
+            and all(self.trait(node, name) == value for node in nodes)
+        }

@@ -1,0 +1,72 @@
+"""The detectors that look at all nodes at once, run for one window."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from gpuvigil.models.fleet import imbalance
+from gpuvigil.models.fleet.imbalance import Imbalance
+from gpuvigil.models.fleet.loads import Load, loads_of
+from gpuvigil.models.fleet.peers import Fleet
+from gpuvigil.models.fleet.throughput import Throughput
+from gpuvigil.models.fleet.unlike_peers import compare
+from gpuvigil.models.fleet.watches import Watches
+from gpuvigil.models.policy import Policy
+from gpuvigil.schemas.summaries import Finding, Summary
+
+# No sensitivity can raise a lower score to 1.
+LEAST_SUSPECT = 0.1
+
+
+@dataclass
+class Comparisons:
+    loads: dict[str, list[Load]] = field(default_factory=dict)  # each node's latest
+    watches: Watches = field(default_factory=Watches)
+    imbalance: Imbalance = field(default_factory=Imbalance)
+    throughput: Throughput = field(default_factory=Throughput)
+
+    def judge(
+        self, summaries: Sequence[Summary], now: float, is_healthy: Callable[[str, int], bool], policy: Policy
+    ) -> Fleet:
+        """With sparse samples nodes close their windows at different times, so a load stands until its next."""
+        for summary in summaries:
+            self.loads[summary.node] = (
+                loads_of(summary, self.loads.get(summary.node, ())) if _is_timely(summary, now) else []
+            )
+        current = (load for _, loads in sorted(self.loads.items()) for load in loads if load.until >= now)
+        fleet = Fleet(current)
+        unbalanced = self.imbalance.judge(fleet, now, is_healthy)
+        for summary in summaries:
+            loads, gpus = self.loads[summary.node], {gpu.index: gpu for gpu in summary.gpus}
+            is_watched = summary.node in self.watches.by_node
+            if is_watched:
+                self.watches.drop_what_has_left(summary, {index for load in loads for index in load.utilization})
+            for load in (load for load in loads if load.until >= now):
+                jobs = gpus[next(iter(load.utilization))].jobs
+                alike = [
+                    each
+                    for each in compare(load, fleet, jobs[0] if jobs else None)
+                    if is_watched or each.score >= LEAST_SUSPECT
+                ]
+                scores = [(index, score) for score in alike for index in load.judged]
+                if is_watched or id(load) in unbalanced:
+                    scores += imbalance.scores(load, unbalanced.get(id(load)))
+                for index, score in scores:
+                    self.watches.weigh(summary, gpus[index], *score, policy)
+        self.throughput.judge(summaries, fleet, now, policy)
+        return fleet
+
+    def findings(self) -> dict[str, list[Finding]]:
+        found = defaultdict(list, {node: self.watches.findings_on(node) for node in self.watches.by_node})
+        for finding in self.throughput.findings():
+            found[finding.subject.node].append(finding)
+        return found
+
+    def forget(self, node: str) -> None:
+        self.loads.pop(node, None)
+        self.watches.by_node.pop(node, None)
+
+
+def _is_timely(summary: Summary, now: float) -> bool:
+    """A load from the far future would stand for the present forever."""
+    return summary.time.timestamp() < now + 3600
