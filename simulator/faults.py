@@ -55,7 +55,8 @@ def a_few_faults(gpus: int, seconds: float, seed: int) -> list[Fault]:
     """At most one a node, and only those that can show in the time that there is."""
     rng = np.random.default_rng([seed, 1])
     nodes = -(-gpus // GPUS_PER_NODE)
-    fitting = [name for name, each in SCENARIOS.items() if each.kind and each.shows_within_s <= 0.6 * seconds]
+    alone = {name: each for name, each in SCENARIOS.items() if each.needs_load and not each.needs_gang}
+    fitting = [name for name, each in alone.items() if each.shows_within_s <= 0.6 * seconds]
     names = rng.permutation(fitting).tolist()
     count = max(min(-(-nodes * 3 // 4), A_FEW), nodes // 50) if names else 0
     faults = []

@@ -1,7 +1,10 @@
 """The simulated fleet, as telemetry."""
 
+import math
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from datetime import UTC, datetime, timedelta
 from itertools import compress
 from typing import Any
@@ -12,14 +15,16 @@ from gpuvigil.schemas.telemetry import Event, Gpu, Readings, Telemetry
 from gpuvigil.simulator.condition import Condition
 from gpuvigil.simulator.counters import Counters
 from gpuvigil.simulator.faults import Fault
+from gpuvigil.simulator.gangs import Gangs
 from gpuvigil.simulator.hardware import GPUS_PER_NODE, Floats, Hardware
 from gpuvigil.simulator.physics import Physics
 from gpuvigil.simulator.scenarios import SCENARIOS
-from gpuvigil.simulator.workloads import Load, schedule
+from gpuvigil.simulator.workloads import Load, Span, schedule
 
 CLUSTER = "simulated"
 START = datetime(2026, 1, 5, tzinfo=UTC)
-DRIVER_VERSION = "580.105.08"
+DRIVERS = ("580.105.08", "590.48.01")
+NODES_PER_RACK = 16
 GLITCHES = {"temperature_c": 82_505, "utilization_pct": 0x7FFFFFF2, "power_w": 2**47, "ecc_corrected_total": 2**63}
 
 
@@ -38,15 +43,22 @@ class Fleet:
         step_s: float = 1.0,
         start: datetime = START,
         cluster: str = CLUSTER,
+        gangs: Sequence[Sequence[int]] = (),
     ) -> None:
+        """Each of `gangs` is nodes that train together throughout. The others have work of their own."""
         self.faults, self.step_s, self.start, self.cluster = faults, step_s, start, cluster
         nodes = -(-gpus // GPUS_PER_NODE)
         rng = np.random.default_rng(seed)
-        self.hardware = Hardware(nodes, [fault.node for fault in faults if SCENARIOS[fault.scenario].needs_fan], rng)
-        spans = [
-            [fault.training_span for fault in faults if fault.node == node and fault.kind] for node in range(nodes)
-        ]
-        self._load = Load([schedule(own, node, spans[node]) for node, own in enumerate(rng.spawn(nodes))])
+        self._gangs = Gangs(gangs, nodes, seed, step_s)
+        leaders = self._gangs.leader.tolist()
+        with_fans = [leaders[fault.node] for fault in faults if SCENARIOS[fault.scenario].needs_fan]
+        self.hardware = Hardware(nodes, with_fans, leaders, rng)
+        spans: dict[int, list[Span]] = defaultdict(list)
+        for fault in faults:
+            spans[fault.node] += [fault.training_span] * SCENARIOS[fault.scenario].needs_load
+        spans |= {gang[0]: [(0, math.inf)] for gang in gangs}
+        seeds = rng.spawn(nodes)
+        self._load = Load([schedule(deepcopy(seeds[leader]), leader, spans[leader]) for leader in leaders])
         self._gpus = [
             [
                 Gpu(
@@ -88,7 +100,8 @@ class Fleet:
         condition = Condition(self.hardware.shape)
         for fault in self.faults:
             fault.apply(condition, now_s, self.step_s)
-        readings = self._physics.step(now_s, self._load, condition)
+        self._gangs.bind(condition)
+        readings = self._physics.step(now_s, self._load, condition, self._gangs)
         readings |= self._counters.step(readings["utilization_pct"], condition)
         readings = self._previous = self._as_reported(readings, condition)
 
@@ -109,10 +122,12 @@ class Fleet:
                 node=node_name(node),
                 time=time,
                 booted_at=self._booted_at[node],
-                driver_version=DRIVER_VERSION,
+                labels={"rack": f"r{node // NODES_PER_RACK}"},
+                driver_version=DRIVERS[int(condition.other_driver[node, 0])],
                 gpus=self._describe(node, statuses[node]),
                 metrics=metrics,
                 ports=self._counters.ports(node, condition),
+                steps=self._gangs.steps.get(node),
                 events=[Event(type="xid", gpu=gpu, code=code) for at, gpu, code in condition.xids if at == node],
             )
 

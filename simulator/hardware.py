@@ -1,6 +1,6 @@
 """The boards that the simulator knows."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,11 +36,15 @@ GPUS_PER_NODE = 8
 class Hardware:
     """Every attribute is `(nodes, GPUS_PER_NODE)`. No two chips, and no two slots, are quite alike."""
 
-    def __init__(self, nodes: int, with_fans: Collection[int], rng: np.random.Generator) -> None:
+    def __init__(
+        self, nodes: int, with_fans: Collection[int], leaders: Sequence[int], rng: np.random.Generator
+    ) -> None:
         self.shape = (nodes, GPUS_PER_NODE)
         self.models: list[str] = rng.choice(list(BOARDS), nodes, p=MODEL_SHARES).tolist()
         for node in with_fans:
             self.models[node] = next(name for name, board in BOARDS.items() if board.has_fan)
+        # The nodes of one job have one model.
+        self.models = [self.models[leader] for leader in leaders]
         boards = np.array([BOARDS[model] for model in self.models], dtype=float)
         spec = dict(zip(Board._fields, np.repeat(boards.T[..., None], GPUS_PER_NODE, -1), strict=True))
         self.limit_w: Floats = spec["limit_w"]

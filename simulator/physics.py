@@ -6,6 +6,7 @@ import numpy as np
 
 from gpuvigil.schemas.metrics import MIB, ClockEvent
 from gpuvigil.simulator.condition import Condition
+from gpuvigil.simulator.gangs import Gangs
 from gpuvigil.simulator.hardware import Floats, Hardware
 from gpuvigil.simulator.workloads import Load
 
@@ -25,18 +26,20 @@ class Physics:
         self._chassis_load = np.zeros((hardware.shape[0], 1))
         self._energy_j = rng.uniform(1e6, 1e9, hardware.shape)
 
-    def step(self, now_s: float, load: Load, condition: Condition) -> dict[str, Floats]:
+    def step(self, now_s: float, load: Load, condition: Condition, gangs: Gangs) -> dict[str, Floats]:
         hardware, noise = self._hardware, self._noise
         inlet = hardware.inlet_c + hardware.daily_swing_c * math.sin(2 * math.pi * now_s / DAY_S)
-        inlet = inlet + hardware.preheat_c * self._chassis_load
+        inlet = inlet + hardware.preheat_c * self._chassis_load + condition.warmer_air_c
         resistance = hardware.resistance * condition.resistance * load.hot_spot
         # Fans speed up with load, which flattens the rise of temperature.
         resistance = resistance * (1.08 - 0.1 * self._chassis_load)
 
-        chance = np.where(load.in_step, self._rng.random((hardware.shape[0], 1)), self._rng.random(hardware.shape))
-        duty = load.duty * condition.duty * ~condition.hung * ~condition.off
-        computing, resident = chance < duty, load.memory > 0
+        in_step = self._rng.random((hardware.shape[0], 1))[gangs.leader]
+        chance = np.where(load.in_step, in_step, self._rng.random(hardware.shape))
         working_w, speed, reasons = self._govern(load, condition, inlet, resistance)
+        duty = load.duty * condition.duty * ~condition.hung * ~condition.off
+        duty = duty * gangs.working_share(now_s, speed, load, condition)
+        computing, resident = chance < duty, load.memory > 0
         resting_w = np.where(resident, hardware.context_w, hardware.idle_w)
         power = np.where(computing, working_w, resting_w) * noise(0.005)
         swing = condition.power_swing + condition.power_noise * self._rng.standard_normal(hardware.shape)
@@ -87,7 +90,7 @@ class Physics:
         bearable = np.where(too_hot, (hardware.max_operating_c + 1 - inlet) / resistance, np.inf)
         allowed = np.minimum(0.985 * hardware.limit_w * condition.limit, bearable)
         affordable = (np.maximum(allowed - hardware.context_w, 1) / wanted) ** (1 / POWER_EXPONENT)
-        speed = np.clip(affordable, 0.1, condition.clock_cap)
+        speed = np.clip(affordable, 0.1, condition.clock_cap) * condition.speed
         cause = np.where(too_hot, ClockEvent.SOFTWARE_THERMAL.value, ClockEvent.POWER_CAP.value)
         return (hardware.context_w + wanted * speed**POWER_EXPONENT, speed, cause * (affordable < condition.clock_cap))
 

@@ -55,6 +55,14 @@ def _swap(condition: Condition, now: Moment) -> None:
         condition.swaps += [(node, gpu) for gpu in gpus]
 
 
+def _spares_every_other_gpu(condition: Condition, now: Moment) -> None:
+    condition.duty[now.at[0], 1::2] = 0.03
+
+
+def _warms(now: Moment) -> float:
+    return now.between(14, 20) * min(now.age_s / (3 * MINUTE), 1)
+
+
 class Scenario(NamedTuple):
     kind: Kind | None  # the alert that it should raise, if any
     effect: Effect
@@ -63,6 +71,11 @@ class Scenario(NamedTuple):
     whole_node: bool = False
     from_the_start: bool = False
     needs_fan: bool = False
+    needs_gang: bool = False  # a job on several nodes
+
+    @property
+    def needs_load(self) -> bool:
+        return self.kind is not None and self.kind.category != "fleet"
 
 
 _INSTANT = (MINUTE, MINUTE)
@@ -127,8 +140,50 @@ SCENARIOS = {
     "script_stops": Scenario(Kind.IDLE_ALLOCATED, _sets(duty=0), 65 * MINUTE, (1.5 * HOUR, 3 * HOUR), whole_node=True),
     # Its cores wait for memory at their full clock, so it is only the power that gives it away.
     "memory_clock_sticks": Scenario(Kind.ANOMALY, _sets(demand=lambda now: now.between(0.65, 0.5)), 10 * MINUTE),
-    "reboot": Scenario(None, _sets(off=True, resets=True), lasts_s=(5 * MINUTE, 3 * HOUR), whole_node=True),
-    "gpu_swap": Scenario(None, _swap, lasts_s=(HOUR, 3 * HOUR)),
+    "air_warms": Scenario(Kind.COOLING_DEGRADED, _sets(warmer_air_c=_warms), 8 * MINUTE, whole_node=True),
+    "hot_node": Scenario(
+        Kind.COOLING_DEGRADED,
+        _sets(warmer_air_c=lambda now: now.between(20, 26)),
+        5 * MINUTE,
+        whole_node=True,
+        from_the_start=True,
+        needs_gang=True,
+    ),
+    "slow_node": Scenario(
+        Kind.STRAGGLER,
+        _sets(speed=lambda now: now.between(0.8, 0.6)),
+        5 * MINUTE,
+        whole_node=True,
+        from_the_start=True,
+        needs_gang=True,
+    ),
+    "busy_host": Scenario(Kind.STRAGGLER, _sets(pace=lambda now: now.between(0.7, 0.5)), 5 * MINUTE, needs_gang=True),
+    "congestion": Scenario(
+        Kind.THROUGHPUT_DROP,
+        _sets(congestion=lambda now: now.between(3.5, 5)),
+        10 * MINUTE,
+        whole_node=True,
+        needs_gang=True,
+    ),
+    "uneven_work": Scenario(
+        Kind.LOAD_IMBALANCE,
+        _spares_every_other_gpu,
+        30 * MINUTE,
+        (HOUR, 2 * HOUR),
+        whole_node=True,
+        from_the_start=True,
+    ),
+    "other_driver": Scenario(Kind.DRIVER_DRIFT, _sets(other_driver=1), 4 * MINUTE, whole_node=True),
+    "errors_multiply": Scenario(
+        Kind.FAILURE_RISK,
+        _sets(corrected_errors=lambda now: 2 ** (1 + now.age_s / (24 * HOUR)) / HOUR),
+        96 * HOUR,
+        (120 * HOUR, 144 * HOUR),
+    ),
+    "reboot": Scenario(
+        Kind.NODE_SILENT, _sets(off=True, resets=True), 4 * MINUTE, lasts_s=(5 * MINUTE, 3 * HOUR), whole_node=True
+    ),
+    "gpu_swap": Scenario(Kind.NODE_SILENT, _swap, 4 * MINUTE, lasts_s=(HOUR, 3 * HOUR)),
     "counter_reset": Scenario(
         None, _sets(resets=lambda now: now.age_s < now.step_s), lasts_s=_INSTANT, whole_node=True
     ),
