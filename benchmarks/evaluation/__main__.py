@@ -2,18 +2,30 @@ import argparse
 import logging
 import os
 import sys
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from operator import call
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import track
 
-from benchmarks.evaluation import injected, real, simulated
+from benchmarks.evaluation import (
+    eight_nodes,
+    fleet_cost,
+    fleet_report,
+    injected,
+    large_fleets,
+    real,
+    repeat_faults,
+    simulated,
+)
 from benchmarks.evaluation.contenders import ANOMALY_ALONE, EVERYONE, GPUVIGIL, run
 from benchmarks.evaluation.report import report
 
-PARTS = ("real", "injected", "simulated")
+PARTS = ("real", "injected", "simulated", "fleet", "risk", "cost")
 
 
 def main() -> None:
@@ -26,24 +38,44 @@ def main() -> None:
     arguments = parser.parse_args()
     parts = arguments.part or PARTS
 
-    cases = simulated.cases(arguments.seed) if "simulated" in parts else []
-    if folder := os.environ.get("GPUVIGIL_TEST_DATA"):
-        traces = Path(folder, "traces")
-        if not traces.is_dir():
-            sys.exit(f"{traces} is no folder. CONTRIBUTING.md says what GPUVIGIL_TEST_DATA should hold.")
-        cases += real.cases(traces) * ("real" in parts) + injected.cases(traces) * ("injected" in parts)
-    elif set(parts) - {"simulated"}:
-        print("Skipping the real and injected parts: set GPUVIGIL_TEST_DATA (see CONTRIBUTING.md).", file=sys.stderr)
+    folder = os.environ.get("GPUVIGIL_TEST_DATA")
+    traces = Path(folder, "traces") if folder else None
+    if traces and not traces.is_dir():
+        sys.exit(f"{traces} is no folder. CONTRIBUTING.md says what GPUVIGIL_TEST_DATA should hold.")
+    if not traces and set(parts) - {"simulated", "cost"}:
+        print("Skipping what needs real data: set GPUVIGIL_TEST_DATA (see CONTRIBUTING.md).", file=sys.stderr)
 
+    cases = simulated.cases(arguments.seed) if "simulated" in parts else []
+    if traces:
+        cases += real.cases(traces) * ("real" in parts) + injected.cases(traces) * ("injected" in parts)
     contenders = (GPUVIGIL, ANOMALY_ALONE) if arguments.no_baselines else EVERYONE
-    with ProcessPoolExecutor(initializer=logging.disable) as pool:
-        running = pool.map(partial(run, contenders=contenders), cases)
-        console = Console(stderr=True)
-        outcomes = list(track(running, "Evaluating", len(cases), console=console, disable=not console.is_terminal))
+    outcomes = _run_all([partial(run, case, contenders) for case in cases])
     for part in sorted(
         {outcome.part for outcome in outcomes}, key=lambda part: (PARTS.index(part.split(",")[0]), part)
     ):
-        print(*report(part, [outcome for outcome in outcomes if outcome.part == part], contenders), sep="\n")
+        _show(report(part, [outcome for outcome in outcomes if outcome.part == part], contenders))
+    if "fleet" in parts:
+        _show(
+            fleet_report.report(
+                _run_all(large_fleets.trials(arguments.seed) + eight_nodes.trials(traces, arguments.seed))
+            )
+        )
+    if "risk" in parts and traces:
+        _show(repeat_faults.report(traces))
+    if "cost" in parts:
+        _show(fleet_cost.report())
+
+
+def _run_all(trials: list[Callable[[], Any]]) -> list[Any]:
+    console = Console(stderr=True)
+    with ProcessPoolExecutor(initializer=logging.disable) as pool:
+        return list(
+            track(pool.map(call, trials), "Evaluating", len(trials), console=console, disable=not console.is_terminal)
+        )
+
+
+def _show(lines: Iterable[str]) -> None:
+    print(*lines, sep="\n", flush=True)
 
 
 if __name__ == "__main__":

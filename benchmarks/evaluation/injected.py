@@ -5,7 +5,7 @@ forwards, which keeps its noise and leaves room for faults that take longer than
 """
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from functools import lru_cache, partial
 from itertools import cycle, islice
@@ -95,7 +95,7 @@ INJECTIONS = {
 }
 
 
-def _per_gpu(record: Telemetry) -> list[Readings]:
+def per_gpu(record: Telemetry) -> list[Readings]:
     known = {"memory_total_bytes": TOTAL_BYTES, "power_limit_w": LIMIT_W}
     return [
         known | {name: value for name, values in record.metrics.items() if (value := values[place]) is not None}
@@ -103,8 +103,8 @@ def _per_gpu(record: Telemetry) -> list[Readings]:
     ]
 
 
-@lru_cache(maxsize=2)
-def _lengthened(traces: Path, run: str) -> tuple[list[Telemetry], int]:
+@lru_cache(maxsize=4)
+def lengthened(traces: Path, run: str) -> tuple[list[Telemetry], int]:
     """The run, and the place at which its training starts."""
     records = real.read(traces, run)
     starts_at = real.training_starts(records)
@@ -123,25 +123,29 @@ def _lengthened(traces: Path, run: str) -> tuple[list[Telemetry], int]:
     ], start
 
 
-def load(traces: Path, run: str, name: str, variant: int) -> tuple[Iterator[Telemetry], list[Label]]:
-    records, training = _lengthened(traces, run)
-    injection, rng = INJECTIONS[name], random.Random(f"{run} {name} {variant}")
-    onset = training + rng.randrange(3 * MINUTE, 7 * MINUTE)
-    gpus = range(len(records[0].gpus))
-    idle, first, before = _per_gpu(records[0]), _per_gpu(records[onset]), records[onset - MINUTE : onset]
-    victims = {
+def victims_of(records: list[Telemetry], gpus: Iterable[int], onset: int, seed: str) -> dict[int, Victim]:
+    idle, first, before = per_gpu(records[0]), per_gpu(records[onset]), records[onset - MINUTE : onset]
+    return {
         gpu: Victim(
             first[gpu] | {name: fmean(each.metrics[of][gpu] for each in before) for name, of in _USUAL.items()},
             idle[gpu]["temperature_c"],
-            f"{run} {name} {variant} {gpu}",
+            f"{seed} {gpu}",
         )
-        for gpu in (gpus if injection.whole_job else [rng.choice(gpus)])
+        for gpu in gpus
     }
+
+
+def load(traces: Path, run: str, name: str, variant: int) -> tuple[Iterator[Telemetry], list[Label]]:
+    records, training = lengthened(traces, run)
+    injection, rng = INJECTIONS[name], random.Random(f"{run} {name} {variant}")
+    onset = training + rng.randrange(3 * MINUTE, 7 * MINUTE)
+    gpus = range(len(records[0].gpus))
+    victims = victims_of(records, gpus if injection.whole_job else [rng.choice(gpus)], onset, f"{run} {name} {variant}")
 
     def faulty() -> Iterator[Telemetry]:
         for place, record in enumerate(records[: onset + FAULT_S]):
             kept = {}
-            for gpu, readings in zip(record.gpus, _per_gpu(record), strict=True):
+            for gpu, readings in zip(record.gpus, per_gpu(record), strict=True):
                 if place >= onset and (victim := victims.get(gpu.index)):
                     victim.age_s = place - onset
                     readings = injection.effect(victim, readings)

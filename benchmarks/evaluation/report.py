@@ -31,7 +31,7 @@ def _false_rate(each: Score, *, loud_only: bool) -> str:
     return f"{1000 * count / each.gpu_days:,.{0 if count > each.gpu_days / 100 else 1}f}"
 
 
-def _row(*cells: str) -> str:
+def row(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"
 
 
@@ -40,14 +40,14 @@ def report(part: str, outcomes: list[Outcome], contenders: Sequence[str]) -> Ite
     alone, columns = scores.pop(ANOMALY_ALONE, None), list(scores.values())
     first = columns[0]
     yield f"### {part[0].upper()}{part[1:]}: {len(outcomes)} cases, {first.gpu_days:,.0f} sound GPU-days\n"
-    yield _row("Found, and median delay", *scores)
-    yield _row(*["---"] * (len(scores) + 1))
-    for row in sorted({str(result.label.row) for result in first.results}):
-        yield _row(row, *(_recall([result for result in each.results if result.label.row == row]) for each in columns))
-    yield _row("**Recall**", *(_recall(each.results, with_delay=False) for each in columns))
-    yield _row("**Precision**", *map(_precision, columns))
-    yield _row("**False per 1,000 GPU-days**", *(_false_rate(each, loud_only=False) for each in columns))
-    yield _row("**Of those, warning or above**", *(_false_rate(each, loud_only=True) for each in columns))
+    yield row("Found, and median delay", *scores)
+    yield row(*["---"] * (len(scores) + 1))
+    for name in sorted({str(result.label.row) for result in first.results}):
+        yield row(name, *(_recall([result for result in each.results if result.label.row == name]) for each in columns))
+    yield row("**Recall**", *(_recall(each.results, with_delay=False) for each in columns))
+    yield row("**Precision**", *map(_precision, columns))
+    yield row("**False per 1,000 GPU-days**", *(_false_rate(each, loud_only=False) for each in columns))
+    yield row("**Of those, warning or above**", *(_false_rate(each, loud_only=True) for each in columns))
     yield ""
     if alone:
         relevant = [result for result in alone.results if result.label.kind in THERMAL_CLOCK_AND_POWER]

@@ -7,6 +7,7 @@ from itertools import cycle
 import numpy as np
 
 from benchmarks.evaluation.cases import Case, Label
+from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.telemetry import Telemetry
 from gpuvigil.simulator.faults import Fault, draw_fault
 from gpuvigil.simulator.fleet import START, Fleet, node_name
@@ -21,14 +22,17 @@ NODES = 24
 FLEETS = ((1, 5, 2), (10, 24, 2), (30, 48, 2))
 # Between one fault's end and the next one's start on a node, so that each alert has one possible cause.
 APART_S = 4 * HOUR
+# A reboot should raise nothing but this.
+_DISTURBING = (None, Kind.NODE_SILENT)
 
 
 def plan(seed: int, seconds: float) -> list[Fault]:
     """Each scenario that fits comes in turn. A third of the nodes have no fault, only disturbances."""
     rng = np.random.default_rng([seed, 2])
     fitting = [name for name, each in SCENARIOS.items() if each.lasts_s[1] + 1.5 * HOUR <= seconds]
-    faults = [name for name in rng.permutation(fitting).tolist() if SCENARIOS[name].kind]
-    disturbances = cycle(name for name in fitting if not SCENARIOS[name].kind)
+    fitting = [name for name in fitting if not SCENARIOS[name].needs_gang]
+    faults = [name for name in rng.permutation(fitting).tolist() if SCENARIOS[name].kind not in _DISTURBING]
+    disturbances = cycle(name for name in fitting if SCENARIOS[name].kind in _DISTURBING)
     planned, free_from = [], [0.0] * NODES
 
     def place(name: str, node: int) -> bool:
