@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import NamedTuple
 
 from gpuvigil.models.anomaly.detector import Anomalies
 from gpuvigil.models.fleet.census import Census
 from gpuvigil.models.fleet.comparisons import Comparisons
 from gpuvigil.models.fleet.drivers import Drivers
 from gpuvigil.models.fleet.folding import Folding
+from gpuvigil.models.fleet.peers import Fleet
 from gpuvigil.models.fleet.risk import Risks
 from gpuvigil.models.fleet.unlike_peers import with_its_cost
 from gpuvigil.models.lifecycle import Lifecycle
@@ -23,6 +25,12 @@ AHEAD_WINDOWS = 2
 CAN_WAIT = (Kind.APP_FAULT, Kind.LINK_DEGRADED, Kind.NODE_SILENT)
 
 Marks = dict[int, int]  # for each telemetry partition, the first fleet window that it has not passed
+
+
+class _View(NamedTuple):
+    now: float
+    fleet: Fleet
+    compared: dict[str, list[Finding]]  # by node
 
 
 @dataclass
@@ -68,42 +76,43 @@ class Cluster:
             self.census.note(summary)
             _keep(self.found, summary.node, _enabled(summary.findings, summary, policy))
 
-        now = fleet_window_start(window)
-        self.drivers.judge(self.census, now)
-        fleet = self.comparisons.judge(list(latest.values()), now, self._is_healthy, policy)
-        compared = self.comparisons.findings()
-        known = [
-            each for by_node in (self.facts, self.found, compared) for node in sorted(by_node) for each in by_node[node]
-        ]
-        self.risks.note_faults(known, now)
-        self.folding.begin_window(known, now)
-
-        def report(node_report: NodeReport, own: list[Finding]) -> None:
-            node = node_report.node
-            waited = [each for each in self.facts.get(node, ()) if _can_wait(each, node_report, policy)]
-            findings = [
-                *(with_its_cost(finding, fleet) for finding in own),
-                *waited,
-                *compared.get(node, ()),
-                *self.anomalies.findings_on(node),
-                *self.drivers.findings_on(node, self.census, now),
-            ]
-            unexplained = [each for each in findings if self.lifecycle.has(each) or not self._is_explained(each, now)]
-            self.lifecycle.report("windows", node_report, unexplained, policy)
-
+        view = self._look_across(list(latest.values()), fleet_window_start(window), policy)
         for each in facts:
             own = latest[each.node].findings if each.node in latest else self.found.get(each.node, [])
-            report(each, [*own, *self.risks.findings_on(each)])
+            self._report(each, own, view, policy)
         alerts = []
         for turn in rounds:
             self.anomalies.judge(turn, policy)
             for summary in turn:
-                self.decided_until[summary.node] = summary.time.timestamp()
-                others = [*summary.findings, *self.facts.get(summary.node, ()), *compared.get(summary.node, ())]
-                self.risks.judge(summary, others)
-                report(summary, [*summary.findings, *self.risks.findings_on(summary)])
+                node = summary.node
+                self.decided_until[node] = summary.time.timestamp()
+                self.risks.judge(summary, [*summary.findings, *self.facts.get(node, ()), *view.compared.get(node, ())])
+                self._report(summary, summary.findings, view, policy)
             alerts += self.lifecycle.settle(self.census)
         return alerts + self.lifecycle.settle(self.census)
+
+    def _look_across(self, summaries: list[Summary], now: float, policy: Policy) -> _View:
+        self.drivers.judge(self.census, now)
+        fleet = self.comparisons.judge(summaries, now, self._is_healthy, policy)
+        compared = self.comparisons.findings()
+        known = [each for found in (self.facts, self.found, compared) for node in sorted(found) for each in found[node]]
+        self.risks.note_faults(known, now)
+        self.folding.begin_window(known, now)
+        return _View(now, fleet, compared)
+
+    def _report(self, report: NodeReport, own: list[Finding], view: _View, policy: Policy) -> None:
+        """All that holds on a node, bar its urgent facts and the symptoms of what is told elsewhere."""
+        node = report.node
+        findings = [
+            *(with_its_cost(finding, view.fleet) for finding in own),
+            *(each for each in self.facts.get(node, ()) if _can_wait(each, report, policy)),
+            *view.compared.get(node, ()),
+            *self.anomalies.findings_on(node),
+            *self.drivers.findings_on(node, self.census, view.now),
+            *self.risks.findings_on(report),
+        ]
+        unexplained = [each for each in findings if self.lifecycle.has(each) or not self._is_explained(each, view.now)]
+        self.lifecycle.report("windows", report, unexplained, policy)
 
     def _note_facts(self, reports: list[Facts], policy: Policy) -> list[Facts]:
         """Returns each node's last. A node's reports are in one partition, so their order is certain."""

@@ -45,7 +45,9 @@ def fit_hot_spot(
     # Until the fit is sure of this load, what lies within its doubt is its own to learn.
     own = only(measurable, np.where(doubt < 2, warmth, np.maximum(warmth - 2 * doubt, 0)))
     is_suspect = memory["suspicion"] >= WINDOWS
-    shared = otherwise(among(window.same_job, own, 0.25), np.where(is_suspect, memory["hot_spot"] * load, own))
+    # When a whole node has been running hot, its GPUs cannot vouch for each other.
+    vouched = among(window.same_job, only(~is_suspect, own), 0.25)
+    shared = otherwise(vouched, np.where(is_suspect, memory["hot_spot"] * load, own))
     rise = np.maximum(window.mean["temperature_c"] - ROOM_C, 0)
     seen = np.minimum(shared, HOTTEST * rise) + np.clip(own - shared, -OWN_ALLOWANCE_C, OWN_ALLOWANCE_C) * ~is_suspect
     seen = np.maximum(seen, COOLEST * rise)

@@ -63,6 +63,13 @@ class TestCoolingDegraded:
         assert seconds_in(alerts[0]) <= 13 * MINUTE
         assert (alerts[0].evidence["temperature_c"], round(alerts[0].evidence["expected_c"])) == (71, 60)
 
+    def test_a_whole_node_that_has_warmed_stays_so_after_its_job_changes_phase(self):
+        def script(t, gpu):
+            phase = {"memory_used_bytes": 60 * 2**30} if t > 20 * MINUTE else {}
+            return phase | heated(600, room_c=38 if t > 10 * MINUTE else 24)
+
+        assert story(alerts_of(scene(HOUR, script, step=2))) == [("cooling_degraded", "warning", [0, 1, 2, 3])]
+
     def test_a_drift_over_days_never_becomes_the_baseline(self):
         def script(t, gpu):
             return heated(600, 1 + 0.1 * t / DAY * (gpu == 0))
