@@ -56,13 +56,12 @@ def test_a_seed_gives_the_same_fleet_and_replay_finds_its_labelled_faults(tmp_pa
 
     replay = run("replay", tmp_path / "a.jsonl.zst", "--json")
 
-    labels = {
-        (family(each["kind"]), each["node"], *each["gpus"]) for each in json_lines((tmp_path / "a.labels").read_text())
-    }
+    faults = json_lines((tmp_path / "a.labels").read_text())
+    labels = {(family(each["kind"]), each["node"], gpu) for each in faults for gpu in each["gpus"]}
     found = {
         (family(each["kind"]), s["node"], s["gpu"]) for each in json_lines(replay.stdout) for s in each["subjects"]
     }
-    assert len(labels) == 3
+    assert len(faults) == 3
     assert found == labels
     assert "30 GPUs on 4 nodes, 0.25 hours" in replay.stderr
 

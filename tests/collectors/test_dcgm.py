@@ -144,7 +144,10 @@ SAMPLES, STEP_S, LOST_AT = 11_500, 15, 11_400
 
 @pytest.fixture(scope="module")
 def history(tmp_path_factory):
-    """Two days of two clusters, with more points a series than one range query may return. One GPU dies."""
+    """Two days of two clusters, with more points a series than one range query may return.
+
+    One node soon goes quiet, and one GPU dies near the end.
+    """
     start = int(time.time()) - SAMPLES * STEP_S - 60
     lines = []
     for name in ("POWER_USAGE", "FB_USED"):
@@ -164,7 +167,8 @@ def test_history_is_paged_under_the_servers_limit_with_nothing_lost_or_repeated(
 
     result = run("replay", "--prometheus", url, "--since", "3d", "--json")
 
-    (alert,) = json_lines(result.stdout)
+    silent, alert = json_lines(result.stdout)
+    assert (silent["kind"], silent["subjects"][0]["node"]) == ("node_silent", "b1")
     assert (alert["kind"], alert["subjects"][0]["node"], alert["subjects"][0]["gpu"]) == ("gpu_lost", "a1", 1)
     assert alert["started_at"] == time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(start + LOST_AT * STEP_S))
     assert f"3 GPUs on 2 nodes, 47.9 hours, {SAMPLES + 100:,} records" in result.stderr
