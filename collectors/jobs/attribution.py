@@ -1,9 +1,12 @@
 """Puts names to the work on each GPU."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Any
+
+from pydantic import ValidationError
 
 from gpuvigil.collectors.jobs.kubernetes import pod_allocations
 from gpuvigil.collectors.jobs.owners import Allocation, Owners
@@ -51,10 +54,9 @@ class Attribution:
         self._jobs_on = {gpu: sorted(jobs)[:MAX_JOBS_PER_GPU] for gpu, jobs in jobs_on.items()}
         names = sorted({*chain.from_iterable(jobs_on.values())})
         self._runs = {job: self._runs[job] for job in names if job in self._runs}
-        instances = _each(self._nvml.instances)
         return {
             "processes": self.processes.latest,
-            "instances": [MigInstance(gpu=gpu, **entry) for gpu, entry in instances] or None,
+            "instances": list(self._instances()) or None,
             "jobs": [Job(id=job, user=users.get(job), run=self._runs.get(job)) for job in names[:MAX_DETAILS]] or None,
         }
 
@@ -71,6 +73,12 @@ class Attribution:
                 self._runs[job] = sent.run
             found.append(Steps(**sent.model_dump() | {"job": job, "gpus": gpus}))
         return found
+
+    def _instances(self) -> Iterator[MigInstance]:
+        for gpu, entry in _each(self._nvml.instances):
+            # A driver's marker for "no value" must not stop the collector.
+            with suppress(ValidationError):
+                yield MigInstance(gpu=gpu, **entry)
 
     def _read_processes(self) -> list[Process]:
         entries = _each(self._nvml.processes)

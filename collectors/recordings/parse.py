@@ -50,6 +50,7 @@ class FileParser:
         self._sections: list[Section] = []  # the one that read last is first
         self._proven: Section | None = None
         self._gpus: dict[str, set[int]] = {}
+        self._is_usable = False
         self._skipped = 0
         self._first_skipped = self._first_unreadable = ""
 
@@ -95,6 +96,7 @@ class FileParser:
 
     def _counted(self, items: Sequence[Item]) -> Sequence[Item]:
         for item in items:
+            self._is_usable = self._is_usable or _says_something(item)
             gpus = self._gpus.setdefault(item.node, set())
             if isinstance(item, Row):
                 self._file.clock.latest[item.node] = item.time
@@ -111,7 +113,7 @@ class FileParser:
             self._first_unreadable = self._first_unreadable or description
 
     def _conclude(self) -> None:
-        if not self._gpus:
+        if not self._is_usable:
             raise InputError(self._why_nothing())
         if self._skipped:
             lines = "1 line," if self._skipped == 1 else f"{self._skipped:,} lines, first"
@@ -120,6 +122,8 @@ class FileParser:
             log.warning("%s %s", self._path, note)
 
     def _why_nothing(self) -> str:
+        if self._gpus:
+            return "every reading in it is missing, such as [N/A]. Check how it was recorded."
         if self._first_unreadable:
             return f"no line is usable; see {self._first_unreadable}"
         if self._sections:
@@ -132,3 +136,7 @@ class FileParser:
             "it is in no known format (see docs/recordings.md). "
             "For a CSV with no header pass --columns, and for one with names of its own, --map."
         )
+
+
+def _says_something(item: Item) -> bool:
+    return not isinstance(item, Row) or bool(item.values or item.parts or "status" in item.labels)

@@ -153,6 +153,7 @@ def test_the_hour_that_repeats_when_clocks_go_back_stays_in_order(read):
         ("x" * 2**21, "longer than"),
         (b"\x1f\x8b junk", "damaged"),
         ("\n".join(ROWS), "--columns"),
+        ("timestamp, power.draw\n2026/01/01 00:00:00, [N/A]", "every reading in it is missing"),
         ("timestamp, power.draw" + ", x" * 2000, "2,002 columns"),
         ("2026-01-05 13:00:00 INFO epoch 1 done\n", "no known format"),
         ('# HELP up Whether it is.\nup{job="node"} 1', "no GPU readings"),
@@ -161,7 +162,7 @@ def test_the_hour_that_repeats_when_clocks_go_back_stays_in_order(read):
             "host column",
         ),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_file_with_nothing_usable_is_an_error_that_says_why(read, content, cause):
     with pytest.raises(InputError, match=cause):
