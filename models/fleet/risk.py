@@ -57,7 +57,9 @@ class History:
         ]
 
     def score(self, now: float) -> float:
-        of_faults = sum(FITTED.added_by((now - time) / DAY_S) for time, _ in self.faults)
+        # The last fault stays fresh for as long as it holds.
+        times = [*(time for time, _ in self.faults[:-1]), self.faulty_at] if self.faults else []
+        of_faults = sum(FITTED.added_by((now - time) / DAY_S) for time in times)
         of_trends = sum(FITTED.recent / (1 + max(due[1] - now, 0) / (7 * DAY_S)) for due in self.due.values())
         return round(1 + of_faults + of_trends + PER_REMAPPED_ROW * self.rows, 2)
 
@@ -66,7 +68,10 @@ class History:
         if self.faults:
             names = Counter(name for _, name in self.faults).most_common(4)
             listed = ", ".join(f"{name}{f' {count} times' * (count > 1)}" for name, count in names)
-            reasons.append(f"it has had {listed}, last {duration(max(now - self.faults[-1][0], 0))} ago")
+            sound_s = now - self.faulty_at
+            reasons.append(
+                f"it has had {listed}, " + (f"until {duration(sound_s)} ago" if sound_s > HOUR_S else "until now")
+            )
         for trend in self.trends(now):
             what, limit = _TREND_WORDS[trend.signal]
             span = f"{duration(trend.soonest_h * HOUR_S)} to {duration(trend.latest_h * HOUR_S)}"
@@ -85,7 +90,9 @@ class Risks:
             if not _is_a_fault(finding):
                 continue
             history, since = self._history_of(finding.subject, now), finding.since.timestamp()
-            if since - history.faulty_at > SAME_FAULT_S:
+            # A hot GPU that falls off the bus two days later has had two.
+            quiet_since = history.faults[-1][0] if _has_worsened(history, finding) else history.faulty_at
+            if since - quiet_since > SAME_FAULT_S:
                 history.faults = [*history.faults, (since, _name(finding))][-REMEMBERED_FAULTS:]
             # The node that it was taken out of goes on missing it.
             if history.subject.node == finding.subject.node or since > history.faulty_at:
@@ -150,6 +157,10 @@ def _key(node: str, uuid: str | None, index: int | None) -> str:
 def _is_a_fault(finding: Finding) -> bool:
     is_of_a_gpu = finding.subject.gpu is not None or finding.subject.uuid is not None
     return is_of_a_gpu and finding.kind.category == "hardware" and finding.kind is not Kind.FAILURE_RISK
+
+
+def _has_worsened(history: History, finding: Finding) -> bool:
+    return finding.severity is Severity.CRITICAL and bool(history.faults) and history.faults[-1][1] != _name(finding)
 
 
 def _name(finding: Finding) -> str:

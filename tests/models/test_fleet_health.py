@@ -180,7 +180,19 @@ class TestFailureRisk:
 
         alerts_of(scene(2 * DAY, step=600, xids={t: [(0, 48)] for t in range(0, 2 * DAY, 2 * HOUR)}), engine=engine)
 
-        assert engine.riskiest[0].reasons[0].startswith("it has had Xid 48, last")
+        assert engine.riskiest[0].reasons[0].startswith("it has had Xid 48, until")
+
+    def test_a_slow_gpu_that_is_then_lost_ranks_above_one_that_is_only_slow(self):
+        def script(t, gpu):
+            return {"status": "lost"} if gpu == 1 and t > DAY else LOCKED if gpu < 2 else {}
+
+        engine = Engine()
+        alerts_of(scene(2 * DAY, script, step=600), engine=engine)
+
+        assert [(each.subject.gpu, *each.reasons) for each in engine.riskiest] == [
+            (1, "it has had slow_gpu, gpu_lost, until now"),
+            (0, "it has had slow_gpu, until now"),
+        ]
 
     def test_a_thermal_drift_comes_with_a_range_that_holds_the_true_time(self):
         def script(t, gpu):
