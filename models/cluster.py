@@ -78,8 +78,11 @@ class Cluster:
 
         view = self._look_across(list(latest.values()), fleet_window_start(window), policy)
         for each in facts:
-            own = latest[each.node].findings if each.node in latest else self.found.get(each.node, [])
-            self._report(each, own, view, policy)
+            if each.retired:
+                self.lifecycle.report("windows", each, [], policy)
+            else:
+                own = latest[each.node].findings if each.node in latest else self.found.get(each.node, [])
+                self._report(each, own, view, policy)
         alerts = []
         for turn in rounds:
             self.anomalies.judge(turn, policy)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from gpuvigil.models.fleet import imbalance
-from gpuvigil.models.fleet.imbalance import Imbalance
+from gpuvigil.models.fleet.imbalance import Explain, Imbalance
 from gpuvigil.models.fleet.loads import Load, loads_of
 from gpuvigil.models.fleet.peers import Fleet
 from gpuvigil.models.fleet.throughput import Throughput
@@ -16,6 +16,7 @@ from gpuvigil.schemas.summaries import Finding, Summary
 
 # No sensitivity can raise a lower score to 1.
 LEAST_SUSPECT = 0.1
+FURTHEST_AHEAD_S = 3600.0
 
 
 @dataclass
@@ -30,29 +31,13 @@ class Comparisons:
     ) -> Fleet:
         """With sparse samples nodes close their windows at different times, so a load stands until its next."""
         for summary in summaries:
-            self.loads[summary.node] = (
-                loads_of(summary, self.loads.get(summary.node, ())) if _is_timely(summary, now) else []
-            )
-        current = (load for _, loads in sorted(self.loads.items()) for load in loads if load.until >= now)
-        fleet = Fleet(current)
+            # A load from the far future would stand for the present forever.
+            is_timely = summary.time.timestamp() < now + FURTHEST_AHEAD_S
+            self.loads[summary.node] = loads_of(summary, self.loads.get(summary.node, ())) if is_timely else []
+        fleet = Fleet(load for _, loads in sorted(self.loads.items()) for load in loads if load.until >= now)
         unbalanced = self.imbalance.judge(fleet, now, is_healthy)
         for summary in summaries:
-            loads, gpus = self.loads[summary.node], {gpu.index: gpu for gpu in summary.gpus}
-            is_watched = summary.node in self.watches.by_node
-            if is_watched:
-                self.watches.drop_what_has_left(summary, {index for load in loads for index in load.utilization})
-            for load in (load for load in loads if load.until >= now):
-                jobs = gpus[next(iter(load.utilization))].jobs
-                alike = [
-                    each
-                    for each in compare(load, fleet, jobs[0] if jobs else None)
-                    if is_watched or each.score >= LEAST_SUSPECT
-                ]
-                scores = [(index, score) for score in alike for index in load.judged]
-                if is_watched or id(load) in unbalanced:
-                    scores += imbalance.scores(load, unbalanced.get(id(load)))
-                for index, score in scores:
-                    self.watches.weigh(summary, gpus[index], *score, policy)
+            self._weigh(summary, fleet, unbalanced, now, policy)
         self.throughput.judge(summaries, fleet, now, policy)
         return fleet
 
@@ -66,7 +51,18 @@ class Comparisons:
         self.loads.pop(node, None)
         self.watches.by_node.pop(node, None)
 
-
-def _is_timely(summary: Summary, now: float) -> bool:
-    """A load from the far future would stand for the present forever."""
-    return summary.time.timestamp() < now + 3600
+    def _weigh(
+        self, summary: Summary, fleet: Fleet, unbalanced: dict[int, Explain], now: float, policy: Policy
+    ) -> None:
+        loads, gpus = self.loads[summary.node], {gpu.index: gpu for gpu in summary.gpus}
+        if is_watched := summary.node in self.watches.by_node:
+            self.watches.drop_what_has_left(summary, {index for load in loads for index in load.utilization})
+        for load in (load for load in loads if load.until >= now):
+            jobs = gpus[next(iter(load.utilization))].jobs
+            compared = compare(load, fleet, jobs[0] if jobs else None)
+            telling = [each for each in compared if is_watched or each.score >= LEAST_SUSPECT]
+            scores = [(index, score) for score in telling for index in load.judged]
+            if is_watched or id(load) in unbalanced:
+                scores += imbalance.scores(load, unbalanced.get(id(load)))
+            for index, score in scores:
+                self.watches.weigh(summary, gpus[index], *score, policy)

@@ -30,7 +30,8 @@ PATIENCE = Patience(fire_s=420, fire_samples=10, clear_s=300)
 WITH_A_CULPRIT = PATIENCE._replace(fire_s=180)
 REMEMBERED_WINDOWS = 120
 FIRST_WINDOWS = 6
-ENDED_AFTER_S = 1800.0
+ENDED_AFTER_S, PAUSED_FOR_S = 600.0, 1800.0
+IN_STEP = 1.1
 MOST_CULPRITS = 0.25
 
 Report = tuple[Summary, Steps]
@@ -67,16 +68,26 @@ class Throughput:
         for summary in summaries:
             for steps in summary.steps or ():
                 reports[workload_of(steps.job)].append((summary, steps))
-        # A run that is slow and then gone has ended. One that still holds its GPUs may only be pausing.
+        # One that still holds its GPUs may only be pausing.
         self.runs = {
             job: run
             for job, run in self.runs.items()
-            if now - run.heard_at < ENDED_AFTER_S / (1 if job in fleet.jobs else 3)
+            if now - run.heard_at < (PAUSED_FOR_S if workload_of(job) in fleet.jobs else ENDED_AFTER_S)
         }
-        for job, own in reports.items():
-            run = self.runs.setdefault(job, Run(now))
-            run.heard_at = now
-            _judge(job, run, own, fleet, policy)
+        for workload, pooled in reports.items():
+            for job, own in _runs_in(workload, pooled).items():
+                run = self.runs.setdefault(job, Run(now))
+                run.heard_at = now
+                _judge(job, run, own, fleet, policy)
+
+
+def _runs_in(workload: str, reports: list[Report]) -> dict[str, list[Report]]:
+    """The pods of a sweep are named like the ranks of one run, but only ranks take their steps together."""
+    by_name: dict[str, list[Report]] = defaultdict(list)
+    for summary, steps in reports:
+        by_name[steps.job].append((summary, steps))
+    paces = [median(steps.step_s for _, steps in own) for own in by_name.values()]
+    return {workload: reports} if max(paces) <= IN_STEP * min(paces) else by_name
 
 
 def _judge(job: str, run: Run, reports: list[Report], fleet: Fleet, policy: Policy) -> None:

@@ -181,6 +181,14 @@ def test_ordinary_changes_of_pace_raise_nothing(pace):
     assert alerts_of(training(65 * MINUTE, pace)) == []
 
 
+def test_when_the_quicker_run_of_a_sweep_ends_the_other_has_not_slowed():
+    def pace(node, t, gpu):
+        own = {"job": f"ml/sweep-{node}", "step_s": 1 + 2 * node, "tokens_per_s": 1000 / (1 + 2 * node)}
+        return own if node or t < 10 * MINUTE else None
+
+    assert alerts_of(training(25 * MINUTE, pace)) == []
+
+
 def test_the_rank_that_the_others_wait_for_is_the_straggler():
     def pace(node, t, gpu):
         return (
