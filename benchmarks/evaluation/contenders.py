@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.evaluation.cases import Call, Case, Label
 from benchmarks.evaluation.history import NodeHistory
 from benchmarks.evaluation.plain_trees import plain_trees
-from benchmarks.evaluation.static_rules import static_rules
+from benchmarks.evaluation.static_rules import silent_exporter, static_rules
 from gpuvigil.models.engine import Engine
 from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import DetectionSettings, Rule
@@ -50,7 +50,7 @@ def run(case: Case, contenders: Collection[str] = EVERYONE) -> Outcome:
                 histories[entry.node].add(entry)
 
     calls = {name: calls_of(alerts[name]) if name in engines else [] for name in contenders}
-    gpu_days = 0.0
+    gpu_days, is_a_fleet = 0.0, len(histories) > 1
     for node in list(histories):
         history = histories.pop(node)
         series = history.series()
@@ -58,6 +58,7 @@ def run(case: Case, contenders: Collection[str] = EVERYONE) -> Outcome:
         for name, scrape_s in ((STATIC, 0.001), (STATIC_30S, 30)):
             if name in calls:
                 calls[name] += static_rules(node, history, series, scrape_s)
+                calls[name] += silent_exporter(node, series["time"], scrape_s) * is_a_fleet
         if TREES in calls:
             calls[TREES] += plain_trees(node, series)
     return Outcome(case.part, case.name, labels, gpu_days, calls)

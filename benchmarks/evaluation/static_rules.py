@@ -2,7 +2,7 @@
 
 Rules that fire on sound GPUs (high utilisation, full memory, power capping, any Xid) are left out, since
 they would flatter gpuvigil. So are two whose metrics no case has: the driver's recovery action, and SM
-activity, for which utilisation stands in. A silent exporter is left out because no case labels one.
+activity, for which utilisation stands in.
 """
 
 from collections.abc import Iterator
@@ -29,6 +29,12 @@ def static_rules(node: str, history: NodeHistory, series: dict[str, np.ndarray],
     return [
         call for rule, firing in firings for call in group(rule, node, series["time"], firing, loud=rule not in TICKETS)
     ]
+
+
+def silent_exporter(node: str, times: np.ndarray, scrape_s: float) -> list[Call]:
+    """For fleets only: in the recording of one node, a gap may be the recorder's."""
+    stops = times[:-1][np.diff(times) > 5 * MINUTE + scrape_s]
+    return [Call("exporter silent", node, {None: stop + 5 * MINUTE + scrape_s}, loud=True) for stop in stops.tolist()]
 
 
 class _Rules:

@@ -116,7 +116,7 @@ class Risks:
             history.heard_at = now
             history.rows, history.due = int(rows[place] or history.rows), history.due if due is None else due
             is_spoken_for = any(_is_a_fault(each) and each.subject.gpu == gpu.index for each in others)
-            if not _stands_out(history, now, by_trend=not is_spoken_for):
+            if not _stands_out(history, now):
                 history.finding = None
             elif not history.finding and not is_spoken_for:
                 history.finding = _diagnose(history, now).as_finding(Kind.FAILURE_RISK, summary.node, gpu, now)
@@ -177,11 +177,11 @@ def _due(summary: Summary, place: int) -> dict[str, tuple[float, ...]] | None:
     return {name: tuple(now + (each or 0) * HOUR_S for each in left) for name, left in hours.items() if all(left)}
 
 
-def _stands_out(history: History, now: float, *, by_trend: bool) -> bool:
+def _stands_out(history: History, now: float) -> bool:
     """It takes less to stay than to start. A trend that has become a fault is told by that fault's alert."""
     slack = 2 if history.finding else 1
     is_due_soon = any((due[-1] - now) / HOUR_S <= slack * SOON_H for due in history.due.values())
-    return (by_trend and is_due_soon) or len(history.recent(now)) > REPEATS - slack
+    return (is_due_soon and now - history.faulty_at > DAY_S) or len(history.recent(now)) > REPEATS - slack
 
 
 def _diagnose(history: History, now: float) -> Diagnosis:
