@@ -14,7 +14,7 @@ from gpuvigil.simulator.fleet import START, Fleet, node_name
 from gpuvigil.simulator.scenarios import SCENARIOS
 from gpuvigil.simulator.workloads import HOUR
 
-# Seeds below this are for tuning. Nothing was changed in answer to a result on the seeds from here up.
+# Seeds below this are for tuning. docs/evaluation.md names what was changed in answer to those from here up.
 HELD_OUT_SEED = 1000
 
 NODES = 24

@@ -70,6 +70,14 @@ class TestCoolingDegraded:
 
         assert story(alerts_of(scene(HOUR, script, step=2))) == [("cooling_degraded", "warning", [0, 1, 2, 3])]
 
+    def test_a_whole_node_that_warms_during_an_evaluation_is_found_once_training_resumes(self):
+        def script(t, gpu):
+            if 20 * MINUTE <= t < 25 * MINUTE:
+                return heated(480, room_c=24 + 2 * (t / MINUTE - 20)) | {"memory_used_bytes": 48 * 2**30}
+            return heated(600, room_c=34 if t > 20 * MINUTE else 24)
+
+        assert story(alerts_of(scene(40 * MINUTE, script, step=2))) == [("cooling_degraded", "warning", [0, 1, 2, 3])]
+
     def test_a_drift_over_days_never_becomes_the_baseline(self):
         def script(t, gpu):
             return heated(600, 1 + 0.1 * t / DAY * (gpu == 0))
