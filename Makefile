@@ -8,7 +8,7 @@ SOURCES := $(shell find $(FOLDERS) -name '*.py' | sort | cksum | cut -d' ' -f1)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt \
 	--config-settings editable_mode=strict --editable
 
-.PHONY: demo install dev test lint format schemas evaluate bench-collector
+.PHONY: demo install dev test lint format schemas evaluate chaos bench bench-collector
 
 demo: install
 	@$(BIN)/gpuvigil demo $(ARGS)
@@ -32,11 +32,22 @@ format: dev
 evaluate: install
 	@OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.evaluation $(ARGS)
 
+chaos: dev
+	$(BIN)/pytest tests/chaos --full-chaos $(ARGS)
+
+bench: dev .venv/quix/installed
+	@OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.speed $(ARGS)
+
 bench-collector: dev
 	@$(BIN)/python -m benchmarks.collector $(ARGS)
 
 schemas: install
 	$(BIN)/python -m gpuvigil.schemas.export docs/schemas
+
+.venv/quix/installed: benchmarks/speed/rivals/quix-requirements.txt | $(BIN)/pip
+	@$(BIN)/python -m venv .venv/quix
+	@.venv/quix/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpuvigil needs Python 3.11 or later. Name it: make PYTHON=python3.12")'

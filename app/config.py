@@ -3,14 +3,15 @@
 import difflib
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, FilePath, ValidationError
-from pydantic_settings import EnvSettingsSource, SettingsError
+from pydantic import Field, FilePath, ValidationError, field_validator
+from pydantic_settings import EnvSettingsSource, NoDecode, SettingsError
 
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import DEFAULT_PARTITIONS
 from gpuvigil.collectors.settings import CollectorSettings
+from gpuvigil.listening import Address
 from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import InputError
@@ -26,8 +27,16 @@ class Settings(KafkaSettings, CollectorSettings, DetectionSettings):
     partitions: int = Field(DEFAULT_PARTITIONS, ge=1, le=1024)
     replicas: int | None = Field(None, ge=1)
     checkpoint_interval_s: float = Field(60, gt=0, le=3600)
-    session_timeout_s: float = Field(15, ge=6, le=60)
+    session_timeout_s: float = Field(10, ge=6, le=60)
+    stuck_after_s: float = Field(120, ge=10, le=86_400)
+    max_nodes_per_partition: int = Field(4096, ge=1)
     health_file: Path | None = None
+    listen: Annotated[Address | Literal["off"] | None, NoDecode] = None
+
+    @field_validator("listen", mode="plain")
+    @classmethod
+    def _address(cls, given: object) -> object:
+        return given if given in (None, "off") else Address.parse(str(given))
 
 
 def load_settings(config: Path | None, **flags: object) -> Settings:

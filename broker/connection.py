@@ -23,6 +23,10 @@ _REMEDIES = {
 _REFUSALS = (KafkaError._AUTHENTICATION, KafkaError._SSL)
 
 
+class UnreachableError(GpuvigilError):
+    """Kafka does not answer, which may pass. A refusal would not."""
+
+
 class Client(Protocol):
     def list_topics(self, topic: str | None = ..., timeout: float = ...) -> ClusterMetadata: ...
     def poll(self, timeout: float, /) -> object: ...
@@ -46,8 +50,10 @@ class Connection:
                 metadata = client.list_topics(timeout=min(2.0, self._settings.connect_timeout_s))
             except KafkaException:
                 client.poll(0)
-                if time.monotonic() > deadline or (self._error and self._error.code() in _REFUSALS):
+                if self._error and self._error.code() in _REFUSALS:
                     raise GpuvigilError(self._diagnosis()) from None
+                if time.monotonic() > deadline:
+                    raise UnreachableError(self._diagnosis()) from None
             else:
                 client.poll(0)
                 self._quiet_until = 0.0

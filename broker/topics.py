@@ -1,12 +1,12 @@
 """The topics, their settings, and who needs which rights on them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from confluent_kafka import KafkaError, KafkaException
-from confluent_kafka.admin import AdminClient, ClusterMetadata
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
+from confluent_kafka.admin import AdminClient, ClusterMetadata, OffsetSpec
 from confluent_kafka.cimpl import NewTopic
 
 from gpuvigil.broker.connection import Connection
@@ -101,6 +101,15 @@ class TopicAdmin:
         """Zero if the topic is missing."""
         known = self._metadata.topics.get(topic)
         return len(known.partitions) if known else 0
+
+    def end_offsets(self, partitions: Iterable[tuple[str, int]], timeout_s: float) -> dict[tuple[str, int], int] | None:
+        """None if Kafka does not answer for all of them."""
+        wanted = {TopicPartition(*each): OffsetSpec.latest() for each in partitions}  # type: ignore[no-untyped-call]
+        answers = self._client.list_offsets(wanted, request_timeout=timeout_s)
+        try:
+            return {(each.topic, each.partition): answer.result().offset for each, answer in answers.items()}
+        except KafkaException:
+            return None
 
     def create_missing(
         self, names: Sequence[str], partitions: int = DEFAULT_PARTITIONS, replicas: int | None = None

@@ -1,19 +1,15 @@
-"""Sends telemetry to Kafka, whatever its source."""
+"""Sends a recording to Kafka."""
 
-import logging
 import secrets
 import time
 from collections.abc import Iterable
-from datetime import UTC, datetime
 
 from gpuvigil.broker.publisher import Publisher
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import Topics
 from gpuvigil.schemas.errors import GpuvigilError
-from gpuvigil.schemas.telemetry import MAX_EVENTS, Event, Telemetry, Tick
+from gpuvigil.schemas.telemetry import Telemetry, Tick
 from gpuvigil.schemas.timeline import as_recording
-
-log = logging.getLogger(__name__)
 
 
 class Feed:
@@ -21,22 +17,6 @@ class Feed:
         self._publisher = Publisher(settings)
         self._topic = Topics(settings.topic_prefix).telemetry
         self._patience_s = settings.connect_timeout_s
-
-    def publish_live(self, records: Iterable[Telemetry]) -> None:
-        """Never blocks sampling. When an outage fills the queue, readings are dropped and events held."""
-        held: list[Event] = []
-        dropped = 0
-        for record in records:
-            held = [*held, *record.events][:MAX_EVENTS]
-            stamped = record.model_copy(update={"sent_at": datetime.now(UTC), "events": held})
-            if self._publisher.offer(self._topic, stamped.encode(), record.node):
-                if dropped:
-                    log.warning("Kafka takes records again. %d were dropped.", dropped)
-                held, dropped = [], 0
-            else:
-                if not dropped:
-                    log.warning("The queue for Kafka is full. Dropping readings until it answers.")
-                dropped += 1
 
     def publish_recording(self, records: Iterable[Telemetry], partitions: int) -> None:
         """As fast as the broker takes it."""

@@ -51,6 +51,10 @@ class Cluster:
     folding: Folding = field(default_factory=Folding)
     risks: Risks = field(default_factory=Risks)
 
+    def is_empty(self) -> bool:
+        parts = (self.census.nodes, self.waiting, self.waiting_facts, self.facts, self.risks.histories)
+        return not (any(parts) or self.lifecycle.episodes or self.lifecycle.closed)
+
     def hold(self, summary: Summary, marks: Marks) -> None:
         self.waiting.setdefault(_window_for(summary, marks), []).append(summary)
 

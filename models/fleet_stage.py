@@ -47,6 +47,11 @@ class FleetStage:
     def snapshot(self) -> bytes:
         return _CODEC.dump(self._state)
 
+    @property
+    def judged_until(self) -> float:
+        """All live telemetry before this time has been decided."""
+        return fleet_window_start(self._state.live_window) if self._state.live_window else 0.0
+
     def process(self, batch: Iterable[SummaryEntry]) -> list[Alert]:
         return [alert for entry in batch if self._is_new(entry) for alert in self._take(entry)]
 
@@ -125,8 +130,10 @@ class FleetStage:
                 del state.clusters[name, recording]
         if passed - state.resent_in >= RESEND_WINDOWS:
             state.resent_in = passed
-            for name, recording in state.clusters:
-                if not recording:
+            for (name, recording), cluster in list(state.clusters.items()):
+                if not recording and cluster.is_empty():
+                    del state.clusters[name, recording]
+                elif not recording:
                     self._rank(name, None, fleet_window_start(passed))
             alerts += [alert for cluster in state.clusters.values() for alert in cluster.lifecycle.open_alerts()]
         return alerts

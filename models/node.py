@@ -19,6 +19,8 @@ from gpuvigil.schemas.kinds import Kind, Severity
 from gpuvigil.schemas.summaries import Origin
 from gpuvigil.schemas.telemetry import Resolve, Telemetry
 
+REMEMBERED_EVENT_RECORDS = 64
+
 
 class About(NamedTuple):
     """What the node's latest record said of the node itself."""
@@ -61,6 +63,14 @@ class Node:
         booted_at = None if about.uptime_s is None else utc(min(max(time - about.uptime_s, 0), time))
         identity = {"cluster": self.cluster, "recording": self.recording, "node": self.name, "labels": about.labels}
         return identity | {"origin": origin, "time": utc(time), "booted_at": booted_at}
+
+    def is_first_sight(self, record: Telemetry, *, is_overtaken: bool) -> bool:
+        """Of a record with events. One from before all that are remembered is taken for a repeat."""
+        seen, time = self.event_times, record.time.timestamp()
+        if time in seen or (is_overtaken and len(seen) == REMEMBERED_EVENT_RECORDS and time < min(seen)):
+            return False
+        self.event_times = [*seen, time][-REMEMBERED_EVENT_RECORDS:]
+        return True
 
     def check_facts(self, sample: Sample, policy: Policy) -> bool:
         """Returns whether they changed."""

@@ -2,8 +2,13 @@
 
 from dataclasses import dataclass
 
+from gpuvigil.schemas.base import LATEST
+from gpuvigil.schemas.telemetry import Telemetry
+
 TOLERATED_S = 10.0
 STEADY_RECORDS = 3
+FURTHEST_AHEAD_S = 60.0
+_LAST_SECOND = LATEST.timestamp() - 1
 
 
 @dataclass
@@ -18,7 +23,16 @@ class NodeClock:
     sent_at: float = 0.0
     steady_for: int = 0
 
-    def observe(self, sent_at: float, appended_at: float) -> None:
+    def time_of(self, record: Telemetry, appended_at: float | None) -> float:
+        if record.sent_at and appended_at is not None:
+            self._observe(record.sent_at.timestamp(), appended_at)
+        time = record.time.timestamp() + self.correction
+        # One reading from the future would otherwise overtake all that the node sends for years.
+        if appended_at is not None and time > appended_at + FURTHEST_AHEAD_S and not record.recording:
+            return appended_at
+        return min(max(time, 0), _LAST_SECOND)
+
+    def _observe(self, sent_at: float, appended_at: float) -> None:
         gap = appended_at - sent_at
         steady = abs(gap - self.gap) < 0.5 * (sent_at - self.sent_at) and self.sent_at > 0
         self.steady_for = self.steady_for + 1 if steady else 0

@@ -3,18 +3,21 @@
 Its output is a function of its input log alone, however that is cut into batches.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gpuvigil.models.facts.silence import FIRST_RECORDS
 from gpuvigil.models.judge import judge
 from gpuvigil.models.learned import LAYOUT
 from gpuvigil.models.memory import Columns
 from gpuvigil.models.node import About, ClosedWindow, Node
 from gpuvigil.models.policy import Policy
+from gpuvigil.models.roster import Roster
 from gpuvigil.models.snapshot import SnapshotCodec
-from gpuvigil.models.window_buffer import WindowBuffer
-from gpuvigil.schemas.base import LATEST, utc
+from gpuvigil.models.window_buffer import SERIES, WindowBuffer, pack
+from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.summaries import Facts, Origin, Resolved, SummaryEntry, Watermark
 from gpuvigil.schemas.telemetry import Resolve, Telemetry, TelemetryEntry, Tick
@@ -22,7 +25,6 @@ from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, fleet_window
 
 # How long a live record may take from the GPU to the broker and still count for its fleet window.
 LATENESS_S = 5.0
-REMEMBERED_EVENT_RECORDS = 64
 
 
 class Logged(NamedTuple):
@@ -32,19 +34,34 @@ class Logged(NamedTuple):
 
 
 @dataclass
-class _State:
+class _State(Roster):
     columns: Columns = field(default_factory=lambda: LAYOUT.columns)
     live_time: float = 0.0
-    nodes: dict[tuple[str, str | None, str], Node] = field(default_factory=dict)
 
 
-_CODEC = SnapshotCodec(_State)
+def _pack_series(state: Any) -> None:
+    """Version 1 held an open window as one mapping for each sample."""
+    for node in state["nodes"].values():
+        buffer = node["buffer"]
+        blank = [None] * len(buffer["gpus"])
+        buffer["series"] = {
+            name: b"".join(pack(sample.get(name) or blank) for sample in buffer["series"]) for name in SERIES
+        }
+
+
+_CODEC = SnapshotCodec(_State, _pack_series)
 
 
 class NodeStage:
     def __init__(
-        self, partition: int = 0, partitions: int = 1, snapshot: bytes | None = None, policy: Policy | None = None
+        self,
+        partition: int = 0,
+        partitions: int = 1,
+        snapshot: bytes | None = None,
+        policy: Policy | None = None,
+        max_nodes: float = math.inf,
     ) -> None:
+        self._max_nodes = max_nodes
         self._policy = policy or Policy()
         self._partition = partition
         self._partitions = partitions
@@ -57,6 +74,11 @@ class NodeStage:
         self._offset = self._sequence = 0
         self._outputs: list[SummaryEntry] = []
         self._closed: list[ClosedWindow] = []
+        self._refused: list[int] = []
+
+    @property
+    def nodes(self) -> int:
+        return len(self._state.nodes)
 
     def snapshot(self) -> bytes:
         return _CODEC.dump(self._state)
@@ -78,6 +100,11 @@ class NodeStage:
         outputs, self._outputs = self._outputs, []
         return sorted(outputs, key=lambda output: (output.origin.offset, output.origin.sequence))
 
+    def take_refused(self) -> list[int]:
+        """The offsets, since the last call, of the records of nodes for which there was no room."""
+        refused, self._refused = self._refused, []
+        return refused
+
     def _judge_closed(self) -> None:
         self._outputs += judge(self._closed, self._policy)
         self._closed = []
@@ -94,14 +121,16 @@ class NodeStage:
                     self._retire(node, node.silence.marked_at or node.time)
 
     def _take(self, record: Telemetry, appended_at: float | None) -> None:
-        node = self._node_of(record)
-        node.heard_at = self._state.live_time
-        if record.sent_at and appended_at is not None:
-            node.clock.observe(record.sent_at.timestamp(), appended_at)
-        time = min(max(record.time.timestamp() + node.clock.correction, 0), LATEST.timestamp() - 1)
+        state, key = self._state, (record.cluster, record.recording, record.node)
+        node = state.nodes.get(key) or state.admit(key, self._max_nodes)
+        if not node:
+            self._refused.append(self._offset)
+            return
+        node.heard_at = state.live_time
+        time = node.clock.time_of(record, appended_at)
         if node.hear():
             self._report_facts(node, max(time, node.silence.marked_at or 0))
-        has_new_events = bool(record.events) and self._is_first_sight(node, record)
+        has_new_events = bool(record.events) and node.is_first_sight(record, is_overtaken=time <= node.time)
         if time <= node.time or not (record.gpus or record.driver_status):
             # Readings may be repeated or overtaken, but an Xid is never dropped for being late.
             is_news = has_new_events or (time > node.time and not record.events)
@@ -110,6 +139,8 @@ class NodeStage:
             return
 
         node.silence.note_sample(time - node.time)
+        if node.silence.records == FIRST_RECORDS:
+            state.recognise(node)
         node.time = time
         node.describe(record)
         sample = node.inventory.align(record, time)
@@ -121,31 +152,18 @@ class NodeStage:
         if node.check_facts(sample, self._policy) or (closes and node.facts):
             self._report_facts(node, time)
 
-    def _node_of(self, record: Telemetry) -> Node:
-        key = (record.cluster, record.recording, record.node)
-        if key not in self._state.nodes:
-            self._state.nodes[key] = Node(record.node, record.cluster, record.recording)
-        return self._state.nodes[key]
-
-    @staticmethod
-    def _is_first_sight(node: Node, record: Telemetry) -> bool:
-        seen, time = node.event_times, record.time.timestamp()
-        if time in seen or (len(seen) == REMEMBERED_EVENT_RECORDS and time < seen[0]):
-            return False
-        node.event_times = sorted([*seen, time])[-REMEMBERED_EVENT_RECORDS:]
-        return True
-
     def _close_window(self, node: Node) -> None:
         if node.buffer.is_usable():
             self._closed.append(ClosedWindow(node, node.buffer, node.facts, node.about, self._origin(), node.time))
         node.buffer = WindowBuffer()
 
     def _report_facts(self, node: Node, time: float) -> None:
+        self._state.recognise(node)
         heading = node.heading(self._origin(), time, node.about.later_by(time - node.time))
         self._outputs.append(Facts(**heading, gpus=[*node.inventory.gpus.values()], findings=[*node.facts.values()]))
 
     def _retire(self, node: Node, time: float) -> None:
-        del self._state.nodes[node.cluster, node.recording, node.name]
+        self._state.remove(node)
         self._outputs.append(Facts(**node.heading(self._origin(), time, About()), gpus=[], findings=[], retired=True))
 
     def _listen(self, tick: Tick) -> None:
@@ -164,15 +182,17 @@ class NodeStage:
         before, state.live_time = state.live_time, max(state.live_time, time)
         if fleet_window(time - LATENESS_S) > fleet_window(before - LATENESS_S):
             self._mark(Tick(time=utc(max(time - LATENESS_S, 0))))
-            for key, node in list(state.nodes.items()):
+            for node in list(state.nodes.values()):
                 node.heard_at = node.heard_at or time
                 if node.recording and time - node.heard_at > ABANDONED_RECORDING_S:
-                    del state.nodes[key]
+                    state.remove(node)
 
     def _pass_recorded_time(self, tick: Tick) -> None:
         if tick.end:
-            for key in [key for key in self._state.nodes if key[:2] == (tick.cluster, tick.recording)]:
-                self._close_window(self._state.nodes.pop(key))
+            for key, node in list(self._state.nodes.items()):
+                if key[:2] == (tick.cluster, tick.recording):
+                    self._close_window(node)
+                    self._state.remove(node)
         self._mark(tick)
 
     def _mark(self, tick: Tick) -> None:

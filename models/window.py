@@ -110,14 +110,15 @@ class Window:
         return agree
 
     def _read_series(self, metric: str) -> Floats:
-        if not any(metric in buffer.latest for buffer in self._buffers):
+        if not any(metric in buffer.series for buffer in self._buffers):
             return np.full((*self.shape, self.samples), np.nan)
-        blank = [None] * self.shape[1]
-        rows = [[sample.get(metric) or blank for sample in buffer.series] for buffer in self._buffers]
-        values = np.ascontiguousarray(np.array(rows, dtype=float).transpose(0, 2, 1))
+        packed = np.frombuffer(b"".join(buffer.samples_of(metric) for buffer in self._buffers), "<f8")
+        values = np.ascontiguousarray(packed.reshape(-1, self.samples, self.shape[1]).transpose(0, 2, 1))
         return only(_in_range(metric, values) & ~self._lost[..., None], values)
 
     def _read_latest(self, metric: str) -> Floats:
+        if not any(metric in buffer.latest for buffer in self._buffers):
+            return np.full(self.shape, np.nan)
         blank = [np.nan] * self.shape[1]
         values = np.array([buffer.latest.get(metric, blank) for buffer in self._buffers], dtype=float)
         return only(_in_range(metric, values) & ~self._lost, values)
@@ -132,5 +133,5 @@ class Window:
 
 def _in_range(metric: str, values: Floats) -> Mask:
     _, low, high, _ = METRICS[metric]
-    blank_marker = (values >= FIRST_BLANK) & (values <= LAST_BLANK)
-    return (values >= low) & (values <= high) & ~blank_marker
+    in_range = (values >= low) & (values <= high)
+    return in_range if high < FIRST_BLANK else in_range & ((values < FIRST_BLANK) | (values > LAST_BLANK))

@@ -1,4 +1,4 @@
-"""What a worker could not read, and why."""
+"""What could not be read or passed on, and why."""
 
 import base64
 from typing import Self

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import SCHEMA_VERSION
 from gpuvigil.schemas.dead_letters import DeadLetter
-from gpuvigil.schemas.health import Ranking
+from gpuvigil.schemas.health import HEALTH_ENTRY
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY
 from gpuvigil.schemas.telemetry import TelemetryEntry
 
@@ -18,7 +18,7 @@ _RECORDS: dict[str, TypeAdapter[Any]] = {
     "telemetry": TypeAdapter(TelemetryEntry),
     "summary": SUMMARY_ENTRY,
     "alert": TypeAdapter(Alert),
-    "health": TypeAdapter(Ranking),
+    "health": HEALTH_ENTRY,
     "dead-letter": TypeAdapter(DeadLetter),
 }
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}

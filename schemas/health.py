@@ -1,8 +1,8 @@
 """What the health topic holds."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from gpuvigil.schemas.alerts import Subject
 from gpuvigil.schemas.base import Model, Name, Record, Time
@@ -32,3 +32,17 @@ class Ranking(Record):
     recording: Name | None = None
     time: Time
     gpus: list[Risk]
+
+
+class Heartbeat(Record):
+    """Ticks of every telemetry partition have passed through both stages. Each partition sends one every 30 s."""
+
+    type: Literal["heartbeat"] = "heartbeat"
+    time: Time = Field(description="All live telemetry before this time has been judged.")
+    partition: int = Field(ge=0, description="The partition of summaries that sent it.")
+    partitions: int = Field(ge=1, description="The pipeline is whole only while all of them send.")
+
+
+HealthEntry = Ranking | Heartbeat
+
+HEALTH_ENTRY = TypeAdapter[HealthEntry](Annotated[HealthEntry, Field(discriminator="type")])

@@ -4,13 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
+from pydantic_core import from_json, to_json
 
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import Label, Model, Name, Record, Time
+from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.schemas.surroundings import Host, Job, MigInstance, Port, Process, Steps
 
 MAX_GPUS_PER_NODE = 64
 MAX_JOBS_PER_GPU = 64
+MAX_METRICS = 512
 MAX_PORTS = 64
 MAX_EVENTS = 4096
 MAX_DETAILS = 1024  # of each kind: instances, processes, jobs and steps
@@ -34,6 +37,11 @@ class Gpu(Model):
     )
     jobs: list[Name] | None = Field(None, max_length=MAX_JOBS_PER_GPU)
     vgpu: bool | None = Field(None, description="True in a vGPU guest, which sees few of the metrics.")
+
+
+def require_distinct_indices(gpus: Sequence[Gpu]) -> None:
+    if len({gpu.index for gpu in gpus}) != len(gpus):
+        raise ValueError("two GPUs have the same index")
 
 
 class Event(Model):
@@ -70,7 +78,7 @@ class Telemetry(Record):
     gpus: list[Gpu] = Field(max_length=MAX_GPUS_PER_NODE)
     metrics: Readings = Field(
         default_factory=dict,
-        max_length=512,
+        max_length=MAX_METRICS,
         description="One array per metric, in the order of `gpus`. A missing value is null, never zero.",
     )
     host: Host | None = None
@@ -84,8 +92,7 @@ class Telemetry(Record):
     @model_validator(mode="after")
     def _one_value_per_gpu(self) -> Self:
         require_one_value_per_gpu(self.metrics, len(self.gpus))
-        if len({gpu.index for gpu in self.gpus}) != len(self.gpus):
-            raise ValueError("two GPUs have the same index")
+        require_distinct_indices(self.gpus)
         return self
 
 
@@ -123,9 +130,20 @@ def decode_telemetry(raw: bytes | str) -> TelemetryEntry:
     try:
         return Telemetry.model_validate_json(raw)
     except ValidationError as error:
-        if not any(problem["loc"] == ("type",) for problem in error.errors(include_input=False)):
-            raise
-    return _BY_TYPE.validate_json(raw)
+        problems = error.errors(include_input=False)
+        if any(problem["loc"] == ("type",) for problem in problems):
+            return _BY_TYPE.validate_json(raw)
+        if all(problem["loc"][:1] == ("metrics",) or problem["type"] == "value_error" for problem in problems):
+            return Telemetry.model_validate_json(_without_unknown_metrics(raw))
+        raise
+
+
+def _without_unknown_metrics(raw: bytes | str) -> bytes:
+    """A later collector may add metrics of any number or shape."""
+    fields = from_json(raw)
+    if isinstance(metrics := fields.get("metrics"), dict):
+        fields["metrics"] = {name: values for name, values in metrics.items() if name in METRICS}
+    return to_json(fields)
 
 
 def by_metric(per_gpu: Sequence[Mapping[str, float]]) -> Readings:

@@ -6,11 +6,12 @@ take turns, so a worker that dies half way through leaves the checkpoint before 
 
 import logging
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, TypeVar
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
+from gpuvigil.models.snapshot import DamagedSnapshotError
 from gpuvigil.schemas.base import Model
 from gpuvigil.schemas.errors import GpuvigilError
 
@@ -20,11 +21,13 @@ MANIFEST_VERSION = 1
 CHUNK_BYTES = 512 * 1024
 SLOTS = (0, 1)
 
+Restored = TypeVar("Restored")
+
 
 class Manifest(Model):
     version: int = MANIFEST_VERSION
-    next_offset: int
-    chunks: int
+    next_offset: int = Field(ge=0)
+    chunks: int = Field(ge=1)
     crc32: int
 
 
@@ -44,13 +47,24 @@ def checkpoint_records(name: str, checkpoint: Checkpoint) -> Iterator[tuple[str,
     yield f"{name}/{checkpoint.slot}", manifest.model_dump_json().encode()
 
 
-def latest_checkpoint(name: str, records: Mapping[bytes, bytes]) -> Checkpoint | None:
-    written = [slot for slot in SLOTS if f"{name}/{slot}".encode() in records]
-    whole = [checkpoint for slot in written if (checkpoint := _read_slot(name, slot, records))]
-    if len(whole) < len(written):
-        consequence = "Using the other one." if whole else "Starting afresh: baselines will be learned again."
-        log.warning("A checkpoint of %s is incomplete or damaged. %s", name, consequence)
-    return max(whole, key=lambda checkpoint: checkpoint.next_offset, default=None)
+def restore_latest(
+    name: str, records: Mapping[bytes, bytes], load: Callable[[Checkpoint], Restored]
+) -> Restored | None:
+    """What `load` makes of the newest checkpoint that is whole."""
+    written = [_read_slot(name, slot, records) for slot in SLOTS if f"{name}/{slot}".encode() in records]
+    is_damaged = None in written
+    for checkpoint in sorted(filter(None, written), key=lambda each: each.next_offset, reverse=True):
+        try:
+            restored = load(checkpoint)
+        except DamagedSnapshotError:
+            is_damaged = True
+            continue
+        if is_damaged:
+            log.warning("A checkpoint of %s is incomplete or damaged. Using the one before.", name)
+        return restored
+    if is_damaged:
+        log.warning("No checkpoint of %s is whole. Learning again from the oldest records that Kafka has.", name)
+    return None
 
 
 def _read_slot(name: str, slot: int, records: Mapping[bytes, bytes]) -> Checkpoint | None:

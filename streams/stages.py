@@ -4,7 +4,7 @@ import gc
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 from pydantic import ValidationError
 
@@ -12,10 +12,12 @@ from gpuvigil.broker.topics import Topics
 from gpuvigil.models.fleet_stage import FleetStage
 from gpuvigil.models.node_stage import Logged, NodeStage
 from gpuvigil.models.policy import Policy
-from gpuvigil.schemas.base import first_problem
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.base import MAX_RECORD_BYTES, first_problem, utc
 from gpuvigil.schemas.dead_letters import DeadLetter
+from gpuvigil.schemas.decoder import TelemetryDecoder
+from gpuvigil.schemas.health import Heartbeat
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY
-from gpuvigil.schemas.telemetry import decode_telemetry
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +52,13 @@ class Place(NamedTuple):
     partition: int
     partitions: int
     policy: Policy
+    max_nodes: int
 
 
 class Stage(ABC):
-    def __init__(self, place: Place) -> None:
+    name: ClassVar[str]
+
+    def __init__(self, place: Place, snapshot: bytes | None) -> None:
         self._place = place
 
     @abstractmethod
@@ -65,54 +70,87 @@ class Stage(ABC):
     def _decoded(
         self, records: Sequence[Incoming], decode: Callable[[bytes], Entry], dead_letters: list[Outgoing]
     ) -> Iterator[tuple[Incoming, Entry]]:
-        topic = self._place.topics.dead_letters
         for record in records:
             value = record.value or b""
+            if len(value) > MAX_RECORD_BYTES:
+                dead_letters.append(self._dead_letter(record, f"it is larger than {MAX_RECORD_BYTES:,} bytes"))
+                continue
             try:
                 yield record, decode(value)
             except ValidationError as error:
-                letter = DeadLetter.of(value, first_problem(error), record.topic, record.partition, record.offset)
-                dead_letters.append(Outgoing(topic, letter.encode(), f"{record.topic}/{record.partition}"))
-                log.warning("A record of %s went to %s: %s", record.topic, topic, letter.reason)
+                dead_letters.append(self._dead_letter(record, first_problem(error)))
+
+    def _dead_letter(self, record: Incoming, reason: str) -> Outgoing:
+        topic = self._place.topics.dead_letters
+        log.warning("A record of %s went to %s: %s", record.topic, topic, reason)
+        letter = DeadLetter.of(record.value or b"", reason, record.topic, record.partition, record.offset)
+        return Outgoing(topic, letter.encode(), f"{record.topic}/{record.partition}")
 
 
 class TelemetryToSummaries(Stage):
+    name = "node"
+
     def __init__(self, place: Place, snapshot: bytes | None) -> None:
-        super().__init__(place)
-        self._stage = NodeStage(place.partition, place.partitions, snapshot, place.policy)
+        super().__init__(place, snapshot)
+        self.engine = NodeStage(place.partition, place.partitions, snapshot, place.policy, place.max_nodes)
+        self._decoder = TelemetryDecoder()
 
     def snapshot(self) -> bytes:
-        return self._stage.snapshot()
+        return self.engine.snapshot()
 
     def process(self, records: Sequence[Incoming]) -> list[Outgoing]:
         outgoing: list[Outgoing] = []
-        batch = (
+        outputs = self.engine.process(
             Logged(record.offset, entry, record.timestamp / 1000 if record.timestamp_type == LOG_APPEND_TIME else None)
-            for record, entry in self._decoded(records, decode_telemetry, outgoing)
+            for record, entry in self._decoded(records, self._decoder.decode, outgoing)
         )
-        topic = self._place.topics.summaries
-        for output in self._stage.process(batch):
+        place = self._place
+        no_room = f"its node is new, and its partition is at max_nodes_per_partition ({place.max_nodes:,})"
+        refusals = dict.fromkeys(self.engine.take_refused(), no_room)
+        for output in outputs:
             value = output.encode()
-            if output.cluster:
-                outgoing.append(Outgoing(topic, value, output.cluster))
+            if len(value) > MAX_RECORD_BYTES:
+                refusals[output.origin.offset] = f"the summary of its node is larger than {MAX_RECORD_BYTES:,} bytes"
+            elif output.cluster:
+                outgoing.append(Outgoing(place.topics.summaries, value, output.cluster))
             else:
                 # Live time concerns every cluster, wherever its summaries go.
-                outgoing += [Outgoing(topic, value, None, each) for each in range(self._place.partitions)]
+                outgoing += [Outgoing(place.topics.summaries, value, None, each) for each in range(place.partitions)]
+        if refusals:
+            outgoing += [self._dead_letter(each, refusals[each.offset]) for each in records if each.offset in refusals]
         return outgoing
 
 
 class SummariesToAlerts(Stage):
+    name = "fleet"
+
     def __init__(self, place: Place, snapshot: bytes | None) -> None:
-        super().__init__(place)
-        self._stage = FleetStage(snapshot, place.policy)
+        super().__init__(place, snapshot)
+        self.engine = FleetStage(snapshot, place.policy)
 
     def snapshot(self) -> bytes:
-        return self._stage.snapshot()
+        return self.engine.snapshot()
 
     def process(self, records: Sequence[Incoming]) -> list[Outgoing]:
         outgoing: list[Outgoing] = []
-        batch = (entry for _, entry in self._decoded(records, SUMMARY_ENTRY.validate_json, outgoing))
-        alerts = self._stage.process(batch)
-        topics = self._place.topics
-        outgoing += [Outgoing(topics.alerts, alert.encode(), alert.id) for alert in alerts]
-        return outgoing + [Outgoing(topics.health, each.encode(), each.cluster) for each in self._stage.take_rankings()]
+        engine, place = self.engine, self._place
+        before = engine.judged_until
+        alerts = engine.process(entry for _, entry in self._decoded(records, SUMMARY_ENTRY.validate_json, outgoing))
+        outgoing += [Outgoing(place.topics.alerts, _cut_to_size(alert), alert.id) for alert in alerts]
+        outgoing += [Outgoing(place.topics.health, each.encode(), each.cluster) for each in engine.take_rankings()]
+        if engine.judged_until > before:
+            beat = Heartbeat(time=utc(engine.judged_until), partition=place.partition, partitions=place.partitions)
+            outgoing.append(Outgoing(place.topics.health, beat.encode(), f"heartbeat/{place.partition}"))
+        return outgoing
+
+
+def _cut_to_size(whole: Alert) -> bytes:
+    """An alert about tens of thousands of GPUs lists those that Kafka has room for."""
+    alert, kept = whole, max(len(whole.subjects), len(whole.jobs))
+    while len(value := alert.encode()) > MAX_RECORD_BYTES and kept > 1:
+        kept //= 2
+        evidence = {name: each[:kept] if isinstance(each, list) else each for name, each in whole.evidence.items()}
+        evidence["subjects_left_out"] = len(whole.subjects[kept:])
+        cut = {"subjects": whole.subjects[:kept], "jobs": whole.jobs[:kept], "evidence": evidence}
+        alert = whole.model_copy(update=cut)
+    return value

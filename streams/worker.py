@@ -9,32 +9,36 @@ import asyncio
 import logging
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from aiokafka.errors import KafkaError
 from faust.types import TP, StreamT
+from prometheus_client import CollectorRegistry
 
 from gpuvigil.broker.publisher import Publisher
 from gpuvigil.broker.settings import KafkaSettings
-from gpuvigil.broker.topics import Topics
+from gpuvigil.broker.topics import TopicAdmin, Topics
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.telemetry import Tick
 from gpuvigil.streams.checkpoint_log import CheckpointLog
-from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records, latest_checkpoint
+from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records
 from gpuvigil.streams.faust_app import build_app
+from gpuvigil.streams.metrics import WorkerMetrics
+from gpuvigil.streams.partition import Partition, restore
 from gpuvigil.streams.stages import (
     Incoming,
     Outgoing,
     Place,
-    Stage,
     SummariesToAlerts,
     TelemetryToSummaries,
     collect_garbage_rarely,
 )
+from gpuvigil.streams.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -45,29 +49,21 @@ SHUTDOWN_S = 10.0
 class WorkerOptions(NamedTuple):
     partitions: int
     policy: Policy
-    checkpoint_interval_s: float | None = 60.0  # None: never
-    session_timeout_s: float = 15.0
+    max_nodes_per_partition: int
+    session_timeout_s: float
+    checkpoint_interval_s: float | None  # None: never
+    stuck_after_s: float | None = None
+    registry: CollectorRegistry | None = None
     on_progress: Callable[[], None] = lambda: None
-
-
-@dataclass
-class _Partition:
-    name: str
-    stage: Stage
-    generation: int
-    next_offset: int
-    slot: int
-    saved_offset: int
-    gap_at: int | None = None
-    busy: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 def run_worker(settings: KafkaSettings, options: WorkerOptions, stop: threading.Event) -> None:
     """Returns once `stop` is set."""
+    watchdog = Watchdog(options.stuck_after_s) if options.stuck_after_s else None
 
     async def main() -> None:
         with tempfile.TemporaryDirectory(prefix="gpuvigil-") as datadir:
-            await _Worker(settings, options, datadir).run(stop)
+            await _Worker(settings, options, datadir, watchdog).run(stop)
 
     collect_garbage_rarely()
     try:
@@ -76,26 +72,37 @@ def run_worker(settings: KafkaSettings, options: WorkerOptions, stop: threading.
         raise GpuvigilError(
             f"Kafka failed the worker: {error}. Check the broker, and the ACLs that `gpuvigil topics --print` lists."
         ) from error
+    finally:
+        if watchdog:
+            watchdog.call_off()
 
 
 class _Worker:
-    def __init__(self, settings: KafkaSettings, options: WorkerOptions, datadir: str) -> None:
-        self._options = options
+    def __init__(
+        self, settings: KafkaSettings, options: WorkerOptions, datadir: str, watchdog: Watchdog | None
+    ) -> None:
+        self._options, self._watchdog = options, watchdog
         self._topics = topics = Topics(settings.topic_prefix)
         self._publisher = Publisher(settings)
         self._checkpoints = CheckpointLog(settings)
-        self._owned: dict[TP, _Partition] = {}
+        self._admin = TopicAdmin(settings)
+        self._owned: dict[TP, Partition] = {}
+        self._kept: dict[TP, Partition] = {}  # through a rebalance
+        self._is_settled = False
+        self._metrics = WorkerMetrics(topics, lambda: self._owned.values())
+        if options.registry:
+            options.registry.register(self._metrics)
         self._failure: BaseException | None = None
 
         self._app = app = build_app(settings, options.partitions, datadir, options.session_timeout_s)
         inputs = app.topic(topics.telemetry, topics.summaries, acks=False, key_serializer="raw", value_serializer="raw")
         app.agent(inputs, name="stages")(self._consume)
         app.on_rebalance_complete.connect(self._recover)
-        app.on_partitions_revoked.connect(self._drop_state)
+        app.on_partitions_revoked.connect(self._let_go)
 
     async def run(self, stop: threading.Event) -> None:
         self._app.finalize()
-        tasks = [asyncio.create_task(self._app.start()), asyncio.create_task(self._tick())]
+        tasks = [asyncio.create_task(each) for each in (self._app.start(), self._tick(), self._keep_watch())]
         if interval_s := self._options.checkpoint_interval_s:
             tasks.append(asyncio.create_task(self._save_regularly(interval_s)))
         try:
@@ -124,17 +131,19 @@ class _Worker:
                         await self._advance(message.tp, partition, message.value.records)
                 except Exception as error:
                     # Its state may be ahead of its output now, and must never be saved.
-                    self._owned, self._failure = {}, error
+                    self._owned, self._kept, self._failure = {}, {}, error
 
-    async def _advance(self, tp: TP, partition: _Partition, records: Sequence[Incoming]) -> None:
+    async def _advance(self, tp: TP, partition: Partition, records: Sequence[Incoming]) -> None:
         records = [record for record in records if record.offset >= partition.next_offset]
         if not records or not await self._continues_at(records[0].offset, tp, partition):
             return
-        await self._deliver(partition.stage.process(records))
-        partition.next_offset = records[-1].offset + 1
+        outgoing = partition.stage.process(records)
+        await self._deliver(outgoing)
+        partition.next_offset, partition.appended_at = records[-1].offset + 1, records[-1].timestamp / 1000
+        self._metrics.count(partition, len(records), outgoing)
         self._options.on_progress()
 
-    async def _continues_at(self, offset: int, tp: TP, partition: _Partition) -> bool:
+    async def _continues_at(self, offset: int, tp: TP, partition: Partition) -> bool:
         """A gap is stepped over only if the records in it are truly gone. Otherwise they are fetched again."""
         expected = partition.next_offset
         if offset in (expected, partition.gap_at):
@@ -142,6 +151,7 @@ class _Worker:
             return True
         if (await self._app.consumer.earliest_offsets(tp))[tp] > expected:
             log.warning("%d records of %s were deleted unread. Raise its retention.", offset - expected, tp.topic)
+            self._metrics.expired += offset - expected
             return True
         if partition.gap_at is None and self._owned.get(tp) is partition:
             partition.gap_at = offset
@@ -157,7 +167,7 @@ class _Worker:
         while outstanding:
             outstanding = await asyncio.to_thread(self._publisher.flush, 0.5)
 
-    async def _save(self, tp: TP, partition: _Partition) -> None:
+    async def _save(self, tp: TP, partition: Partition) -> None:
         offset = partition.next_offset
         if offset == partition.saved_offset or self._owned.get(tp) is not partition:
             return
@@ -165,6 +175,7 @@ class _Worker:
         records = checkpoint_records(partition.name, checkpoint)
         await self._deliver(Outgoing(self._topics.checkpoints, value, key, tp.partition) for key, value in records)
         partition.slot, partition.saved_offset = checkpoint.slot, offset
+        partition.saved_at, partition.saved_bytes = time.time(), len(checkpoint.snapshot)
         # The checkpoint decides where to resume, so a commit that a rebalance overtakes costs nothing.
         if self._owned.get(tp) is partition:
             await self._app.commit_offsets({tp: offset})
@@ -186,8 +197,9 @@ class _Worker:
         except TimeoutError:
             log.warning("Kafka took no last checkpoint. The next worker will resume from the one before.")
 
-    async def _drop_state(self, *_: object, **__: object) -> None:
-        self._owned = {}
+    async def _let_go(self, *_: object, **__: object) -> None:
+        """Every rebalance takes all partitions away, and most come back."""
+        self._owned, self._kept, self._is_settled = {}, self._kept | self._owned, False
 
     async def _recover(self, *_: object, **__: object) -> None:
         try:
@@ -205,11 +217,11 @@ class _Worker:
         # With no committed offset Faust cannot seek back, and loses what it fetched during the rebalance.
         # So a partition with no checkpoint is given its first offset in so many words.
         starts = await app.consumer.earliest_offsets(*inputs) if inputs else {}
-        owned = {tp: self._restore(tp, generation, starts[tp]) for tp in inputs}
-        resume_at = {tp: partition.next_offset for tp, partition in owned.items()}
+        owned = {tp: await self._restore(tp, starts[tp]) for tp in inputs}
+        resume_at = {tp: partition.saved_offset for tp, partition in owned.items()}
         if resume_at:
             for tp, end in (await app.consumer.highwaters(*resume_at)).items():
-                if resume_at[tp] > end:
+                if owned[tp].next_offset > end:
                     raise GpuvigilError(
                         f"{tp.topic} ends before its checkpoint, so it was recreated or lost data. "
                         f"To start afresh, delete {topics.summaries}, {topics.checkpoints} "
@@ -218,18 +230,20 @@ class _Worker:
             # Faust seeks to the committed offsets next.
             if not await app.commit_offsets(resume_at):
                 return
-        if app.consumer_generation_id == generation:
-            self._owned = owned
+        if app.consumer_generation_id == generation and not self._failure:
+            for partition in owned.values():
+                partition.generation, partition.gap_at = generation, None
+            self._owned, self._kept, self._is_settled = owned, {}, True
             count = sum(tp.topic == topics.telemetry for tp in owned)
             log.info("Processing %d of %d partitions of %s.", count, self._options.partitions, topics.telemetry)
 
-    def _restore(self, tp: TP, generation: int, start: int) -> _Partition:
-        is_node_stage = tp.topic == self._topics.telemetry
-        name = f"{'node' if is_node_stage else 'fleet'}/{tp.partition}"
-        offset, snapshot, slot = latest_checkpoint(name, self._checkpoints.records(tp.partition)) or (start, None, 1)
-        place = Place(self._topics, tp.partition, self._options.partitions, self._options.policy)
-        stage = (TelemetryToSummaries if is_node_stage else SummariesToAlerts)(place, snapshot)
-        return _Partition(name, stage, generation, offset, slot, saved_offset=offset)
+    async def _restore(self, tp: TP, first_offset: int) -> Partition:
+        options = self._options
+        place = Place(self._topics, tp.partition, options.partitions, options.policy, options.max_nodes_per_partition)
+        stage = TelemetryToSummaries if tp.topic == self._topics.telemetry else SummariesToAlerts
+        kept = self._kept.get(tp)
+        async with kept.busy if kept else nullcontext():
+            return restore(stage, place, self._checkpoints.records(tp.partition), first_offset, kept)
 
     async def _tick(self) -> None:
         """Each tick waits for the one before, so an outage leaves no backlog of them."""
@@ -240,3 +254,18 @@ class _Worker:
             await self._deliver([Outgoing(topic, tick, None, tp.partition) for tp in self._owned if tp.topic == topic])
             if self._app.unassigned and not self._app.rebalancing:
                 self._options.on_progress()
+
+    async def _keep_watch(self) -> None:
+        watchdog, any_partition = self._watchdog, (self._topics.telemetry, 0)
+        while True:
+            if watchdog:
+                watchdog.feed()
+            await asyncio.sleep(TICK_S)
+            owned = self._owned
+            ends = await asyncio.to_thread(self._admin.end_offsets, [*owned] or [any_partition], TICK_S)
+            self._metrics.kafka_answers = ends is not None
+            if ends:
+                for tp, partition in owned.items():
+                    partition.end_offset = ends[tp]
+            if watchdog:
+                watchdog.check(owned.values(), is_rebalancing=not self._is_settled, kafka_answers=ends is not None)

@@ -68,11 +68,12 @@ def prefix():
 
 
 @pytest.fixture
-def pipeline(kafka, prefix):
+def pipeline(kafka, prefix, tmp_path):
     """The environment of commands that share a fresh set of topics."""
     return {
         "GPUVIGIL_BROKERS": kafka.plain,
         "GPUVIGIL_TOPIC_PREFIX": prefix,
+        "GPUVIGIL_STATE_DIR": tmp_path / "state",
         "GPUVIGIL_PARTITIONS": 3,
         "GPUVIGIL_CHECKPOINT_INTERVAL_S": 0.5,
         "GPUVIGIL_SESSION_TIMEOUT_S": 6,

@@ -3,9 +3,13 @@ import random
 import pytest
 
 from gpuvigil.schemas.errors import GpuvigilError
-from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records, latest_checkpoint
+from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records, restore_latest
 
 OLDEST, OLDER, NEWEST = (Checkpoint(10 * n, random.Random(n).randbytes(1_200_000), n % 2) for n in range(3))
+
+
+def latest_checkpoint(name, records):
+    return restore_latest(name, records, lambda checkpoint: checkpoint)
 
 
 def records_of(checkpoint):

@@ -12,7 +12,7 @@ from gpuvigil.models.node_stage import Logged, NodeStage
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY
 from gpuvigil.schemas.telemetry import decode_telemetry
 from gpuvigil.schemas.timeline import as_recording
-from gpuvigil.streams.checkpoints import latest_checkpoint
+from gpuvigil.streams.checkpoints import restore_latest
 from tests.support.scenes import HOUR, between, heated, scene, story
 
 V1 = Path(__file__).with_name("stored") / "v1"
@@ -38,7 +38,7 @@ def test_a_checkpoint_of_version_1_keeps_its_open_alerts_and_its_baselines():
     """It holds ten minutes of two GPUs: GPU 0 logged an Xid, and GPU 1 was slow."""
     stored = json.loads((V1 / "checkpoints.json").read_text())
     records = {key.encode(): base64.b64decode(value) for key, value in stored.items()}
-    node, fleet = (latest_checkpoint(name, records) for name in ("node/0", "fleet/0"))
+    node, fleet = (restore_latest(name, records, lambda checkpoint: checkpoint) for name in ("node/0", "fleet/0"))
     # GPU 0 is warm from the first new sample, which only its stored past can show.
     later = scene(1.1 * HOUR, between(0, 1200, [0], heated(600, 1.3)), gpus=2, step=10, start=610)
     log = (Logged(*each) for each in enumerate(as_recording(later, "stored"), node.next_offset))

@@ -7,7 +7,7 @@ from typer import Option
 from gpuvigil.broker.subscriber import follow
 from gpuvigil.broker.topics import Topics
 from gpuvigil.commands import options
-from gpuvigil.commands.running import HealthFile, stop_on_signal, until
+from gpuvigil.commands.running import listen, new_monitor, stop_on_signal, until
 from gpuvigil.config import load_settings
 from gpuvigil.display import AlertPrinter, say
 
@@ -18,15 +18,17 @@ def alerts(
     count: options.Count = None,
     brokers: options.Brokers = None,
     topic_prefix: options.TopicPrefix = None,
+    address: options.Listen = None,
     config: options.Config = None,
 ) -> None:
     """Follow the alerts topic."""
-    settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix)
+    settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix, listen=address)
     printer = AlertPrinter(as_json=as_json)
     with closing(follow(settings, from_beginning=from_beginning)) as news:
         next(news)  # It is connected now, or has raised.
-        stop = stop_on_signal()
+        stop, monitor = stop_on_signal(), new_monitor("alerts", settings)
+        listen(monitor, settings)
         earlier = "" if from_beginning else " For earlier alerts, pass --from-beginning."
         say(f"Following {Topics(settings.topic_prefix).alerts}.{earlier} Ctrl-C stops.")
-        for alert in islice(filter(None, HealthFile(settings.health_file).watching(until(stop, news))), count):
+        for alert in islice(monitor.watching(until(stop, news), "alerts_read", "Alerts that were shown."), count):
             printer.show(alert)

@@ -1,5 +1,5 @@
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
@@ -7,14 +7,19 @@ from typing import Annotated
 from typer import Option
 
 from gpuvigil.collectors.feed import Feed
+from gpuvigil.collectors.spool import Spool
+from gpuvigil.collectors.uplink import Uplink
 from gpuvigil.commands import options
-from gpuvigil.commands.live import exporters, this_node
+from gpuvigil.commands.live import counted, exporters, this_node
 from gpuvigil.commands.recorded import Coverage, open_recording, read_options
-from gpuvigil.commands.running import HealthFile, prepare_topics, stop_on_signal, until
+from gpuvigil.commands.running import listen, new_monitor, prepare_topics, stop_on_signal, until
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import plural, say
-from gpuvigil.schemas.errors import InputError
+from gpuvigil.schemas.errors import GpuvigilError, InputError
 from gpuvigil.schemas.telemetry import Telemetry
+
+COLLECT_PORT = 9640
+PARTING_S = 2.0
 
 
 def collect(
@@ -34,6 +39,7 @@ def collect(
     brokers: options.Brokers = None,
     topic_prefix: options.TopicPrefix = None,
     create_topics: options.CreateTopics = None,
+    address: options.Listen = None,
     config: options.Config = None,
 ) -> None:
     """Publish this node's GPUs to Kafka. SIGUSR1 lets go of the driver for a while, and SIGUSR2 ends that."""
@@ -45,6 +51,7 @@ def collect(
         cluster=cluster,
         node=node,
         interval_s=interval,
+        listen=address,
     )
     if dcgm and files:
         raise InputError("Pass --dcgm or --from, not both.")
@@ -65,30 +72,41 @@ def collect(
     if stdout:
         _print(records)
     else:
-        publish_recording(settings, until(stop_on_signal(), records))
+        publish_recording("collect", settings, until(stop_on_signal(), records))
 
 
 def _collect_live(settings: Settings, urls: Sequence[str], count: int | None, *, stdout: bool) -> None:
     stop = stop_on_signal()
     with exporters(urls, settings, stop) if urls else this_node(settings, stop, keeps_its_place=not stdout) as source:
-        if not (first := next(source, None)):
+        monitor = new_monitor("collect", settings)
+        records = islice(counted(source, monitor), count)
+        if not (first := next(records, None)):
             return
-        records = islice(chain([first], source), count)
         if stdout:
-            _print(records)
+            listen(monitor, settings)
+            _print(chain([first], records))
             return
-        prepare_topics(settings, telemetry_only=True)
-        feed = Feed(settings)
+        spool = Spool(settings.state_dir, settings.topic_prefix, round(settings.spool_mb * 1e6))
+        uplink = Uplink(settings, spool, lambda: prepare_topics(settings, telemetry_only=True))
+        monitor.registry.register(uplink)
+        listen(monitor, settings, usual_port=COLLECT_PORT)
         what = plural(len(urls), "exporter") if urls else f"{plural(len(first.gpus), 'GPU')} of {settings.node}"
         say(f"Publishing {what} to {settings.brokers}.")
-        feed.publish_live(records)
-        feed.finish()
+        for record in chain([first], records):
+            uplink.send(record)
+    is_asked_to_stop = stop.is_set() and spool.path
+    if left := uplink.finish(PARTING_S if is_asked_to_stop else settings.connect_timeout_s):
+        fate = f"they wait in {spool.path} for the next start" if spool.path else "they are lost"
+        if not is_asked_to_stop:
+            raise GpuvigilError(f"Kafka has not taken {plural(left, 'record')}: {fate}. Check the broker.")
+        say(f"Kafka has not taken {plural(left, 'record')}: {fate}.")
 
 
-def publish_recording(settings: Settings, records: Iterable[Telemetry]) -> None:
+def publish_recording(command: str, settings: Settings, records: Iterator[Telemetry]) -> None:
     partitions = prepare_topics(settings, telemetry_only=True)
-    feed, coverage = Feed(settings), Coverage()
-    feed.publish_recording(HealthFile(settings.health_file).watching(coverage.counting(records)), partitions)
+    feed, coverage, monitor = Feed(settings), Coverage(), new_monitor(command, settings)
+    listen(monitor, settings)
+    feed.publish_recording(counted(coverage.counting(records), monitor), partitions)
     feed.finish()
     say(f"Published {coverage}.")
 

@@ -61,7 +61,13 @@ def _run(
     logging.getLogger("gpuvigil").setLevel(logging.WARNING)
     fleet = Fleet(GPUS, SEED, DEMO_FAULTS, start=datetime.now(UTC).replace(microsecond=0))
     records = paced(fleet.records(seconds * SPEED), SPEED, stop)
-    worker_options = WorkerOptions(partitions, Policy(settings), checkpoint_interval_s=None if embedded else 60)
+    worker_options = WorkerOptions(
+        partitions,
+        Policy(settings),
+        settings.max_nodes_per_partition,
+        settings.session_timeout_s,
+        checkpoint_interval_s=None if embedded else settings.checkpoint_interval_s,
+    )
     ends_at = time.monotonic() + seconds
     feed = Feed(settings)
     with closing(follow(settings, from_beginning=embedded)) as news, ThreadPoolExecutor() as threads:

@@ -6,9 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from gpuvigil.collectors.live import LiveNode
-from gpuvigil.commands.running import HealthFile, until
+from gpuvigil.commands.running import until
 from gpuvigil.config import Settings
+from gpuvigil.monitor import Monitor
 from gpuvigil.schemas.telemetry import Telemetry
+
+
+def counted(records: Iterator[Telemetry | None], monitor: Monitor) -> Iterator[Telemetry]:
+    return monitor.watching(records, "records_collected", "Telemetry records that the source has given.")
 
 
 @contextmanager
@@ -19,12 +24,12 @@ def this_node(
     signal.signal(signal.SIGUSR1, lambda *_: node.release(settings.release_s))
     signal.signal(signal.SIGUSR2, lambda *_: node.release(0))
     with closing(node):
-        yield HealthFile(settings.health_file).watching(node.records(stop))
+        yield node.records(stop)
         node.keep_place()
 
 
 @contextmanager
-def exporters(urls: Sequence[str], settings: Settings, stop: threading.Event) -> Iterator[Iterator[Telemetry]]:
+def exporters(urls: Sequence[str], settings: Settings, stop: threading.Event) -> Iterator[Iterator[Telemetry | None]]:
     from gpuvigil.collectors.dcgm.exporters import INTERVAL_S, Exporter, Exporters
 
     given = settings.model_fields_set
@@ -32,4 +37,4 @@ def exporters(urls: Sequence[str], settings: Settings, stop: threading.Event) ->
     scraped = [Exporter(url, settings.cluster, node) for url in dict.fromkeys(urls)]
     interval_s = settings.interval_s if "interval_s" in given else INTERVAL_S
     with closing(Exporters(scraped, settings.labels, interval_s).records()) as rounds:
-        yield filter(None, HealthFile(settings.health_file).watching(until(stop, rounds)))
+        yield until(stop, rounds)

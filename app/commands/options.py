@@ -14,6 +14,9 @@ TopicPrefix = Annotated[str | None, Option(metavar="NAME", help="What topic name
 CreateTopics = Annotated[
     bool | None, Option("--create-topics/--no-create-topics", help="Create missing topics. Default: yes.")
 ]
+Listen = Annotated[
+    str | None, Option("--listen", metavar="[HOST:]PORT", help="Where to serve /metrics and /healthz, or off.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line, and nothing else.")]
 Cluster = Annotated[str | None, Option(metavar="NAME", help="The cluster's name in alerts.")]
 Node = Annotated[

@@ -1,17 +1,22 @@
 from gpuvigil.commands import options
-from gpuvigil.commands.running import HealthFile, prepare_topics, stop_on_signal
+from gpuvigil.commands.running import listen, new_monitor, prepare_topics, stop_on_signal
 from gpuvigil.config import load_settings
+
+PROCESS_PORT = 9641
 
 
 def process(
     brokers: options.Brokers = None,
     topic_prefix: options.TopicPrefix = None,
     create_topics: options.CreateTopics = None,
+    address: options.Listen = None,
     config: options.Config = None,
 ) -> None:
     """Run a worker, which turns telemetry into alerts. Start more to scale."""
-    settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix, create_topics=create_topics)
-    stop = stop_on_signal()
+    settings = load_settings(
+        config, brokers=brokers, topic_prefix=topic_prefix, create_topics=create_topics, listen=address
+    )
+    stop, monitor = stop_on_signal(), new_monitor("process", settings)
 
     from gpuvigil.models.policy import Policy
     from gpuvigil.streams.worker import WorkerOptions, run_worker
@@ -21,6 +26,10 @@ def process(
         partitions=prepare_topics(settings),
         checkpoint_interval_s=settings.checkpoint_interval_s,
         session_timeout_s=settings.session_timeout_s,
-        on_progress=HealthFile(settings.health_file).touch,
+        max_nodes_per_partition=settings.max_nodes_per_partition,
+        stuck_after_s=settings.stuck_after_s,
+        registry=monitor.registry,
+        on_progress=monitor.note_progress,
     )
+    listen(monitor, settings, PROCESS_PORT)
     run_worker(settings, worker_options, stop)

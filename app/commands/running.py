@@ -2,14 +2,14 @@
 
 import signal
 import threading
-import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import TypeVar
 
 from gpuvigil.broker.topics import TopicAdmin, Topics
 from gpuvigil.config import Settings
 from gpuvigil.display import say
+from gpuvigil.listening import LOOPBACK, Address
+from gpuvigil.monitor import STALE_AFTER_S, Monitor
 
 Item = TypeVar("Item")
 
@@ -37,22 +37,16 @@ def until(stop: threading.Event, items: Iterable[Item]) -> Iterator[Item]:
             return
 
 
-class HealthFile:
-    """Touched while the command makes progress, for a supervisor to check its age."""
+def new_monitor(command: str, settings: Settings) -> Monitor:
+    return Monitor(command, settings.health_file, max(STALE_AFTER_S, 3 * settings.interval_s))
 
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
-        self._due = 0.0
 
-    def touch(self) -> None:
-        if self._path and time.monotonic() >= self._due:
-            self._due = time.monotonic() + 1
-            self._path.touch()
-
-    def watching(self, items: Iterable[Item]) -> Iterator[Item]:
-        for item in items:
-            self.touch()
-            yield item
+def listen(monitor: Monitor, settings: Settings, usual_port: int | None = None) -> None:
+    """A service has a usual port, and takes any if that is busy. Other commands listen only if told to."""
+    if isinstance(settings.listen, Address):
+        monitor.listen(settings.listen, or_any_port=False)
+    elif usual_port and not settings.listen:
+        monitor.listen(Address(LOOPBACK, usual_port), or_any_port=True)
 
 
 def prepare_topics(settings: Settings, *, telemetry_only: bool = False) -> int:

@@ -46,6 +46,7 @@ def simulate(
     brokers: options.Brokers = None,
     topic_prefix: options.TopicPrefix = None,
     create_topics: options.CreateTopics = None,
+    address: options.Listen = None,
     config: options.Config = None,
 ) -> None:
     """Publish a simulated fleet, sampled at 1 Hz, with a few faults."""
@@ -54,7 +55,7 @@ def simulate(
     from gpuvigil.simulator.pacing import paced
 
     settings = load_settings(
-        config, brokers=brokers, topic_prefix=topic_prefix, create_topics=create_topics, cluster=cluster
+        config, brokers=brokers, topic_prefix=topic_prefix, create_topics=create_topics, cluster=cluster, listen=address
     )
     start = datetime.now(UTC).replace(microsecond=0) if speed else START
     planned = a_few_faults(gpus, seconds, seed) if faults else []
@@ -76,7 +77,7 @@ def simulate(
     if out:
         _write(out, records())
     else:
-        publish_recording(settings, records())
+        publish_recording("simulate", settings, records())
 
 
 def _create(path: Path) -> Any:

@@ -1,9 +1,9 @@
 from itertools import chain, islice
 
 from gpuvigil.commands import options
-from gpuvigil.commands.live import this_node
+from gpuvigil.commands.live import counted, this_node
 from gpuvigil.commands.local_engine import run_engine
-from gpuvigil.commands.running import stop_on_signal
+from gpuvigil.commands.running import listen, new_monitor, stop_on_signal
 from gpuvigil.config import load_settings
 from gpuvigil.display import plural, say
 
@@ -14,11 +14,14 @@ def watch(
     interval: options.Interval = None,
     cluster: options.Cluster = None,
     node: options.Node = None,
+    address: options.Listen = None,
     config: options.Config = None,
 ) -> None:
     """Watch this machine's GPUs and print alerts. Needs no broker."""
-    settings = load_settings(config, cluster=cluster, node=node, interval_s=interval)
+    settings = load_settings(config, cluster=cluster, node=node, interval_s=interval, listen=address)
+    monitor = new_monitor("watch", settings)
+    listen(monitor, settings)
     with this_node(settings, stop_on_signal()) as source:
         first = next(source)
         say(f"Watching {plural(len(first.gpus), 'GPU')} on {settings.node}. Ctrl-C stops.")
-        run_engine(islice(chain([first], source), count), settings, as_json=as_json, live=True)
+        run_engine(islice(counted(chain([first], source), monitor), count), settings, as_json=as_json, live=True)

@@ -1,0 +1,1 @@
+"""What gpuvigil costs, beside the textbook pipeline and the floor."""

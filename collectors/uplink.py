@@ -1,0 +1,113 @@
+"""Takes live records to Kafka by way of the spool, so that sampling never waits for the broker."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gpuvigil.broker.connection import UnreachableError
+from gpuvigil.broker.publisher import Publisher
+from gpuvigil.broker.settings import KafkaSettings
+from gpuvigil.broker.topics import Topics
+from gpuvigil.collectors.spool import Spool
+from gpuvigil.schemas.telemetry import Telemetry
+
+log = logging.getLogger(__name__)
+
+BATCH_RECORDS = 64
+POLL_S = 0.5
+REPEAT_WARNING_S = 600.0
+
+
+class Uplink(Collector):
+    """Kafka must answer at the first start, when silence is most likely a wrong address. Later it need not."""
+
+    def __init__(self, settings: KafkaSettings, spool: Spool, prepare_topic: Callable[[], object]) -> None:
+        self._settings, self._spool, self._prepare_topic = settings, spool, prepare_topic
+        self._topic = Topics(settings.topic_prefix).telemetry
+        self._publisher = None if spool.has_reached == settings.brokers else self._connect()
+        self._sent = 0
+        self._losses_told, self._quiet_until = spool.dropped, 0.0
+        self._has_news, self._closing = threading.Event(), threading.Event()
+        self._failure: BaseException | None = None
+        self._sender = threading.Thread(target=self._run, daemon=True)
+        self._sender.start()
+
+    def send(self, record: Telemetry) -> None:
+        """Raises `GpuvigilError` once the broker has refused something."""
+        self._spool.add(record.model_copy(update={"sent_at": datetime.now(UTC)}))
+        self._has_news.set()
+        self._raise_failure()
+        if (lost := self._spool.dropped - self._losses_told) > 0 and time.monotonic() >= self._quiet_until:
+            self._losses_told, self._quiet_until = self._spool.dropped, time.monotonic() + REPEAT_WARNING_S
+            log.warning("The spool had no room: dropped the readings of %d records, and kept their events.", lost)
+
+    def finish(self, patience_s: float) -> int:
+        """Waits for as long as the broker makes progress. Returns how many records it has not taken."""
+        sent, progressed_at = self._sent, time.monotonic()
+        while self._spool.records and time.monotonic() - progressed_at < patience_s:
+            self._raise_failure()
+            time.sleep(0.02)
+            if self._sent != sent:
+                sent, progressed_at = self._sent, time.monotonic()
+        self._closing.set()
+        self._has_news.set()
+        self._sender.join(2 * POLL_S)
+        return self._spool.records
+
+    def collect(self) -> list[Metric]:
+        spool = self._spool
+        return [
+            CounterMetricFamily("gpuvigil_records_sent", "Records that Kafka has taken.", self._sent),
+            CounterMetricFamily("gpuvigil_spool_dropped", "Records whose readings were lost.", spool.dropped),
+            GaugeMetricFamily("gpuvigil_spool_records", "Records that wait for Kafka.", spool.records),
+            GaugeMetricFamily("gpuvigil_spool_bytes", "Their size.", spool.size_bytes),
+            GaugeMetricFamily("gpuvigil_spool_on_disk", "0 if they wait in memory.", spool.path is not None),
+        ]
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _connect(self) -> Publisher:
+        self._prepare_topic()
+        publisher = Publisher(self._settings)
+        self._spool.note_reached(self._settings.brokers)
+        return publisher
+
+    def _run(self) -> None:
+        try:
+            publisher = self._publisher or self._await_kafka()
+            while publisher and not self._closing.is_set():
+                self._has_news.clear()
+                if self._spool.records:
+                    self._send_oldest(publisher)
+                else:
+                    self._has_news.wait()
+        except Exception as error:
+            self._failure = error
+
+    def _await_kafka(self) -> Publisher | None:
+        has_warned = False
+        while not self._closing.is_set():
+            try:
+                return self._connect()
+            except UnreachableError as error:
+                if not has_warned:
+                    log.warning("%s Records wait in the spool.", error)
+                has_warned = True
+        return None
+
+    def _send_oldest(self, publisher: Publisher) -> None:
+        batch = self._spool.take(BATCH_RECORDS)
+        for node, value in batch:
+            publisher.send(self._topic, value, node)
+        while publisher.flush(POLL_S):
+            if self._closing.is_set():
+                return
+        self._sent += len(batch)
+        self._spool.confirm()

@@ -1,0 +1,67 @@
+"""A worker's Prometheus metrics."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gpuvigil.broker.topics import Topics
+from gpuvigil.streams.partition import Partition
+from gpuvigil.streams.stages import Outgoing, SummariesToAlerts, TelemetryToSummaries
+
+
+def _lag_s(partition: Partition) -> float:
+    return max(time.time() - partition.appended_at, 0) if partition.lag and partition.appended_at else 0
+
+
+def _nodes(partition: Partition) -> int | None:
+    return partition.stage.engine.nodes if isinstance(partition.stage, TelemetryToSummaries) else None
+
+
+def _heartbeat(partition: Partition) -> float | None:
+    return partition.stage.engine.judged_until if isinstance(partition.stage, SummariesToAlerts) else None
+
+
+_BY_PARTITION: dict[str, tuple[str, Callable[[Partition], float | None]]] = {
+    "lag_records": ("Records that wait to be read.", lambda each: each.lag),
+    "lag_seconds": ("While records wait, the age of the last one that was read.", _lag_s),
+    "checkpoint_age_seconds": ("Since the state was saved or taken over.", lambda each: time.time() - each.saved_at),
+    "checkpoint_bytes": ("The size of the last checkpoint.", lambda each: each.saved_bytes),
+    "nodes": ("The nodes that are known.", _nodes),
+    "heartbeat_timestamp_seconds": ("All live telemetry before this time has passed both stages.", _heartbeat),
+}
+
+
+class WorkerMetrics(Collector):
+    def __init__(self, topics: Topics, owned: Callable[[], Collection[Partition]]) -> None:
+        self._topics, self._owned = topics, owned
+        self._read = {TelemetryToSummaries.name: 0, SummariesToAlerts.name: 0}
+        self._written: Counter[str] = Counter()
+        self.expired = 0
+        self.kafka_answers = True
+
+    def count(self, partition: Partition, records: int, outgoing: Iterable[Outgoing]) -> None:
+        self._read[partition.stage.name] += records
+        self._written.update(each.topic for each in outgoing)
+
+    def collect(self) -> Iterator[Metric]:
+        read = CounterMetricFamily("gpuvigil_records_read", "Records that a stage has processed.", labels=["stage"])
+        for stage, count in self._read.items():
+            read.add_metric([stage], count)
+        yield read
+        for name, meaning, count in (
+            ("alerts_sent", "Alert records, repeats included.", self._written[self._topics.alerts]),
+            ("dead_letters", "Records that were set aside.", self._written[self._topics.dead_letters]),
+            ("records_expired", "Records that Kafka deleted before they were read.", self.expired),
+        ):
+            yield CounterMetricFamily(f"gpuvigil_{name}", meaning, count)
+        yield GaugeMetricFamily("gpuvigil_kafka_up", "1 while Kafka answers.", self.kafka_answers)
+        owned = list(self._owned())
+        for name, (meaning, value_of) in _BY_PARTITION.items():
+            gauge = GaugeMetricFamily(f"gpuvigil_{name}", meaning, labels=["stage", "partition"])
+            for partition in owned:
+                if (value := value_of(partition)) is not None:
+                    gauge.add_metric([partition.stage.name, str(partition.number)], value)
+            yield gauge

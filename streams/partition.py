@@ -1,0 +1,50 @@
+"""One input partition in a worker's hands: its stage, and how far that has come."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gpuvigil.streams.checkpoints import Checkpoint, restore_latest
+from gpuvigil.streams.stages import Place, Stage
+
+
+@dataclass
+class Partition:
+    number: int
+    stage: Stage
+    next_offset: int
+    saved_offset: int
+    slot: int
+    generation: int = -1  # of the consumer group
+    gap_at: int | None = None
+    busy: asyncio.Lock = field(default_factory=asyncio.Lock)
+    # For the metrics and the watchdog alone.
+    end_offset: int = 0
+    appended_at: float | None = None  # its last record
+    saved_at: float = field(default_factory=time.time)
+    saved_bytes: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.stage.name}/{self.number}"
+
+    @property
+    def lag(self) -> int:
+        return max(self.end_offset - self.next_offset, 0)
+
+
+def restore(
+    stage: type[Stage], place: Place, checkpoints: Mapping[bytes, bytes], first_offset: int, kept: Partition | None
+) -> Partition:
+    """State follows from the log alone, so what was `kept` in memory holds good, whoever owned it in between."""
+
+    def load(checkpoint: Checkpoint) -> Partition:
+        offset, snapshot, slot = checkpoint
+        if kept and kept.next_offset >= offset:
+            kept.saved_offset, kept.slot = offset, slot
+            return kept
+        return Partition(place.partition, stage(place, snapshot), offset, offset, slot, saved_bytes=len(snapshot))
+
+    restored = restore_latest(f"{stage.name}/{place.partition}", checkpoints, load)
+    return restored or kept or Partition(place.partition, stage(place, None), first_offset, first_offset, slot=1)
