@@ -5,11 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from gpuvigil.collectors.record_builder import RecordBuilder
-from gpuvigil.collectors.rows import Item, LogLine, Row, WholeRecord, too_many_gpus
+from gpuvigil.collectors.rows import LONGEST_TICK_S, Item, LogLine, Row, Sweep, WholeRecord, too_many_gpus
 from gpuvigil.schemas.telemetry import MAX_EVENTS, MAX_GPUS_PER_NODE, Event, Telemetry
-
-# nvidia-smi stamps each GPU as it gets to it, which on a cold driver takes seconds.
-LONGEST_TICK_S = 5.0
 
 
 @dataclass
@@ -20,10 +17,29 @@ class _Tick:
     jobs: dict[int, set[str]] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     closed: bool = False
+    sweep: Sweep | None = None  # all that it holds, until something else may join
+
+    def is_over_by(self, later: Sweep) -> bool:
+        """Settles the usual case, the node's next sweep, without a look at single rows."""
+        if self.closed or later.time - self.time > LONGEST_TICK_S:
+            return True
+        own = self.sweep
+        is_whole = sum(column[0] is not None for column in later.values.values()) > 1
+        return bool(own and is_whole and later.gpus[0] in own.gpus and later.time not in own.times)
+
+    def build(self, builder: RecordBuilder) -> Telemetry:
+        if self.sweep:
+            return builder.build_sweep(self.sweep)
+        rows = [row for _, row in sorted(self.rows.items())]
+        return builder.build(self.time, self.node, rows, self.jobs, self.events)
 
     def takes(self, item: Row | LogLine) -> bool:
         if self.closed or item.time - self.time > LONGEST_TICK_S:
             return False
+        if sweep := self.sweep:
+            self.sweep = None
+            for row in sweep.rows():
+                self.add_row(row)
         # The node stage tells a repeated event by its record's time, so no two records may share one.
         if isinstance(item, LogLine) or not self.rows:
             return item.time == self.time or bool(self.rows)
@@ -68,26 +84,33 @@ def assemble(items: Iterable[Item], builder: RecordBuilder) -> Iterator[Telemetr
                 yield builder.decode(head.json)
             elif head.closed or now - head.time > LONGEST_TICK_S:
                 head.closed = True
-                rows = [row for _, row in sorted(head.rows.items())]
-                yield builder.build(head.time, head.node, rows, head.jobs, head.events)
+                yield head.build(builder)
             else:
                 return
             queue.popleft()
 
+    def begin(tick: _Tick) -> _Tick:
+        if earlier := open_ticks.get(tick.node):
+            earlier.closed = True
+        open_ticks[tick.node] = tick
+        queue.append(tick)
+        return tick
+
     for item in items:
+        tick = open_ticks.get(item.node)
         if isinstance(item, WholeRecord):
             queue.append(item)
             yield from release(item.time)
-            continue
-        tick = open_ticks.get(item.node)
-        if tick is None or not tick.takes(item):
-            if tick:
-                tick.closed = True
-            tick = open_ticks[item.node] = _Tick(item.time, item.node)
-            queue.append(tick)
+        elif isinstance(item, Sweep) and (tick is None or tick.is_over_by(item) or not tick.takes(next(item.rows()))):
+            begin(_Tick(item.time, item.node, sweep=item))
             yield from release(item.time)
-        if isinstance(item, Row):
-            tick.add_row(item)
         else:
-            tick.add_line(item)
+            for part in item.rows() if isinstance(item, Sweep) else (item,):
+                if tick is None or not tick.takes(part):
+                    tick = begin(_Tick(part.time, part.node))
+                    yield from release(part.time)
+                if isinstance(part, Row):
+                    tick.add_row(part)
+                else:
+                    tick.add_line(part)
     yield from release(float("inf"))

@@ -3,15 +3,25 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
+from operator import add
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from gpuvigil.collectors.rows import INSTANCE, MEMORY_FREE, PROCESS, XID_COUNT, XID_GAUGE, Row
+from gpuvigil.collectors.rows import INSTANCE, MEMORY_FREE, PROCESS, XID_COUNT, XID_GAUGE, Row, Sweep
 from gpuvigil.schemas.base import Model, utc
 from gpuvigil.schemas.metrics import METRICS, is_plausible
 from gpuvigil.schemas.surroundings import MigInstance, Process
-from gpuvigil.schemas.telemetry import MAX_DETAILS, MAX_EVENTS, MAX_JOBS_PER_GPU, Event, Gpu, Telemetry, by_metric
+from gpuvigil.schemas.telemetry import (
+    MAX_DETAILS,
+    MAX_EVENTS,
+    MAX_JOBS_PER_GPU,
+    Event,
+    Gpu,
+    Readings,
+    Telemetry,
+    by_metric,
+)
 
 Part = TypeVar("Part", bound=Model)
 
@@ -21,6 +31,7 @@ class RecordBuilder:
         self._cluster = cluster
         self._renames_cluster = renames_cluster
         self._xid_readings: dict[tuple[str, int], dict[str, float]] = {}
+        self._described: dict[str, tuple[object, list[Gpu]]] = {}
 
     def decode(self, json: str) -> Telemetry:
         record = Telemetry.model_validate_json(json)
@@ -41,6 +52,21 @@ class RecordBuilder:
             instances=list(islice(_parts(rows, INSTANCE, "instance", MigInstance), MAX_DETAILS)) or None,
             processes=list(islice(_parts(rows, PROCESS, "pid", Process), MAX_DETAILS)) or None,
             events=events[:MAX_EVENTS],
+        )
+
+    def build_sweep(self, sweep: Sweep) -> Telemetry:
+        """As `build` would of its rows."""
+        identity = sweep.gpus, sweep.labels
+        if sweep.node not in self._described or self._described[sweep.node][0] != identity:
+            gpus = [_gpu(row, {row.labels["job"]} if "job" in row.labels else set()) for row in sweep.rows()]
+            self._described[sweep.node] = identity, gpus
+        return Telemetry(
+            cluster=self._cluster,
+            node=sweep.node,
+            time=utc(sweep.time),
+            driver_version=sweep.labels.get("driver_version", [None])[0],
+            gpus=self._described[sweep.node][1],
+            metrics=_if_all_plausible(sweep.values) or by_metric([_readings(row) for row in sweep.rows()]),
         )
 
     def _xids(self, row: Row) -> list[int]:
@@ -65,6 +91,20 @@ def _readings(row: Row) -> dict[str, float]:
             if instances and all(name in instance for instance in instances):
                 values[name] = sum(instance[name] for instance in instances)
     return {name: value for name, value in values.items() if name in METRICS and is_plausible(name, value)}
+
+
+def _if_all_plausible(values: Mapping[str, list[Any]]) -> Readings | None:
+    columns = dict(values)
+    try:
+        if (free := columns.pop(MEMORY_FREE, None)) and "memory_used_bytes" in columns:
+            columns["memory_total_bytes"] = list(map(add, columns["memory_used_bytes"], free))
+        for name, column in columns.items():
+            _, low, high, _ = METRICS[name]
+            if min(column) < low or max(column) > high:
+                return None
+    except TypeError:  # a value is missing
+        return None
+    return columns
 
 
 def _with_total(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,13 @@
 """The pieces that sources yield, for `assemble` to join into records. They hold only plain data."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE
+
+# nvidia-smi stamps each GPU as it gets to it, which on a cold driver takes seconds.
+LONGEST_TICK_S = 5.0
 
 # Values that are not metrics, but from which `assemble` derives one or an event.
 MEMORY_FREE = "memory_free_bytes"
@@ -26,6 +30,23 @@ class Row(NamedTuple):
     parts: Parts | None = None
 
 
+class Sweep(NamedTuple):
+    """Rows of one node, GPU after GPU, by column. A large log costs a fraction of what it would row by row."""
+
+    time: float
+    node: str
+    times: list[float]
+    gpus: list[int]
+    labels: Mapping[str, list[str | None]]
+    values: Mapping[str, list[float | None]]
+
+    def rows(self) -> Iterator[Row]:
+        for place, (time, gpu) in enumerate(zip(self.times, self.gpus, strict=True)):
+            labels = {name: label for name, column in self.labels.items() if (label := column[place])}
+            values = {name: value for name, column in self.values.items() if (value := column[place]) is not None}
+            yield Row(time, self.node, gpu, labels, values)
+
+
 class LogLine(NamedTuple):
     """A line of a kernel log. One with no event only shows that time has passed."""
 
@@ -40,7 +61,7 @@ class WholeRecord(NamedTuple):
     json: str
 
 
-Item = Row | LogLine | WholeRecord
+Item = Row | Sweep | LogLine | WholeRecord
 
 
 class GpuIndices:
@@ -54,6 +75,12 @@ class GpuIndices:
         if identity not in indices and len(indices) == MAX_GPUS_PER_NODE:
             raise too_many_gpus(node)
         return indices.setdefault(identity, len(indices))
+
+    def if_all_known(self, nodes: Iterable[str], identities: Iterable[Any]) -> list[int] | None:
+        try:
+            return [self._by_node[node][identity] for node, identity in zip(nodes, identities, strict=True)]
+        except KeyError:
+            return None
 
 
 def too_many_gpus(node: str) -> InputError:

@@ -70,11 +70,12 @@ def slope(values: Floats, times: Floats) -> Floats:
 
 def quantile(values: Floats, share: float) -> Floats:
     """Linear between neighbours, like `np.nanquantile` but many times faster on small rows."""
-    ordered = np.sort(values, -1)
-    position = share * np.maximum(known(values).sum(-1, keepdims=True) - 1, 0)
-    below = np.take_along_axis(ordered, np.floor(position).astype(int), -1)
-    above = np.take_along_axis(ordered, np.ceil(position).astype(int), -1)
-    result: Floats = (below + (above - below) * (position % 1))[..., 0]
+    width = values.shape[-1]
+    ordered = np.sort(values, -1).ravel()
+    position = share * np.maximum(np.add.reduce(known(values), -1) - 1, 0)
+    starts = np.arange(0, ordered.size, width).reshape(position.shape)
+    below, above = ordered[starts + position.astype(int)], ordered[starts + np.ceil(position).astype(int)]
+    result: Floats = below + (above - below) * (position % 1)
     return result
 
 

@@ -1,5 +1,6 @@
 """Both stages in one process, with a counter in place of a log."""
 
+import gc
 from collections.abc import Iterable
 from itertools import count
 
@@ -10,6 +11,11 @@ from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.health import Risk
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.telemetry import TelemetryEntry
+
+
+def collect_garbage_rarely() -> None:
+    """Records make no cycles, yet a window of them that waits would be searched for some again and again."""
+    gc.set_threshold(100_000, 50, 100)
 
 
 class Engine:

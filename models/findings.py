@@ -1,9 +1,12 @@
 """Keeps each node's findings in step with the detectors' verdicts."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from gpuvigil.models.arrays import Mask
 from gpuvigil.models.causes import causes_of
+from gpuvigil.models.detectors import DETECTORS
 from gpuvigil.models.detectors.base import Verdict
 from gpuvigil.models.detectors.latch import Latched
 from gpuvigil.models.diagnosis import Diagnosis
@@ -11,7 +14,16 @@ from gpuvigil.models.node import ClosedWindow
 from gpuvigil.schemas.kinds import Kind, Severity
 
 
-def update_findings(
+def update_findings(batch: list[ClosedWindow], verdicts: Sequence[Verdict], latched: Latched) -> None:
+    held = {kind for each in batch for kind, _ in each.node.learned.findings}
+    for number, is_confirmed in enumerate(latched.confirmed.any((1, 2)).tolist()):
+        if is_confirmed or DETECTORS[number].kind in held:
+            suspected = {each.kind: mask for each, mask in zip(DETECTORS[:number], latched.suspected, strict=False)}
+            own = Latched(*(field[number] for field in latched))
+            _update_kind(batch, DETECTORS[number].kind, verdicts[number], own, suspected)
+
+
+def _update_kind(
     batch: list[ClosedWindow], kind: Kind, verdict: Verdict, latched: Latched, suspected: dict[Kind, Mask]
 ) -> None:
     """`suspected` has the GPUs that the detectors before this one found faulty in this window."""

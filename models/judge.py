@@ -3,21 +3,23 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
 from gpuvigil.models import baselines
 from gpuvigil.models.anomaly.signals import load_adjusted_signals
-from gpuvigil.models.arrays import Floats, Mask, known, only
+from gpuvigil.models.arrays import Floats, known, only
+from gpuvigil.models.blindness import blind_spots
 from gpuvigil.models.detectors import DETECTORS
-from gpuvigil.models.detectors.base import Detector, Verdict
 from gpuvigil.models.detectors.latch import latch
 from gpuvigil.models.features import rolling_features
 from gpuvigil.models.findings import update_findings
-from gpuvigil.models.learned import LAYOUT
+from gpuvigil.models.learned import LAYOUT, all_latches
 from gpuvigil.models.memory import Memory
 from gpuvigil.models.node import ClosedWindow
 from gpuvigil.models.policy import Policy
+from gpuvigil.models.samples import Samples
 from gpuvigil.models.steps import per_process
 from gpuvigil.models.trends import follow_trends
 from gpuvigil.models.window import Window
@@ -26,46 +28,53 @@ from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.telemetry import Readings
 
+Shape = tuple[int, int]  # GPUs and samples
+
+_PATIENCES = [detector.patience for detector in DETECTORS]
+
 
 def judge(closed: Sequence[ClosedWindow], policy: Policy) -> list[Summary]:
     """Takes each node's windows in order, and in each round those of one shape together."""
-    batches: dict[tuple[int, int, int], list[ClosedWindow]] = defaultdict(list)
+    batches: dict[tuple[int, Shape], list[ClosedWindow]] = defaultdict(list)
     rounds: Counter[int] = Counter()
     for each in closed:
         rounds[id(each.node)] += 1
-        batches[rounds[id(each.node)], len(each.buffer.gpus), len(each.buffer.times)].append(each)
+        batches[rounds[id(each.node)], (len(each.buffer.gpus), len(each.buffer.times))].append(each)
+    shapes: dict[Shape, list[ClosedWindow]] = defaultdict(list)
+    parts: list[tuple[Shape, slice]] = []
+    for (_, shape), batch in sorted(batches.items()):
+        parts.append((shape, slice(len(shapes[shape]), len(shapes[shape]) + len(batch))))
+        shapes[shape] += batch
     with np.errstate(all="ignore"):
-        return [summary for _, batch in sorted(batches.items()) for summary in _judge_alike(batch, policy)]
+        samples = {shape: _samples_of(alike) for shape, alike in shapes.items()}
+        return [
+            each for shape, part in parts for each in _judge_alike(shapes[shape][part], samples[shape], part, policy)
+        ]
 
 
-def _judge_alike(batch: list[ClosedWindow], policy: Policy) -> list[Summary]:
-    rows = np.stack([each.node.learned.rows_for(list(each.buffer.gpus)) for each in batch])
+def _samples_of(alike: list[ClosedWindow]) -> Samples:
+    lost = np.array([[(Kind.GPU_LOST, key) in each.facts for key in each.buffer.gpus] for each in alike])
+    return Samples([each.buffer for each in alike], lost)
+
+
+def _judge_alike(batch: list[ClosedWindow], samples: Samples, part: slice, policy: Policy) -> list[Summary]:
+    rows = np.array([each.node.learned.rows_for(list(each.buffer.gpus)) for each in batch])
     memory_of = partial(Memory, LAYOUT, rows)
-    lost = np.array([[(Kind.GPU_LOST, key) in each.facts for key in each.buffer.gpus] for each in batch])
-    window = Window([each.buffer for each in batch], lost, memory_of("window"))
+    window = Window(samples, part, memory_of("window"))
     expected = baselines.expect(window, memory_of)
 
-    blind: list[dict[str, str]] = [{} for _ in batch]
-    suspected: dict[Kind, Mask] = {}
-    spoken_for = np.zeros(window.shape, dtype=bool)
-    for detector in DETECTORS:
-        kind = detector.kind
-        verdict = detector.judge(window, expected, memory_of(kind))
-        sensitivity = _sensitivity(kind, batch, policy)
-        score = only(sensitivity > 0, verdict.score * sensitivity)
-        latched = latch(score, detector.patience, window, memory_of(f"{kind}.latch"))
-        latched = latched._replace(cleared=latched.cleared | (sensitivity == 0))
-        update_findings(batch, kind, verdict, latched, suspected)
-        suspected[kind] = latched.suspected
-        spoken_for |= latched.tolerated | (known(latched.since) & known(score))
-        _note_blindness(detector, verdict, window, blind)
+    verdicts = [detector.judge(window, expected, memory_of(detector.kind)) for detector in DETECTORS]
+    sensitivity = _sensitivities(batch, policy)
+    scores = only(sensitivity > 0, np.array([verdict.score for verdict in verdicts]) * sensitivity)
+    latched = latch(scores, _PATIENCES, window, all_latches(rows))
+    update_findings(batch, verdicts, latched._replace(cleared=latched.cleared | (sensitivity == 0)))
+    spoken_for = (latched.tolerated | (known(latched.since) & known(scores))).any(0)
+    blind = blind_spots(window, verdicts)
 
     # What a named detector is weighing, or an operator has accepted, is no anomaly.
     signals = {name: only(~spoken_for, values) for name, values in load_adjusted_signals(window, expected).items()}
     trends = follow_trends(window, expected, memory_of("trends"))
-    features = _per_node(
-        rolling_features(window, expected) | signals | trends | {"spoken_for": only(spoken_for, 1.0)}, len(batch)
-    )
+    features = _per_node(rolling_features(window, expected) | signals | trends | {"spoken_for": only(spoken_for, 1.0)})
     for place, each in enumerate(batch):
         each.node.learned.rows = rows[place].copy()
         if features[place].keys().isdisjoint(signals):
@@ -76,36 +85,29 @@ def _judge_alike(batch: list[ClosedWindow], policy: Policy) -> list[Summary]:
     ]
 
 
-def _sensitivity(kind: Kind, batch: list[ClosedWindow], policy: Policy) -> Floats:
-    """Zero where the kind is switched off."""
+def _sensitivities(batch: list[ClosedWindow], policy: Policy) -> Floats:
+    """By detector, node and GPU. Zero where the kind is switched off."""
     if not policy.has_rules:
         return np.ones(1)
-    tunings = [
-        [policy.tuning(kind, each.node.name, gpu.model, each.about.labels) for gpu in each.buffer.gpus.values()]
-        for each in batch
+
+    def of_node(kind: Kind, each: ClosedWindow) -> list[float]:
+        tunings = (
+            policy.tuning(kind, each.node.name, gpu.model, each.about.labels) for gpu in each.buffer.gpus.values()
+        )
+        return [tuning.sensitivity * tuning.enabled for tuning in tunings]
+
+    return np.array([[of_node(detector.kind, each) for each in batch] for detector in DETECTORS])
+
+
+def _per_node(features: dict[str, Floats]) -> list[Readings]:
+    values = np.array(list(features.values())).transpose(1, 0, 2)
+    rounded = only(np.isfinite(values), values.round(3))
+    present = known(rounded)
+    lists = np.where(present, rounded, np.array(None)).tolist()
+    return [
+        dict(compress(zip(features, own, strict=True), has_any))
+        for own, has_any in zip(lists, present.any(-1).tolist(), strict=True)
     ]
-    return np.array([[tuning.sensitivity * tuning.enabled for tuning in node] for node in tunings])
-
-
-def _note_blindness(detector: Detector, verdict: Verdict, window: Window, blind: list[dict[str, str]]) -> None:
-    spots = []
-    for choices in detector.choices():
-        present = np.logical_or.reduce([window.has(metric) for metric in choices])
-        spots.append((~present, f"needs {choices[0]}{' or the like' * (len(choices) > 1)}"))
-    for unseen, reason in [*spots, verdict.blind] if verdict.blind else spots:
-        for place in np.flatnonzero(unseen.all(-1)).tolist():
-            blind[place].setdefault(detector.kind, reason)
-
-
-def _per_node(features: dict[str, Floats], nodes: int) -> list[Readings]:
-    per_node: list[Readings] = [{} for _ in range(nodes)]
-    for name, values in features.items():
-        rounded = only(np.isfinite(values), values.round(3))
-        present = known(rounded)
-        lists = (rounded if present.all() else np.where(present, rounded, np.array(None))).tolist()
-        for place in np.flatnonzero(present.any(-1)).tolist():
-            per_node[place][name] = lists[place]
-    return per_node
 
 
 def _summarise(closed: ClosedWindow, seconds: float, features: Readings, blind: dict[str, str]) -> Summary:

@@ -19,11 +19,18 @@ OWNERS: dict[str, Declaration] = {
     **{f"{detector.kind}.latch": latch.REMEMBERS for detector in DETECTORS},
 }
 LAYOUT = Layout(OWNERS)
+_ONE_LATCH = Layout({"latch": latch.REMEMBERS})
 
 # For the kinds that the fleet stage finds.
 _RELEARNED: dict[str, tuple[str, ...]] = {Kind.ANOMALY: ("thermal", "clock"), Kind.FAILURE_RISK: ("trends",)}
 
 Findings = dict[tuple[Kind, str], Finding]  # by kind and GPU key
+
+
+def all_latches(rows: Floats) -> Memory:
+    """A view in which each field has a first axis of detectors. Their latches end the row, one after another."""
+    latches = rows[..., -len(DETECTORS) * len(latch.REMEMBERS) :].reshape(*rows.shape[:2], len(DETECTORS), -1)
+    return Memory(_ONE_LATCH, latches.transpose(2, 0, 1, 3), "latch")
 
 
 @dataclass

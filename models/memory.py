@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from types import EllipsisType
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ class Remember(NamedTuple):
 
 Declaration = Mapping[str, Remember]
 Columns = dict[str, tuple[int, int]]
+Fields = dict[str, tuple[EllipsisType, int | slice]]
 
 
 class Layout:
@@ -23,10 +25,12 @@ class Layout:
 
     def __init__(self, owners: Mapping[str, Declaration]) -> None:
         self.columns: Columns = {}
+        self.fields: dict[str, Fields] = {owner: {} for owner in owners}
         initial: list[float] = []
         for owner, declaration in owners.items():
             for name, field in declaration.items():
-                self.columns[f"{owner}.{name}"] = (len(initial), len(initial) + field.width)
+                start, stop = self.columns[f"{owner}.{name}"] = len(initial), len(initial) + field.width
+                self.fields[owner][name] = ..., start if field.width == 1 else slice(start, stop)
                 initial += [field.initial] * field.width
         self._blank_row = np.array(initial)
 
@@ -47,22 +51,15 @@ class Memory:
     """One owner's view of the rows of many nodes. A field is `(nodes, gpus)` or `(nodes, gpus, width)`."""
 
     def __init__(self, layout: Layout, rows: Floats, owner: str) -> None:
-        self._layout = layout
-        self._rows = rows
-        self._owner = owner
+        self._layout, self._rows, self._fields = layout, rows, layout.fields[owner]
 
     def __getitem__(self, name: str) -> Floats:
-        return self._view(name).copy()
+        return self._rows[self._fields[name]].copy()
 
     def __setitem__(self, name: str, values: Floats | Mask) -> None:
-        self._view(name)[...] = values
+        self._rows[self._fields[name]] = values
 
     def forget(self) -> None:
         blank = self._layout.blank(1)[0]
-        for name, (start, stop) in self._layout.columns.items():
-            if name.rpartition(".")[0] == self._owner:
-                self._rows[..., start:stop] = blank[start:stop]
-
-    def _view(self, name: str) -> Floats:
-        start, stop = self._layout.columns[f"{self._owner}.{name}"]
-        return self._rows[..., start] if stop - start == 1 else self._rows[..., start:stop]
+        for field in self._fields.values():
+            self._rows[field] = blank[field]

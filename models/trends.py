@@ -8,7 +8,7 @@ import numpy as np
 from gpuvigil.models.arrays import Floats, among, known, only, otherwise
 from gpuvigil.models.baselines import Expected
 from gpuvigil.models.detectors.memory_errors import STORM_PER_HOUR
-from gpuvigil.models.detectors.overheating import core_limits
+from gpuvigil.models.detectors.overheating import operating_limit
 from gpuvigil.models.memory import Memory, Remember
 from gpuvigil.models.window import Window
 
@@ -49,7 +49,8 @@ def follow_trends(window: Window, expected: Expected, memory: Memory) -> dict[st
     now = np.stack([temperature - among(window.same_job, temperature), per_hour, rows], -1)
     memory["total"] += otherwise(now, 0) * window.seconds[..., None]
     memory["seconds"] += known(now) * window.seconds[..., None]
-    headroom = np.stack([core_limits(window)[0] - temperature, np.full(window.shape, np.nan), MAX_ROWS - rows], -1)
+    headroom_c = window.derive(operating_limit) - temperature
+    headroom = np.stack([headroom_c, np.full(window.shape, np.nan), MAX_ROWS - rows], -1)
     memory["headroom"] = otherwise(headroom, memory["headroom"])
     return features
 

@@ -1,56 +1,55 @@
-"""Decodes a stream of telemetry for less than pydantic alone would, with the same results.
+"""Decodes a stream of telemetry for less than pydantic alone would.
 
-Most of a record repeats its node's last one. msgspec cuts it into its fields and reads the numbers, and pydantic
-validates only the fields whose bytes have changed. Whatever is at all unusual is left to pydantic as a whole.
+Most of a record repeats its node's last one. msgspec cuts it into its fields and metrics, and only those whose bytes
+have changed are read: fields by pydantic, numbers by msgspec. Whatever is at all unusual is left to pydantic as a whole.
 """
 
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Sequence
+from itertools import compress
+from operator import ne
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import astuple
 from pydantic import TypeAdapter
 
-from gpuvigil.schemas.telemetry import (
-    MAX_METRICS,
-    Readings,
-    Telemetry,
-    TelemetryEntry,
-    decode_telemetry,
-    require_distinct_indices,
-    require_one_value_per_gpu,
-)
+from gpuvigil.schemas.metrics import METRICS
+from gpuvigil.schemas.telemetry import Readings, Telemetry, TelemetryEntry, decode_telemetry, require_distinct_indices
 
 REMEMBERED_BYTES = 8 << 20
 
+_ABSENT = Raw()
 _FIELDS = {name: field for name, field in Telemetry.model_fields.items() if name != "metrics"}
 _VALIDATORS = {name: TypeAdapter[Any](field.rebuild_annotation()).validator for name, field in _FIELDS.items()}
-_ABSENT = Raw()
 _PARTS = msgspec.defstruct(
     "Parts",
     [
         *((name, Raw) if field.is_required() else (name, Raw, _ABSENT) for name, field in _FIELDS.items()),
-        ("metrics", Annotated[Readings, msgspec.Meta(max_length=MAX_METRICS)]),
+        ("metrics", msgspec.defstruct("Metrics", [(name, Raw, _ABSENT) for name in METRICS], gc=False)),
     ],
     kw_only=True,
     gc=False,
 )
+_split = msgspec.json.Decoder[Any](_PARTS).decode
+_read_arrays = msgspec.json.Decoder(list[list[float | None]]).decode
 
 
 class _Last(NamedTuple):
-    parts: list[Raw]
+    fields: Sequence[Raw]
+    metrics: Sequence[Raw]
     record: Telemetry
     size: int
 
 
-_DEFAULTS = Telemetry.model_construct()  # type: ignore[call-arg]
-_NOTHING_YET = _Last([_ABSENT] * len(_FIELDS), _DEFAULTS, 0)
+_DEFAULTS = Telemetry.model_construct(gpus=[])  # type: ignore[call-arg]
+_NOTHING_YET = _Last([_ABSENT] * len(_FIELDS), [_ABSENT] * len(METRICS), _DEFAULTS, 0)
 
 
 class TelemetryDecoder:
-    """A field that has not changed is the very same object as before, which makes comparing it free too."""
+    """What has not changed is the very same object as before, so nothing may edit it. Unknown metrics are left out."""
 
     def __init__(self) -> None:
-        self._split = msgspec.json.Decoder[Any](_PARTS).decode
         self._last: dict[bytes, _Last] = {}
         self._size = 0
 
@@ -62,22 +61,35 @@ class TelemetryDecoder:
             return decode_telemetry(raw)
 
     def _decode_changes(self, raw: bytes) -> Telemetry:
-        split = self._split(raw)
-        *parts, metrics = msgspec.structs.astuple(split)
-        node = bytes(split.node)
+        parts = _split(raw)
+        fields, metrics, node = astuple(parts)[:-1], astuple(parts.metrics), bytes(parts.node)
         last = self._last.get(node, _NOTHING_YET)
         changes = {
             name: _VALIDATORS[name].validate_json(bytes(part)) if part else getattr(_DEFAULTS, name)
-            for name, part, before in zip(_FIELDS, parts, last.parts, strict=True)
-            if part != before
+            for name, part in compress(zip(_FIELDS, fields, strict=True), map(ne, fields, last.fields))
         }
-        changes["metrics"] = metrics
-        record = last.record.model_copy(update=changes)
-        require_one_value_per_gpu(metrics, len(record.gpus))
+        gpus = changes.get("gpus", last.record.gpus)
         if "gpus" in changes:
-            require_distinct_indices(record.gpus)
-        self._last[node] = _Last(parts, record, len(raw))
+            require_distinct_indices(gpus)
+        changes["metrics"] = _readings(metrics, len(gpus), last if len(gpus) == len(last.record.gpus) else _NOTHING_YET)
+        record = last.record.model_copy(update=changes)
+
+        self._last[node] = _Last(fields, metrics, record, len(raw))
         self._size += len(raw) - last.size
         if self._size > REMEMBERED_BYTES:
             self._last, self._size = {}, 0
         return record
+
+
+def _readings(parts: Sequence[Raw], gpus: int, last: _Last) -> Readings:
+    has_changed = list(map(ne, parts, last.metrics))
+    changed = list(compress(parts, has_changed))
+    if not all(changed):
+        # A metric has gone.
+        return _readings(parts, gpus, _NOTHING_YET)
+    arrays = _read_arrays(b"[%b]" % b",".join(changed))
+    if not {gpus}.issuperset(map(len, arrays)):
+        raise ValueError("not one value for each GPU")
+    readings = last.record.metrics.copy()
+    readings.update(zip(compress(METRICS, has_changed), arrays, strict=True))
+    return readings

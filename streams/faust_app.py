@@ -79,7 +79,8 @@ def build_app(settings: KafkaSettings, partitions: int, datadir: str, session_ti
         broker_heartbeat_interval=min(3, session_timeout_s / 4),
         agent_supervisor=CrashingSupervisor,
         consumer_auto_offset_reset="earliest",
-        # A bundle is up to 1 MiB.
+        # A bundle is up to this much, compressed.
+        consumer_max_fetch_size=512 * 1024,
         stream_buffer_maxsize=16,
         stream_recovery_delay=0,
         # There are no tables, but this picks the assignor that moves few partitions and keeps like numbers together.

@@ -12,8 +12,10 @@ from gpuvigil.streams.partition import Partition
 from gpuvigil.streams.stages import Outgoing, SummariesToAlerts, TelemetryToSummaries
 
 
-def _lag_s(partition: Partition) -> float:
-    return max(time.time() - partition.appended_at, 0) if partition.lag and partition.appended_at else 0
+def _lag_s(partition: Partition) -> float | None:
+    """Ticks keep a telemetry partition from ever being idle."""
+    is_of_telemetry = isinstance(partition.stage, TelemetryToSummaries)
+    return max(time.time() - partition.appended_at, 0) if is_of_telemetry and partition.appended_at else None
 
 
 def _nodes(partition: Partition) -> int | None:
@@ -26,7 +28,7 @@ def _heartbeat(partition: Partition) -> float | None:
 
 _BY_PARTITION: dict[str, tuple[str, Callable[[Partition], float | None]]] = {
     "lag_records": ("Records that wait to be read.", lambda each: each.lag),
-    "lag_seconds": ("While records wait, the age of the last one that was read.", _lag_s),
+    "lag_seconds": ("The age of the last telemetry record that was read.", _lag_s),
     "checkpoint_age_seconds": ("Since the state was saved or taken over.", lambda each: time.time() - each.saved_at),
     "checkpoint_bytes": ("The size of the last checkpoint.", lambda each: each.saved_bytes),
     "nodes": ("The nodes that are known.", _nodes),

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -32,6 +33,11 @@ class Partition:
     @property
     def lag(self) -> int:
         return max(self.end_offset - self.next_offset, 0)
+
+    def is_due(self, interval_s: float) -> bool:
+        """For a checkpoint. Each partition has its own moment, so that no alert waits behind all of them."""
+        phase = zlib.crc32(self.name.encode()) / 2**32
+        return int(time.time() / interval_s + phase) != int(self.saved_at / interval_s + phase)
 
 
 def restore(

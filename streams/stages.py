@@ -1,6 +1,5 @@
 """The engine's two stages as functions from Kafka records to Kafka records."""
 
-import gc
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -24,11 +23,6 @@ log = logging.getLogger(__name__)
 LOG_APPEND_TIME = 1
 
 Entry = TypeVar("Entry")
-
-
-def collect_garbage_rarely() -> None:
-    """Records make no cycles, yet a window of them that waits would be searched for some again and again."""
-    gc.set_threshold(100_000, 50, 100)
 
 
 class Incoming(Protocol):

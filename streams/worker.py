@@ -22,6 +22,7 @@ from prometheus_client import CollectorRegistry
 from gpuvigil.broker.publisher import Publisher
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import TopicAdmin, Topics
+from gpuvigil.models.engine import collect_garbage_rarely
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.telemetry import Tick
@@ -36,7 +37,6 @@ from gpuvigil.streams.stages import (
     Place,
     SummariesToAlerts,
     TelemetryToSummaries,
-    collect_garbage_rarely,
 )
 from gpuvigil.streams.watchdog import Watchdog
 
@@ -180,15 +180,16 @@ class _Worker:
         if self._owned.get(tp) is partition:
             await self._app.commit_offsets({tp: offset})
 
-    async def _save_all(self) -> None:
+    async def _save_all(self, interval_s: float | None = None) -> None:
         for tp, partition in list(self._owned.items()):
-            async with partition.busy:
-                await self._save(tp, partition)
+            if not interval_s or partition.is_due(interval_s):
+                async with partition.busy:
+                    await self._save(tp, partition)
 
     async def _save_regularly(self, interval_s: float) -> None:
         while True:
-            await asyncio.sleep(interval_s)
-            await self._save_all()
+            await asyncio.sleep(min(interval_s / 10, 1))
+            await self._save_all(interval_s)
 
     async def _save_on_leaving(self) -> None:
         """Spares the next owner from repeating the last minute."""

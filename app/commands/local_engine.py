@@ -16,9 +16,10 @@ RISKS_SHOWN = 3
 
 def run_engine(records: Iterable[Telemetry], settings: Settings, *, as_json: bool, live: bool) -> None:
     from gpuvigil.models.composition import name_of
-    from gpuvigil.models.engine import Engine
+    from gpuvigil.models.engine import Engine, collect_garbage_rarely
     from gpuvigil.models.policy import Policy
 
+    collect_garbage_rarely()
     engine, printer, coverage = Engine(Policy(settings)), AlertPrinter(as_json=as_json), Coverage()
     entries = as_recording(coverage.counting(records), recording="local")
     while batch := list(islice(entries, 1 if live else BATCH_SIZE)):

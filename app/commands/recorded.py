@@ -108,7 +108,7 @@ class Coverage:
     def counting(self, records: Iterable[Telemetry]) -> Iterator[Telemetry]:
         for record in records:
             self._records += 1
-            self.nodes.setdefault(record.node, set()).update(gpu.index for gpu in record.gpus)
+            self.nodes.setdefault(record.node, set()).update([gpu.index for gpu in record.gpus])
             time = record.time.timestamp()
             self._first, self._last = min(self._first, time), max(self._last, time)
             yield record

@@ -43,7 +43,7 @@ def rival_us(name: str, kafka: Kafka, tape: Tape) -> float:
             warm_up = records / 2
         python = QUIX_PYTHON if name == "on_quix" else sys.executable
         command = [python, "-m", f"benchmarks.speed.rivals.{name}", kafka.plain, topic, f"{warm_up:.0f}", str(records)]
-        env = os.environ | {"PYTHONPATH": str(ROOT)}
+        env = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONWARNINGS": "ignore"}
         seconds = subprocess.run(command, cwd=kafka.folder, env=env, check=True, stdout=subprocess.PIPE).stdout
     return float(seconds) * records / samples * 1e6
 
@@ -74,9 +74,13 @@ def gpuvigil(kafka: Kafka, tape: Tape, gpus: int, workers: int, expected_wall_s:
         while total(last := scrape(), "nodes") or total(last, "lag_records") > 2 * PARTITIONS:
             sizes = max(sizes, total(last, "checkpoint_bytes"))
         wall_s = time.monotonic() - began_at
-        share = (total(last, "records_read_total", stage="node") - total(first, "records_read_total", stage="node")) / records
+        share = (
+            total(last, "records_read_total", stage="node") - total(first, "records_read_total", stage="node")
+        ) / records
         cpu_s = total(last, "process_cpu_seconds_total") - total(first, "process_cpu_seconds_total")
-        manifests = [each for each in read_topic(kafka.plain, pipeline.topics.checkpoints) if _is_a_manifest(each.key())]
+        manifests = [
+            each for each in read_topic(kafka.plain, pipeline.topics.checkpoints) if _is_a_manifest(each.key())
+        ]
         return Run(
             cpu_us=cpu_s / (share * gpus * SECONDS) * 1e6,
             wall_s=wall_s / share,

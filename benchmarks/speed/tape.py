@@ -26,6 +26,7 @@ def producer(brokers: str) -> Producer:
             "compression.type": "lz4",
             "partitioner": "murmur2_random",
             "queue.buffering.max.kbytes": 100_000,
+            "log_level": 0,
         }
     )
 

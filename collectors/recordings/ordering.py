@@ -10,12 +10,12 @@ from operator import itemgetter
 
 import zstandard
 
-from gpuvigil.collectors.rows import Item, LogLine, Row, WholeRecord
+from gpuvigil.collectors.rows import Item, LogLine, Row, Sweep, WholeRecord
 
 RUN_BYTES = 8 << 20
 BLOCK_BYTES = 64 << 10
 
-_KINDS: tuple[type[Item], ...] = (Row, LogLine, WholeRecord)
+_KINDS: tuple[type[Item], ...] = (Row, Sweep, LogLine, WholeRecord)
 _LENGTH = struct.Struct("I")
 _time = itemgetter(0)
 

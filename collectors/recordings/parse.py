@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from gpuvigil.collectors.recordings.cells import BadLineError
@@ -16,7 +17,7 @@ from gpuvigil.collectors.recordings.smi_query import SmiQueryText, SmiQueryXml
 from gpuvigil.collectors.recordings.smi_table import SmiTable
 from gpuvigil.collectors.recordings.table import Table
 from gpuvigil.collectors.recordings.text import Line
-from gpuvigil.collectors.rows import Item, Row, too_many_gpus
+from gpuvigil.collectors.rows import Item, Row, Sweep, too_many_gpus
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE
 
@@ -36,6 +37,7 @@ FORMATS: tuple[type[Section], ...] = (
 )
 GIVE_UP_AFTER_LINES = 5000
 OPEN_SECTIONS = 6
+BLOCK_LINES = 1024
 
 
 class _UnknownLineError(BadLineError):
@@ -55,18 +57,33 @@ class FileParser:
         self._first_skipped = self._first_unreadable = ""
 
     def parse(self, lines: Iterable[Line]) -> Iterator[Item]:
-        for number, line in lines:
+        lines = iter(lines)
+        while not self._has_given_up and (block := list(islice(lines, BLOCK_LINES))):
+            yield from self._parse_block(block) or self._parse_each(block)
+        for section in self._sections:
+            yield from self._counted(section.close())
+        self._conclude()
+
+    @property
+    def _has_given_up(self) -> bool:
+        return not self._gpus and self._skipped > GIVE_UP_AFTER_LINES
+
+    def _parse_block(self, block: list[Line]) -> Sequence[Item]:
+        section = self._proven
+        if not section or section is not self._sections[0]:
+            return ()
+        return self._counted(section.read_block([line for _, line in block]) or ())
+
+    def _parse_each(self, block: list[Line]) -> Iterator[Item]:
+        for number, line in block:
             try:
                 yield from self._counted(self._read(line))
             except BadLineError as problem:
                 self._skip(number, line, problem)
-                if not self._gpus and self._skipped > GIVE_UP_AFTER_LINES:
-                    break
+                if self._has_given_up:
+                    return
             except InputError as error:
                 raise InputError(f"line {number}: {error}") from None
-        for section in self._sections:
-            yield from self._counted(section.close())
-        self._conclude()
 
     def _read(self, line: str) -> Sequence[Item]:
         problem = None
@@ -101,8 +118,11 @@ class FileParser:
             if isinstance(item, Row):
                 self._file.clock.latest[item.node] = item.time
                 gpus.add(item.gpu)
-                if len(gpus) > MAX_GPUS_PER_NODE:
-                    raise too_many_gpus(item.node)
+            elif isinstance(item, Sweep):
+                self._file.clock.latest[item.node] = item.times[-1]
+                gpus.update(item.gpus)
+            if len(gpus) > MAX_GPUS_PER_NODE:
+                raise too_many_gpus(item.node)
         return items
 
     def _skip(self, number: int, line: str, problem: BadLineError) -> None:
@@ -139,4 +159,6 @@ class FileParser:
 
 
 def _says_something(item: Item) -> bool:
+    if isinstance(item, Sweep):
+        return bool(item.values)
     return not isinstance(item, Row) or bool(item.values or item.parts or "status" in item.labels)

@@ -38,6 +38,10 @@ class Section(ABC):
     def read(self, line: str) -> Sequence[Item]:
         """Raises `BadLineError` for a line that is damaged, or of another format."""
 
+    def read_block(self, lines: Sequence[str]) -> Sequence[Item] | None:
+        """A quicker way, for lines of which none is unusual. After None, they are read one by one."""
+        return None
+
     def close(self) -> Sequence[Item]:
         """What it has held back."""
         return ()

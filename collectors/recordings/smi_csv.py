@@ -1,12 +1,17 @@
 """Logs of `nvidia-smi --query-gpu=... --format=csv`, and others with a row per GPU and a column per metric."""
 
+from collections.abc import Sequence
+from functools import partial
+
 from gpuvigil.collectors.recordings.cells import BadLineError, read_index, read_label
 from gpuvigil.collectors.recordings.clock import Rounds
 from gpuvigil.collectors.recordings.column_names import IGNORE, INDEX, NODE, TIME
+from gpuvigil.collectors.recordings.columns import ColumnReader, split_into_columns, sweeps
 from gpuvigil.collectors.recordings.section import File
-from gpuvigil.collectors.recordings.smi_fields import FIELDS, LABELS, note_trouble
+from gpuvigil.collectors.recordings.smi_fields import FIELDS, LABELS, note_trouble, tells_of_trouble
 from gpuvigil.collectors.recordings.table import Header, Table
-from gpuvigil.collectors.rows import Row
+from gpuvigil.collectors.rows import Row, Sweep
+from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import short_pci
 
 
@@ -29,6 +34,48 @@ class SmiCsv(Table):
         self._names_gpus = not self._labels.keys().isdisjoint(("uuid", "pci"))
         self._rounds = Rounds(file.clock, None)
         self._is_explained = False
+        self._value_columns = [
+            (field, ColumnReader(place, partial(field.read, unit=unit, decimal_comma=self._decimal_comma)))
+            for place, field, unit in self._fields
+        ]
+        self._label_columns = {
+            name: ColumnReader(place, _read_pci if name == "pci" else read_label)
+            for name, place in self._labels.items()
+        }
+        self._nodes = ColumnReader(self._node_column or 0, lambda cell: read_label(cell) or file.node)
+        self._indices = ColumnReader(self._index_column or 0, _read_index)
+
+    def read_block(self, lines: Sequence[str]) -> Sequence[Sweep] | None:
+        columns = split_into_columns(lines, self._header.delimiter, len(self._header.names))
+        if not columns or self._is_elapsed is not False or tells_of_trouble("".join(lines)):
+            return None
+        labels = {name: reader.read(columns) for name, reader in self._label_columns.items()}
+        nodes = [self._file.node] * len(lines) if self._node_column is None else self._nodes.read(columns)
+        try:
+            values = self._values(columns)
+            gpus = self._gpus(columns, nodes, labels)
+            return list(sweeps(self._times(columns), nodes, gpus, labels, values)) if gpus else None
+        except (BadLineError, InputError):
+            return None
+
+    def _values(self, columns: list[list[str]]) -> dict[str, list[float | None]]:
+        values: dict[str, list[float | None]] = {}
+        for field, reader in self._value_columns:
+            column = reader.read(columns)
+            if field.metric in values:
+                values[field.metric] = list(map(field.joined, values[field.metric], column))
+            elif any(value is not None for value in column):
+                values[field.metric] = column
+        return values
+
+    def _gpus(
+        self, columns: list[list[str]], nodes: list[str], labels: dict[str, list[str | None]]
+    ) -> list[int] | None:
+        if self._index_column is not None:
+            return self._indices.read(columns)
+        # A GPU that is new is numbered line by line, so that a line that proves bad takes no number.
+        identities = labels.get("pci") or labels.get("uuid") or [""] * len(nodes)
+        return self._file.indices.if_all_known(nodes, identities)
 
     def _row(self, cells: list[str], line: str) -> Row:
         values: dict[str, float] = {}
@@ -48,8 +95,7 @@ class SmiCsv(Table):
 
     def _index(self, cells: list[str], node: str, labels: dict[str, str]) -> int:
         if self._index_column is not None:
-            cell = cells[self._index_column]
-            return read_index(cell if cell.isdigit() else cell.lower().lstrip("cudagpnvi:_ "))
+            return _read_index(cells[self._index_column])
         identity = labels.get("pci") or labels.get("uuid") or ""
         if not identity and self._names_gpus:
             raise BadLineError("it does not say which GPU it is about")
@@ -71,3 +117,11 @@ class SmiCsv(Table):
             told = [f"is read with {', '.join(guesses)}"] * bool(guesses)
             told += [f"has columns that are not read: {', '.join(unread[:12])}"] * bool(unread)
             note(f"{', and '.join(told)}. --map changes that.")
+
+
+def _read_index(cell: str) -> int:
+    return read_index(cell if cell.isdigit() else cell.lower().lstrip("cudagpnvi:_ "))
+
+
+def _read_pci(cell: str) -> str | None:
+    return (address := read_label(cell)) and short_pci(address)

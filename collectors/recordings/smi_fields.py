@@ -19,6 +19,7 @@ _TRAFFIC = {"": MIB, "kb/s": 1024, "mb/s": MIB}
 _COUNT = {"": 1, "x": 1}
 
 _RECOVERIES = {"none": 0, "reset": 1, "gpureset": 1, "reboot": 2, "nodereboot": 2, "drainp2p": 3, "drainandreset": 4}
+_LOST, _NEEDS_RESET = "gpu is lost", "gpu requires reset"
 _FABRIC_STATES = {"completed": 1, "inprogress": 0, "notstarted": 0, "healthy": 1, "unhealthy": 0}
 
 
@@ -42,18 +43,23 @@ class Field(NamedTuple):
     combine: Callable[[float, float], float] = _keep_first
     words: Callable[[str], float | None] | None = None
 
-    def read_into(self, values: dict[str, float], cell: str, unit: str = "", *, decimal_comma: bool = False) -> None:
+    def read(self, cell: str, unit: str = "", *, decimal_comma: bool = False) -> float | None:
         if self.words:
-            value = None if cell.startswith("[") else self.words(plain_name(cell))
-        elif quantity := read_quantity(cell, whole=self.whole, decimal_comma=decimal_comma):
-            unit = quantity[1] or unit
-            if unit not in self.units:
-                raise BadLineError(f"{unit[:20]!r} is no unit of {self.metric}")
-            value = quantity[0] * self.units[unit]
-        else:
-            return
+            return None if cell.startswith("[") else self.words(plain_name(cell))
+        if not (quantity := read_quantity(cell, whole=self.whole, decimal_comma=decimal_comma)):
+            return None
+        unit = quantity[1] or unit
+        if unit not in self.units:
+            raise BadLineError(f"{unit[:20]!r} is no unit of {self.metric}")
+        return quantity[0] * self.units[unit]
+
+    def read_into(self, values: dict[str, float], cell: str, unit: str = "", *, decimal_comma: bool = False) -> None:
+        value = self.joined(values.get(self.metric), self.read(cell, unit, decimal_comma=decimal_comma))
         if value is not None:
-            values[self.metric] = self.combine(values[self.metric], value) if self.metric in values else value
+            values[self.metric] = value
+
+    def joined(self, earlier: float | None, value: float | None) -> float | None:
+        return value if earlier is None else earlier if value is None else self.combine(earlier, value)
 
 
 def _spellings(field: Field, *names: str) -> dict[str, Field]:
@@ -140,10 +146,14 @@ def field_named(name: str) -> Field:
     return FIELDS[plain_name(name)]
 
 
+def tells_of_trouble(text: str) -> bool:
+    return "[" in text and (_LOST in text.lower() or _NEEDS_RESET in text.lower())
+
+
 def note_trouble(text: str, labels: dict[str, str], values: dict[str, float]) -> None:
     """What nvidia-smi prints in place of a sick GPU's values."""
     lower = text.lower()
-    if "gpu is lost" in lower:
+    if _LOST in lower:
         labels["status"] = "lost"
-    elif "gpu requires reset" in lower:
+    elif _NEEDS_RESET in lower:
         values.setdefault("recovery_action", _RECOVERIES["reset"])

@@ -4,6 +4,7 @@ import csv
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
+from copy import copy
 from typing import Self
 
 from gpuvigil.collectors.recordings.cells import BadLineError
@@ -90,6 +91,19 @@ class Table(Section):
             raise BadLineError(f"it has {len(cells)} columns, not {expected}")
         row = self._row(cells, line)
         return (row,) if row else ()
+
+    def _times(self, columns: list[list[str]]) -> list[float]:
+        """Raises as `_time` does, and then has changed nothing."""
+        assert self._time_column is not None
+        texts = columns[self._time_column]
+        if self._date_column is not None:
+            texts = [
+                f"{day.strip()} {text.strip()}" for day, text in zip(columns[self._date_column], texts, strict=True)
+            ]
+        reader = copy(self._file.clock.times)
+        times = list(map(reader.read, map(str.strip, texts)))
+        self._file.clock.times = reader
+        return times
 
     def _time(self, cells: list[str]) -> float | None:
         if self._time_column is None:

@@ -12,6 +12,8 @@ from gpuvigil.schemas.errors import InputError
 
 _NUMBER = re.compile(r"\d{5,19}([.,]\d+)?(e\+?\d\d?)?", re.IGNORECASE)
 _DAY_AND_MONTH = re.compile(r"(\d\d?)[-./](\d\d?)[-./](\d{4}|\d\d)\b")
+_TO_THE_MILLISECOND = re.compile(r":\d\d:\d\d\.\d{3}$")
+_MILLISECONDS = {f"{number:03d}": number for number in range(1000)}
 _SPREADSHEET_EPOCH = datetime(1899, 12, 30)  # noqa: DTZ001
 # Parsed against both, a timestamp that lacks its date or its hour comes out differently.
 _FILLERS = (datetime(2001, 1, 1, 1), datetime(2002, 2, 2, 2))  # noqa: DTZ001
@@ -25,14 +27,20 @@ class TimeReader:
         self._order = options.date_order
         self._last_text: str | None = None
         self._last = 0.0
+        self._second_text: str | None = None
+        self._second = 0
 
     def read(self, text: str) -> float:
-        if text != self._last_text:
+        # nvidia-smi's rows of one second differ only in their milliseconds.
+        if text[:-3] == self._second_text and text[-3:] in _MILLISECONDS:
+            self._last_text, self._last = text, (self._second * 1000 + _MILLISECONDS[text[-3:]]) / 1000
+        elif text != self._last_text:
             try:
                 seconds = in_range(self._seconds(self._parse(text)))
             except (ValueError, ArithmeticError, OSError):
                 raise BadLineError(f"{text[:40]!r} is no date and time") from None
             self._last_text, self._last = text, seconds
+            self._second_text, self._second = text[:-3] if _TO_THE_MILLISECOND.search(text) else None, int(seconds)
         return self._last
 
     def _seconds(self, moment: datetime) -> float:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.arrays import Floats, among, blend, highest, mean, only, otherwise, ratios
+from gpuvigil.models.arrays import Floats, among, blend, highest, only, otherwise, ratios
 from gpuvigil.models.baselines.power import PowerBaseline
 from gpuvigil.models.memory import Memory, Remember
 from gpuvigil.models.window import Window
@@ -32,9 +32,8 @@ class ClockBaseline(NamedTuple):
 
 
 def expect(window: Window, power: PowerBaseline, memory: Memory) -> ClockBaseline:
-    clocks = window.when_busy["sm_clock_mhz"]
-    actual = only(window.busy_share >= 0.5, mean(clocks))
-    draw = mean(window.when_busy["power_w"])
+    actual = only(window.busy_share >= 0.5, window.busy_mean["sm_clock_mhz"])
+    draw = window.busy_mean["power_w"]
     uncapped = draw < NEAR_CAP * power.ceiling
 
     like_load = window.same_job & ~(ratios(draw) < 0.95)
@@ -44,7 +43,7 @@ def expect(window: Window, power: PowerBaseline, memory: Memory) -> ClockBaselin
     own_past = only(uncapped & (memory["learned_s"] >= WARM_UP_S), memory["usual"])
 
     # Bursts can hit the cap even when the mean draw is low, so against its past only a held clock counts.
-    below_own_past = only(actual > 0, 1 - highest(clocks) / own_past)
+    below_own_past = only(actual > 0, 1 - highest(window.when_busy["sm_clock_mhz"]) / own_past)
     below_peers = 1 - actual / peers
     shortfall = np.fmax(below_peers, below_own_past)
 

@@ -8,6 +8,7 @@ import numpy as np
 from gpuvigil.models.arrays import Floats, Mask, blend, mean, only, otherwise
 from gpuvigil.models.baselines.power import PowerBaseline
 from gpuvigil.models.memory import Memory, Remember
+from gpuvigil.models.samples import Samples
 from gpuvigil.models.window import Window
 
 # The heat sink follows power within a minute, and the chassis or coolant within several.
@@ -41,12 +42,16 @@ def terms_of(window: Window, power: PowerBaseline, memory: Memory) -> Floats:
     guess = np.where(window.has("power_limit_w"), power.ceiling, np.clip(5 * draw, 70, 700))
     memory["full_power"] = full = otherwise(memory["full_power"], guess)
     load = draw / full
-    neighbours = otherwise(mean(only(window.others, draw[:, None, :])), 0) / full
+    neighbours = window.derive(_draw_of_neighbours) / full
     soaking = _soaking(window, memory) / full[..., None]
     memory["began_at"] = began_at = otherwise(only(~window.after_gap, memory["began_at"]), window.start)
     initial_heat = mean(np.exp((began_at[..., None] - window.times)[..., None, :] / TIME_CONSTANTS_S[:, None]))
     steady, bend = np.stack([np.ones_like(load), load], -1), np.stack([neighbours, load * (1 - load)], -1)
     return np.concatenate([steady, soaking, bend, initial_heat], -1)
+
+
+def _draw_of_neighbours(samples: Samples) -> Floats:
+    return otherwise(mean(only(samples.others, samples.mean["power_w"][:, None, :])), 0)
 
 
 def _soaking(window: Window, memory: Memory) -> Floats:
@@ -74,9 +79,9 @@ def power_is_known(window: Window, memory: Memory) -> Mask:
     return is_known
 
 
-def unseen_heat(window: Window) -> Floats:
+def unseen_heat(samples: Samples) -> Floats:
     """From 0 to 1.4. Between samples a steady load may have hidden seconds of other work, or whole phases."""
-    unseen: Floats = (np.minimum(window.interval[..., None] / TIME_CONSTANTS_S, 1) * [0.4, 1.0]).sum(-1)
+    unseen: Floats = (np.minimum(samples.interval[..., None] / TIME_CONSTANTS_S, 1) * [0.4, 1.0]).sum(-1)
     return unseen
 
 

@@ -11,6 +11,7 @@ from gpuvigil.models.arrays import Floats, Mask, among, known, only, otherwise, 
 from gpuvigil.models.baselines.job import JobBaseline
 from gpuvigil.models.baselines.power import STEADY_BUSY_SHARE, PowerBaseline
 from gpuvigil.models.memory import Memory, Remember
+from gpuvigil.models.samples import Samples
 from gpuvigil.models.window import Window
 
 ROOM_C = 20.0
@@ -39,7 +40,7 @@ def fit_hot_spot(
 ) -> tuple[Floats, Mask]:
     """The hot spot in °C, and where it is being measured. `warmth` is what the fit and the room leave over."""
     measurable = power.loaded & known(warmth)
-    working_w = only(measurable, otherwise(quantile(window.when_busy["power_w"], 0.5), window.mean["power_w"]))
+    working_w = only(measurable, window.derive(_typical_draw))
     # A pause spoils two windows at most. After that, the bursts are the work.
     memory["bursty_windows"] = bursty_windows = (memory["bursty_windows"] + 1) * (
         power.loaded & (window.busy_share < STEADY_BUSY_SHARE)
@@ -64,6 +65,10 @@ def fit_hot_spot(
     memory["hot_spot_w"] = np.where(settling, working_w, memory["hot_spot_w"])
     memory["hot_spot_windows"] = windows
     return otherwise(hot_spot * load * (window.mean["utilization_pct"] != 0), 0), settling
+
+
+def _typical_draw(samples: Samples) -> Floats:
+    return otherwise(quantile(samples.when_busy["power_w"], 0.5), samples.mean["power_w"])
 
 
 def _resume_main_work(window: Window, job: JobBaseline, steady_w: Floats, windows: Floats, memory: Memory) -> Floats:

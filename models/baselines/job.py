@@ -8,6 +8,7 @@ import numpy as np
 from gpuvigil.models.arrays import Floats, Mask, blend, only, otherwise
 from gpuvigil.models.baselines.power import PowerBaseline
 from gpuvigil.models.memory import Memory, Remember
+from gpuvigil.models.samples import Samples
 from gpuvigil.models.window import Window
 from gpuvigil.schemas.metrics import GIB
 
@@ -34,7 +35,7 @@ class JobBaseline(NamedTuple):
 
 
 def expect(window: Window, power: PowerBaseline, memory: Memory) -> JobBaseline:
-    name = window.per_gpu(lambda gpu: zlib.crc32("\0".join(gpu.jobs).encode()) if gpu.jobs else 0)
+    name = window.derive(_name_as_a_number)
     used = window.mean["memory_used_bytes"]
     held = otherwise(used, memory["memory"])
     present = (name != 0) | (held >= HOLDS_BYTES)
@@ -52,3 +53,7 @@ def expect(window: Window, power: PowerBaseline, memory: Memory) -> JobBaseline:
     draw = only(works & ~(window.mean["power_w"] < 0.6 * working_w), window.mean["power_w"])
     memory["working_w"] = working_w = blend(working_w, draw, 0.2)
     return JobBaseline(present, is_new, memory_moved, worked_s, dabbled_s, working_w)
+
+
+def _name_as_a_number(samples: Samples) -> Floats:
+    return samples.per_gpu(lambda gpu: zlib.crc32("\0".join(gpu.jobs).encode()) if gpu.jobs else 0)

@@ -6,6 +6,7 @@ import numpy as np
 
 from gpuvigil.models.arrays import Floats, Mask, among, blend, highest, known, only, otherwise, quantile
 from gpuvigil.models.memory import Memory, Remember
+from gpuvigil.models.samples import Samples
 from gpuvigil.models.window import Window
 
 REMEMBERS = {"peak": Remember(), "idle": Remember(), "unrest": Remember(0)}
@@ -45,8 +46,7 @@ def expect(window: Window, memory: Memory) -> PowerBaseline:
     loaded = draws_much & np.where(known(utilization), utilization >= 20, draw > 2 * idle)
 
     steady = window.busy_share >= STEADY_BUSY_SHARE
-    busy_draw = window.when_busy["power_w"]
-    wobble = only(steady, quantile(busy_draw, 0.75) - quantile(busy_draw, 0.25))
+    wobble = only(steady, window.derive(_wobble))
     peers_wobble = among(window.same_job, wobble)
     unrest = (wobble - peers_wobble) / np.maximum(WOBBLE_OVER_PEERS * peers_wobble, WOBBLE_OF_CEILING * ceiling)
     # While the whole job swings it would hide a fault, and so cannot show that there is none.
@@ -63,3 +63,7 @@ def expect(window: Window, memory: Memory) -> PowerBaseline:
         unrest=only(known(unrest), memory["unrest"]),
         peers_draw=among(window.same_job, only(steady, draw)),
     )
+
+
+def _wobble(samples: Samples) -> Floats:
+    return quantile(samples.when_busy["power_w"], 0.75) - quantile(samples.when_busy["power_w"], 0.25)

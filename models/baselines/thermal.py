@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.arrays import Floats, Mask, among, blend, known, lowest, mean, only, otherwise, quantile, ratios
+from gpuvigil.models.arrays import Floats, Mask, among, blend, known, lowest, only, otherwise, quantile, ratios
 from gpuvigil.models.baselines import heat
 from gpuvigil.models.baselines.fit import Fit
 from gpuvigil.models.baselines.hot_spot import REMEMBERS as HOT_SPOT_REMEMBERS
@@ -58,7 +58,7 @@ def expect(window: Window, power: PowerBaseline, job: JobBaseline, memory: Memor
     is_repaired = memory["cooler_s"] >= np.maximum(REPAIRED_AFTER_S, 6 * window.seconds)
     fit.forget((window.after_gap[..., None] & heat.INITIAL_HEAT) | is_repaired[..., None])
     fitted, doubt = fit.predict(terms)
-    steady_noise = np.sqrt(memory["scatter"]) + SENSOR_NOISE_C * heat.unseen_heat(window)
+    steady_noise = np.sqrt(memory["scatter"]) + SENSOR_NOISE_C * window.derive(heat.unseen_heat)
     noise = np.hypot(steady_noise, heat.error_under_change(window, terms, memory))
     normal, is_calm = 2 * (noise + doubt), noise < 2 * steady_noise
 
@@ -97,7 +97,7 @@ def _margin(window: Window, fitted: Floats, doubt: Floats, noise: Floats, steady
     narrowest = np.maximum(np.maximum(MIN_MARGIN_C, MARGIN_OF_RISE * rise), SIGMAS * steady_noise)
     margin = np.sqrt(narrowest**2 + (DOUBT_SIGMAS * doubt) ** 2 + SIGMAS**2 * (noise**2 - steady_noise**2))
     # Between bursts the sensor cools less surely than the mean power falls.
-    burstiness = otherwise(mean(window.when_busy["power_w"]) / window.mean["power_w"], 1) - 1
+    burstiness = otherwise(window.busy_mean["power_w"] / window.mean["power_w"], 1) - 1
     margin += BURST_ALLOWANCE * rise * np.clip(burstiness, 0, 2)
     return margin, margin < 2 * narrowest
 

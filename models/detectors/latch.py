@@ -1,5 +1,6 @@
 """Turns scores, which come and go, into findings that do not flap."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,9 @@ class Latched(NamedTuple):
     tolerated: Mask
 
 
-def latch(score: Floats, patience: Patience, window: Window, memory: Memory) -> Latched:
+def latch(score: Floats, patiences: Sequence[Patience], window: Window, memory: Memory) -> Latched:
+    """For all detectors at once, along the first axis."""
+    fire_s, fire_samples, clear_s, needs_like_load = np.array(patiences).T[..., None, None]
     score = np.minimum(score, HIGHEST_SCORE)
     faulty, sound = score - memory["accepted"] >= 1, score < SOUND_BELOW
     doubtful = known(score) & ~faulty & ~sound
@@ -44,15 +47,14 @@ def latch(score: Floats, patience: Patience, window: Window, memory: Memory) -> 
     since = only(faulty_samples > 0, otherwise(memory["since"], window.start))
 
     draw = window.mean["power_w"]
-    if patience.needs_like_load:
-        sound &= ~(draw < LIKE_LOAD * memory["faulty_w"])
+    sound &= ~((needs_like_load > 0) & (draw < LIKE_LOAD * memory["faulty_w"]))
     sound_s = (memory["sound_s"] + sound * window.seconds) * ~faulty
     sound_samples = (memory["sound_samples"] + sound * window.samples) * ~faulty
 
     # Samples are never quite evenly spaced; a second short must not cost a whole window.
     slack = 0.1 * window.seconds
-    confirmed = faulty & (faulty_s + slack >= patience.fire_s) & (faulty_samples >= patience.fire_samples)
-    cleared = sound & (sound_s + slack >= patience.clear_s) & (sound_samples >= 2 * patience.fire_samples)
+    confirmed = faulty & (faulty_s + slack >= fire_s) & (faulty_samples >= fire_samples)
+    cleared = sound & (sound_s + slack >= clear_s) & (sound_samples >= 2 * fire_samples)
 
     memory["since"] = since
     memory["faulty_s"], memory["faulty_samples"] = faulty_s, faulty_samples

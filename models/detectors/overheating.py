@@ -10,9 +10,11 @@ from gpuvigil.models.baselines import Expected
 from gpuvigil.models.detectors.base import At, Detector, Patience, Verdict
 from gpuvigil.models.diagnosis import Diagnosis, measured
 from gpuvigil.models.memory import Memory
+from gpuvigil.models.samples import Samples
 from gpuvigil.models.window import Window
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.metrics import ClockEvent
+from gpuvigil.schemas.telemetry import Gpu
 
 THERMAL_SLOWDOWN = ClockEvent.SOFTWARE_THERMAL | ClockEvent.HARDWARE_THERMAL
 
@@ -51,13 +53,8 @@ class Overheating(Detector):
     patience = Patience(fire_s=60, fire_samples=6, clear_s=600, needs_like_load=True)
 
     def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
-        temperature = quantile(window.series["temperature_c"], 0.5)
-        limit, slowdown_limit = core_limits(window)
-        memory_temperature = quantile(window.series["memory_temperature_c"], 0.5)
-        memory_limit = otherwise(
-            window.latest["max_memory_temperature_c"],
-            window.per_gpu(lambda gpu: _MEMORY_LIMIT_C.get(_family(gpu.model), np.nan)),
-        )
+        temperature, memory_temperature = window.derive(_core_temperature), window.derive(_memory_temperature)
+        limit, memory_limit = window.derive(operating_limit), window.derive(_memory_limit)
         slowed = only(window.mean["utilization_pct"] != 0, window.share_with(THERMAL_SLOWDOWN))
         in_hardware = window.share_with(ClockEvent.HARDWARE_THERMAL)
 
@@ -74,7 +71,7 @@ class Overheating(Detector):
                 text = "is too hot"
             if slowed[at] >= 0.5:
                 text += ", and slows its clock to protect itself"
-            critical = in_hardware[at] >= 0.5 or temperature[at] >= slowdown_limit[at]
+            critical = in_hardware[at] >= 0.5 or temperature[at] >= window.derive(_slowdown_limit)[at]
             evidence = measured(
                 temperature_c=temperature[at],
                 limit_c=limit[at],
@@ -90,13 +87,35 @@ class Overheating(Detector):
         return Verdict(only(works | (score >= 1), score), explain)
 
 
-def core_limits(window: Window) -> tuple[Floats, Floats]:
+def _core_temperature(samples: Samples) -> Floats:
+    return quantile(samples.series["temperature_c"], 0.5)
+
+
+def _memory_temperature(samples: Samples) -> Floats:
+    return quantile(samples.series["memory_temperature_c"], 0.5)
+
+
+def _memory_limit(samples: Samples) -> Floats:
+    typical = samples.per_gpu(lambda gpu: _MEMORY_LIMIT_C.get(_family(gpu.model), np.nan))
+    return otherwise(samples.latest["max_memory_temperature_c"], typical)
+
+
+def operating_limit(samples: Samples) -> Floats:
+    reported = otherwise(_limit_from_headroom(samples), samples.latest["max_operating_temperature_c"])
+    return otherwise(reported, samples.per_gpu(lambda gpu: _typical_limits(gpu).operating))
+
+
+def _slowdown_limit(samples: Samples) -> Floats:
+    from_headroom = _limit_from_headroom(samples) - samples.latest["slowdown_margin_c"]
+    typical_gap = samples.per_gpu(lambda gpu: _typical_limits(gpu).slowdown - _typical_limits(gpu).operating)
+    reported = otherwise(from_headroom, samples.latest["slowdown_temperature_c"])
+    return otherwise(reported, samples.derived[operating_limit] + typical_gap)
+
+
+def _limit_from_headroom(samples: Samples) -> Floats:
     """Ada and later GPUs report their headroom in place of a fixed limit."""
+    return samples.mean["temperature_c"] + samples.mean["temperature_margin_c"]
 
-    def typical(which: int) -> Floats:
-        return window.per_gpu(lambda gpu: _LIMITS_BY_MODEL.get(_family(gpu.model), _UNKNOWN_MODEL)[which])
 
-    from_headroom = window.mean["temperature_c"] + window.mean["temperature_margin_c"]
-    operating = otherwise(otherwise(from_headroom, window.latest["max_operating_temperature_c"]), typical(0))
-    slowdown = otherwise(from_headroom - window.latest["slowdown_margin_c"], window.latest["slowdown_temperature_c"])
-    return operating, otherwise(slowdown, operating + typical(1) - typical(0))
+def _typical_limits(gpu: Gpu) -> Limits:
+    return _LIMITS_BY_MODEL.get(_family(gpu.model), _UNKNOWN_MODEL)

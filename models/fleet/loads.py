@@ -6,7 +6,7 @@ from statistics import median
 from typing import NamedTuple, TypeVar
 
 from gpuvigil.models.baselines.job import HOLDS_BYTES
-from gpuvigil.models.window import BUSY_PCT
+from gpuvigil.models.samples import BUSY_PCT
 from gpuvigil.schemas.jobs import workload_of
 from gpuvigil.schemas.summaries import Summary
 

@@ -1,0 +1,112 @@
+"""gpuvigil's speed and memory, on real Kafka. It prints Markdown, and takes about 45 minutes."""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from statistics import median, quantiles
+
+from benchmarks.speed import backlog, churn, live, replay
+from benchmarks.speed.rig import real_kafka
+from benchmarks.speed.tape import GPUS, Tape
+from tests.support.kafka import Kafka
+
+PARTS = ("backlog", "live", "churn")
+LARGE = 10 * GPUS
+ONE, TWO, TEN_THOUSAND = "gpuvigil, every detector on", "gpuvigil on two workers", f"gpuvigil at {LARGE:,} GPUs"
+WORKERS = {ONE: (GPUS, 1), TWO: (GPUS, 2), TEN_THOUSAND: (LARGE, 1)}
+RIVALS = {"The floor": "floor", "Textbook on Faust": "on_faust", "Textbook on Quix Streams": "on_quix"}
+LOGS = {"`replay` of one node's CSV": 8, "`replay` of 32 nodes' CSV": 256}
+
+
+def table(*rows: Sequence[str]) -> Iterator[str]:
+    for cells in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
+        yield f"| {' | '.join(cells)} |"
+    yield ""
+
+
+def side_by_side(kafka: Kafka, tape: Tape, repeats: int) -> Iterator[str]:
+    """All take turns in each round, since a machine's speed drifts."""
+    logs = {name: replay.write_log(kafka.folder / f"{gpus}.csv", gpus, replay.SAMPLES) for name, gpus in LOGS.items()}
+    wall_s = backlog.gpuvigil(kafka, tape, GPUS, 1, expected_wall_s=10).wall_s
+    costs: dict[str, list[float]] = defaultdict(list)
+    runs: dict[str, list[backlog.Run]] = defaultdict(list)
+    for _ in range(repeats):
+        for name, (gpus, workers) in WORKERS.items():
+            runs[name].append(backlog.gpuvigil(kafka, tape, gpus, workers, wall_s * gpus / GPUS / workers))
+            costs[name].append(runs[name][-1].cpu_us)
+        for name, log in logs.items():
+            costs[name].append(replay.cpu_us(log))
+        for name, program in RIVALS.items():
+            costs[name].append(backlog.rival_us(program, kafka, tape))
+    ours = median(costs[ONE])
+    yield from table(
+        ("CPU per GPU sample", f"Median of {repeats}, µs", "Range", "Against gpuvigil"),
+        *(
+            (name, f"{median(each):.1f}", f"{min(each):.1f} to {max(each):.1f}", f"{median(each) / ours:.2f}")
+            for name, each in costs.items()
+        ),
+    )
+    yield from table(
+        ("Run", "Partitions", "Checkpoints of each", "Checkpoint, bytes a GPU", "Peak memory, MB"),
+        *(
+            (
+                name,
+                ", ".join(sorted({" + ".join(map(str, run.shares)) for run in each})),
+                *(
+                    f"{median(getattr(run, field) for run in each):,.0f}"
+                    for field in ("checkpoints", "checkpoint_bytes", "peak_mb")
+                ),
+            )
+            for name, each in runs.items()
+        ),
+    )
+
+
+def in_real_time(kafka: Kafka, tape: Tape) -> Iterator[str]:
+    outcome = live.run(kafka, tape)
+    delays = outcome.xid_delays_s
+    yield from table(
+        (f"{live.GPUS:,} GPUs at 1 Hz, on one worker", "Measured"),
+        ("Worst lag in each minute, s", ", ".join(f"{each:.1f}" for each in outcome.worst_lag_s)),
+        ("Memory after each minute, MB", ", ".join(f"{each:.0f}" for each in outcome.memory_mb)),
+        ("Peak memory", f"{outcome.peak_mb:.0f} MB"),
+        ("CPU per GPU sample", f"{outcome.cpu_us:.1f} µs"),
+        (
+            f"From Xid to alert, of {len(delays)}: median, 99th percentile, worst",
+            ", ".join(f"{each:.2f} s" for each in (median(delays), quantiles(delays, n=100)[98], max(delays))),
+        ),
+        ("From `kill -9` until another has caught up", ", ".join(f"{each:.0f} s" for each in outcome.failovers_s)),
+        ("Xids with no alert, kills included", str(outcome.xids_lost)),
+    )
+
+
+def over_a_week() -> Iterator[str]:
+    # In a process that holds nothing else.
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        days = pool.submit(churn.run).result()
+    yield from table(
+        (f"{churn.GPUS} GPUs, after day", *map(str, range(1, len(days) + 1))),
+        ("Jobs so far", *(f"{day.jobs:,}" for day in days)),
+        ("Objects in memory, thousands", *(f"{day.objects / 1000:.0f}" for day in days)),
+        ("Checkpoints, kB", *(f"{day.checkpoint_bytes / 1000:.0f}" for day in days)),
+    )
+
+
+def report(parts: Sequence[str], repeats: int) -> Iterator[str]:
+    if "backlog" in parts or "live" in parts:
+        tape = Tape(max(backlog.SECONDS, live.SECONDS))
+        with real_kafka() as kafka:
+            yield from side_by_side(kafka, tape, repeats) if "backlog" in parts else ()
+            yield from in_real_time(kafka, tape) if "live" in parts else ()
+    yield from over_a_week() if "churn" in parts else ()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=PARTS, action="append")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    for line in report(arguments.part or PARTS, arguments.repeats):
+        print(line, flush=True)

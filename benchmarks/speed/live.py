@@ -1,0 +1,131 @@
+"""A large fleet in real time: lag, memory, the delay of an Xid, and the loss of a worker."""
+
+import json
+import random
+import threading
+import time
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
+
+from benchmarks.speed.rig import PARTITIONS, Pipeline, peak_mb
+from benchmarks.speed.tape import Tape, producer, send
+from tests.support.commands import Background
+from tests.support.kafka import Kafka
+from tests.support.metrics import Metrics
+
+GPUS = 10_000
+STEADY_S = 600
+FAILOVERS = 3
+SHARES_FOR_S = 45
+SECONDS = STEADY_S + FAILOVERS * 100
+_XID = b'"events":[{"type":"xid","gpu":0,"code":48}]'
+
+
+class Outcome(NamedTuple):
+    worst_lag_s: list[float]  # of each minute
+    memory_mb: list[float]  # at the end of each minute
+    peak_mb: float
+    cpu_us: float
+    xid_delays_s: list[float]
+    failovers_s: list[float]
+    xids_lost: int
+
+
+class _Fleet:
+    """All nodes send at the turn of each second, as collectors do, and one of them logs an Xid."""
+
+    def __init__(self, pipeline: Pipeline, tape: Tape) -> None:
+        self._pipeline, self._tape = pipeline, tape
+        self.logged_at: dict[str, float] = {}
+        self.alerted_at: dict[str, float] = {}
+        self.stop_sending, self.stop_listening = threading.Event(), threading.Event()
+        for work in (self._send, self._listen):
+            threading.Thread(target=work, daemon=True).start()
+
+    def _send(self) -> None:
+        to, first = producer(self._pipeline.brokers), int(time.time()) + 2
+        # The simulator's own faults would swallow some of these Xids, or add others.
+        has_a_fault = {key[1:] for second in self._tape.seconds for key, value in second if _is_faulty(value)}
+        sound = [key for key, _ in self._tape.copies(0, GPUS) if key[1:] not in has_a_fault]
+        for second, unlucky in enumerate(random.Random(0).sample(sound, SECONDS)):
+            records = self._tape.live(second, GPUS, datetime.fromtimestamp(first + second, UTC))
+            if self.stop_sending.wait(first + second - time.time()):
+                break
+            self.logged_at[unlucky.decode()] = first + second
+            for key, value in records:
+                send(
+                    to,
+                    self._pipeline.topics.telemetry,
+                    value.replace(b'"events":[]', _XID) if key == unlucky else value,
+                    key,
+                )
+            to.flush()
+
+    def _listen(self) -> None:
+        consumer = Consumer({"bootstrap.servers": self._pipeline.brokers, "group.id": "unused"})
+        consumer.assign(
+            [TopicPartition(self._pipeline.topics.alerts, each, OFFSET_BEGINNING) for each in range(PARTITIONS)]
+        )
+        while not self.stop_listening.is_set():
+            if (message := consumer.poll(0.1)) and (alert := json.loads(message.value()))["kind"] == "xid":
+                self.alerted_at.setdefault(alert["subjects"][0]["node"], time.time())
+        consumer.close()
+
+
+def _is_faulty(value: bytes) -> bool:
+    return b'"events":[]' not in value or b'"status"' in value or value.count(b'"uuid"') < 8
+
+
+def run(kafka: Kafka, tape: Tape, steady_s: int = STEADY_S, failovers: int = FAILOVERS) -> Outcome:
+    with Pipeline(kafka) as pipeline:
+        worker = pipeline.start_worker()
+        worker.wait_for_log("Processing")
+        fleet, before = _Fleet(pipeline, tape), Metrics(worker)
+        worst_lag_s, memory_mb = [], []
+        for _ in range(steady_s // 60):
+            minute = _scrape_for(60, worker)
+            worst_lag_s.append(max(map(_lag_s, minute)))
+            memory_mb.append(minute[-1].sum("process_resident_memory_bytes") / 1e6)
+        steady, peak = list(fleet.logged_at)[:-3], peak_mb(worker)
+        cpu_s = minute[-1].sum("process_cpu_seconds_total") - before.sum("process_cpu_seconds_total")
+        cpu_us = cpu_s / (len(fleet.logged_at) * GPUS) * 1e6
+
+        failovers_s = []
+        for _ in range(failovers):
+            survivor = pipeline.start_worker()
+            failovers_s.append(_fail_over(worker, survivor))
+            worker = survivor
+        fleet.stop_sending.set()
+        time.sleep(10)
+        fleet.stop_listening.set()
+    delays = [fleet.alerted_at[node] - fleet.logged_at[node] for node in steady if node in fleet.alerted_at]
+    return Outcome(
+        worst_lag_s, memory_mb, peak, cpu_us, delays, failovers_s, len(fleet.logged_at.keys() - fleet.alerted_at)
+    )
+
+
+def _lag_s(metrics: Metrics) -> float:
+    return max(metrics.all("lag_seconds", stage="node"), default=0)
+
+
+def _scrape_for(seconds: float, worker: Background) -> list[Metrics]:
+    scrapes, ends_at = [], time.monotonic() + seconds
+    while time.monotonic() < ends_at:
+        time.sleep(0.9)
+        scrapes.append(Metrics(worker))
+    return scrapes
+
+
+def _fail_over(doomed: Background, survivor: Background) -> float:
+    """From the kill until the survivor has all partitions, and has caught up on each."""
+    survivor.wait_for_log("Processing")
+    time.sleep(SHARES_FOR_S)
+    doomed.kill()
+    killed_at = time.monotonic()
+    while True:
+        time.sleep(0.25)
+        now = Metrics(survivor)
+        if len(now.all("lag_seconds", stage="node")) == PARTITIONS and _lag_s(now) < 2:
+            return time.monotonic() - killed_at
