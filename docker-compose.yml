@@ -65,6 +65,7 @@ services:
     <<: *gpuvigil
     profiles: [gpu]
     command: [collect]
+    volumes: ["spool:/var/lib/gpuvigil"]
     environment:
       <<: *settings
       # A container's own host name changes each time that it is recreated.
@@ -79,3 +80,4 @@ services:
 
 volumes:
   kafka:
+  spool:

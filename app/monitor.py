@@ -8,7 +8,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar
 
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 
 from gpuvigil.listening import Address, Handler, Server
 
@@ -27,6 +35,7 @@ class Monitor:
         self._health_file, self._stale_after_s = health_file, stale_after_s
         self._progressed_at: float | None = None
         self._file_due = 0.0
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         ProcessCollector(registry=registry)
         about = Gauge("gpuvigil_build_info", "The command and its release.", ["command", "version"], registry=registry)
         about.labels(command, version("gpuvigil")).set(1)

@@ -44,6 +44,10 @@ def mean(values: Floats) -> Floats:
     return result
 
 
+def any_of(mask: Mask, axis: int | tuple[int, ...] = -1) -> Mask:
+    return np.asarray(mask.any(axis))
+
+
 def highest(values: Floats) -> Floats:
     result: Floats = np.fmax.reduce(values, -1)
     return result

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuvigil.models.arrays import Floats
+from gpuvigil.models.arrays import Floats, any_of
 from gpuvigil.models.detectors import DETECTORS
 from gpuvigil.models.detectors.base import Verdict
 from gpuvigil.models.samples import Samples
@@ -22,12 +22,12 @@ def blind_spots(window: Window, verdicts: Sequence[Verdict]) -> list[dict[str, s
     for detector, verdict in zip(DETECTORS, verdicts, strict=True):
         if verdict.blind:
             unseen, reason = verdict.blind
-            for own, is_blind in zip(spots, unseen.all(-1).tolist(), strict=True):
-                if is_blind:
+            for own, sees in zip(spots, any_of(~unseen).tolist(), strict=True):
+                if not sees:
                     own.setdefault(detector.kind, reason)
     return [{each.kind: own[each.kind] for each in DETECTORS if each.kind in own} for own in spots]
 
 
 def _unmet_needs(samples: Samples) -> Floats:
     met = [np.any([samples.has[metric] for metric in choices], (0, 2)) for _, choices in _NEEDS]
-    return 1.0 - np.array(met).T
+    return np.logical_not(met).T.astype(float)

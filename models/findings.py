@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuvigil.models.arrays import Mask
+from gpuvigil.models.arrays import Mask, any_of
 from gpuvigil.models.causes import causes_of
 from gpuvigil.models.detectors import DETECTORS
 from gpuvigil.models.detectors.base import Verdict
@@ -16,7 +16,7 @@ from gpuvigil.schemas.kinds import Kind, Severity
 
 def update_findings(batch: list[ClosedWindow], verdicts: Sequence[Verdict], latched: Latched) -> None:
     held = {kind for each in batch for kind, _ in each.node.learned.findings}
-    for number, is_confirmed in enumerate(latched.confirmed.any((1, 2)).tolist()):
+    for number, is_confirmed in enumerate(any_of(latched.confirmed, (1, 2)).tolist()):
         if is_confirmed or DETECTORS[number].kind in held:
             suspected = {each.kind: mask for each, mask in zip(DETECTORS[:number], latched.suspected, strict=False)}
             own = Latched(*(field[number] for field in latched))

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuvigil.models import baselines
 from gpuvigil.models.anomaly.signals import load_adjusted_signals
-from gpuvigil.models.arrays import Floats, known, only
+from gpuvigil.models.arrays import Floats, any_of, known, only
 from gpuvigil.models.blindness import blind_spots
 from gpuvigil.models.detectors import DETECTORS
 from gpuvigil.models.detectors.latch import latch
@@ -68,7 +68,7 @@ def _judge_alike(batch: list[ClosedWindow], samples: Samples, part: slice, polic
     scores = only(sensitivity > 0, np.array([verdict.score for verdict in verdicts]) * sensitivity)
     latched = latch(scores, _PATIENCES, window, all_latches(rows))
     update_findings(batch, verdicts, latched._replace(cleared=latched.cleared | (sensitivity == 0)))
-    spoken_for = (latched.tolerated | (known(latched.since) & known(scores))).any(0)
+    spoken_for = any_of(latched.tolerated | (known(latched.since) & known(scores)), 0)
     blind = blind_spots(window, verdicts)
 
     # What a named detector is weighing, or an operator has accepted, is no anomaly.
@@ -106,7 +106,7 @@ def _per_node(features: dict[str, Floats]) -> list[Readings]:
     lists = np.where(present, rounded, np.array(None)).tolist()
     return [
         dict(compress(zip(features, own, strict=True), has_any))
-        for own, has_any in zip(lists, present.any(-1).tolist(), strict=True)
+        for own, has_any in zip(lists, any_of(present).tolist(), strict=True)
     ]
 
 

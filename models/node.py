@@ -21,6 +21,8 @@ from gpuvigil.schemas.telemetry import Resolve, Telemetry
 
 REMEMBERED_EVENT_RECORDS = 64
 
+NodeKey = tuple[str, str | None, str]
+
 
 class About(NamedTuple):
     """What the node's latest record said of the node itself."""
@@ -53,6 +55,10 @@ class Node:
     silence: Silence = field(default_factory=Silence)
     facts: Findings = field(default_factory=dict)
     learned: Learned = field(default_factory=Learned)
+
+    @property
+    def key(self) -> NodeKey:
+        return self.cluster, self.recording, self.name
 
     def describe(self, record: Telemetry) -> None:
         uptime_s = (record.time - record.booted_at).total_seconds() if record.booted_at else None

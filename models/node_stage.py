@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from gpuvigil.models.facts.silence import FIRST_RECORDS
 from gpuvigil.models.judge import judge
-from gpuvigil.models.learned import LAYOUT
+from gpuvigil.models.learned import LAYOUT, Findings
 from gpuvigil.models.memory import Columns
-from gpuvigil.models.node import About, ClosedWindow, Node
+from gpuvigil.models.node import About, ClosedWindow, Node, NodeKey
 from gpuvigil.models.policy import Policy
 from gpuvigil.models.roster import Roster
 from gpuvigil.models.snapshot import SnapshotCodec
@@ -25,6 +25,8 @@ from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, fleet_window
 
 # How long a live record may take from the GPU to the broker and still count for its fleet window.
 LATENESS_S = 5.0
+# A fleet's windows all close in the same second. Judged at this pace they take four, and hold up no urgent fact.
+RECORDS_PER_JUDGEMENT = 4
 
 
 class Logged(NamedTuple):
@@ -33,10 +35,19 @@ class Logged(NamedTuple):
     appended_at: float | None = None  # by the broker's clock, if it stamps the topic
 
 
+class _Waiting(NamedTuple):
+    node: NodeKey
+    buffer: WindowBuffer
+    facts: Findings
+    about: About
+    time: float
+
+
 @dataclass
 class _State(Roster):
     columns: Columns = field(default_factory=lambda: LAYOUT.columns)
     live_time: float = 0.0
+    waiting: list[_Waiting] = field(default_factory=list)
 
 
 def _pack_series(state: Any) -> None:
@@ -80,10 +91,15 @@ class NodeStage:
     def nodes(self) -> int:
         return len(self._state.nodes)
 
+    @property
+    def nodes_reporting(self) -> int:
+        return sum(not node.silence.finding for node in [*self._state.nodes.values()])
+
     def snapshot(self) -> bytes:
         return _CODEC.dump(self._state)
 
     def process(self, batch: Iterable[Logged]) -> list[SummaryEntry]:
+        waiting = self._state.waiting
         for self._offset, entry, appended_at in batch:
             self._sequence = 0
             if appended_at is not None:
@@ -96,6 +112,8 @@ class NodeStage:
                 self._pass_recorded_time(entry)
             elif appended_at is None:
                 self._pass_live_time(entry.time.timestamp())
+            if waiting and (self._offset % RECORDS_PER_JUDGEMENT == 0 or len(waiting) > len(self._state.nodes)):
+                self._release(1)
         self._judge_closed()
         outputs, self._outputs = self._outputs, []
         return sorted(outputs, key=lambda output: (output.origin.offset, output.origin.sequence))
@@ -105,11 +123,19 @@ class NodeStage:
         refused, self._refused = self._refused, []
         return refused
 
+    def _release(self, count: int | None = None) -> None:
+        """Gives the oldest windows that wait, or all, their place in the output."""
+        state = self._state
+        for key, buffer, facts, about, time in state.waiting[:count]:
+            self._closed.append(ClosedWindow(state.nodes[key], buffer, facts, about, self._origin(), time))
+        del state.waiting[:count]
+
     def _judge_closed(self) -> None:
         self._outputs += judge(self._closed, self._policy)
         self._closed = []
 
     def _obey(self, command: Resolve) -> None:
+        self._release()
         self._judge_closed()
         alert = command.alert
         if command.node == alert.subjects[0].node:
@@ -154,7 +180,7 @@ class NodeStage:
 
     def _close_window(self, node: Node) -> None:
         if node.buffer.is_usable():
-            self._closed.append(ClosedWindow(node, node.buffer, node.facts, node.about, self._origin(), node.time))
+            self._state.waiting.append(_Waiting(node.key, node.buffer, node.facts, node.about, node.time))
         node.buffer = WindowBuffer()
 
     def _report_facts(self, node: Node, time: float) -> None:
@@ -192,10 +218,12 @@ class NodeStage:
             for key, node in list(self._state.nodes.items()):
                 if key[:2] == (tick.cluster, tick.recording):
                     self._close_window(node)
+                    self._release()
                     self._state.remove(node)
         self._mark(tick)
 
     def _mark(self, tick: Tick) -> None:
+        self._release()
         self._listen(tick)
         self._outputs.append(
             Watermark(

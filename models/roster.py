@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gpuvigil.models.node import Node
-
-NodeKey = tuple[str, str | None, str]  # cluster, recording and name
+from gpuvigil.models.node import Node, NodeKey
 
 
 @dataclass
@@ -25,12 +23,8 @@ class Roster:
         return self.nodes[key]
 
     def recognise(self, node: Node) -> None:
-        self.strangers.pop(_key_of(node), None)
+        self.strangers.pop(node.key, None)
 
     def remove(self, node: Node) -> None:
         self.recognise(node)
-        del self.nodes[_key_of(node)]
-
-
-def _key_of(node: Node) -> NodeKey:
-    return node.cluster, node.recording, node.name
+        del self.nodes[node.key]

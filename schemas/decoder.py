@@ -1,7 +1,7 @@
 """Decodes a stream of telemetry for less than pydantic alone would.
 
 Most of a record repeats its node's last one. msgspec cuts it into its fields and metrics, and only those whose bytes
-have changed are read: fields by pydantic, numbers by msgspec. Whatever is at all unusual is left to pydantic as a whole.
+have changed are read: fields by pydantic, numbers by msgspec. Whatever is unusual is left to pydantic as a whole.
 """
 
 from collections.abc import Sequence

@@ -14,6 +14,8 @@ from gpuvigil.broker.settings import KafkaSettings, sasl_password, ssl_context
 from gpuvigil.broker.topics import Topics
 from gpuvigil.streams.stages import Incoming
 
+FETCH_WAIT_MS = 100
+
 # A Faust service logs under the module of its class, and this chatter is not ours.
 _FAUST_LOG = logging.getLogger("faust")
 
@@ -24,8 +26,21 @@ class Bundle(bytes):
     records: list[Incoming]
 
 
+class _PromptThread(driver.AIOKafkaConsumerThread):
+    logger = _FAUST_LOG
+
+    def _create_worker_consumer(self, transport: Any) -> Any:
+        consumer = super()._create_worker_consumer(transport)
+        # A fetch leaves out the partitions that still have records in hand, and would keep those waiting for 1.5 s.
+        consumer._fetch_max_wait_ms = FETCH_WAIT_MS
+        return consumer
+
+
 class _BundlingConsumer(driver.Consumer):
     logger = _FAUST_LOG
+
+    def _new_consumer_thread(self) -> driver.AIOKafkaConsumerThread:
+        return _PromptThread(self, loop=self.loop, beacon=self.beacon)
 
     async def _getmany(self, active_partitions: set[TP] | None, timeout: float) -> Mapping[TP, list[Any]]:
         fetched = await super()._getmany(active_partitions, timeout)
@@ -79,8 +94,7 @@ def build_app(settings: KafkaSettings, partitions: int, datadir: str, session_ti
         broker_heartbeat_interval=min(3, session_timeout_s / 4),
         agent_supervisor=CrashingSupervisor,
         consumer_auto_offset_reset="earliest",
-        # A bundle is up to this much, compressed.
-        consumer_max_fetch_size=512 * 1024,
+        # A bundle is up to 1 MiB, compressed.
         stream_buffer_maxsize=16,
         stream_recovery_delay=0,
         # There are no tables, but this picks the assignor that moves few partitions and keeps like numbers together.

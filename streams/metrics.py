@@ -22,6 +22,10 @@ def _nodes(partition: Partition) -> int | None:
     return partition.stage.engine.nodes if isinstance(partition.stage, TelemetryToSummaries) else None
 
 
+def _nodes_reporting(partition: Partition) -> int | None:
+    return partition.stage.engine.nodes_reporting if isinstance(partition.stage, TelemetryToSummaries) else None
+
+
 def _heartbeat(partition: Partition) -> float | None:
     return partition.stage.engine.judged_until if isinstance(partition.stage, SummariesToAlerts) else None
 
@@ -32,6 +36,7 @@ _BY_PARTITION: dict[str, tuple[str, Callable[[Partition], float | None]]] = {
     "checkpoint_age_seconds": ("Since the state was saved or taken over.", lambda each: time.time() - each.saved_at),
     "checkpoint_bytes": ("The size of the last checkpoint.", lambda each: each.saved_bytes),
     "nodes": ("The nodes that are known.", _nodes),
+    "nodes_reporting": ("Those of them that are not silent.", _nodes_reporting),
     "heartbeat_timestamp_seconds": ("All live telemetry before this time has passed both stages.", _heartbeat),
 }
 

@@ -75,10 +75,14 @@ class Stage(ABC):
                 dead_letters.append(self._dead_letter(record, first_problem(error)))
 
     def _dead_letter(self, record: Incoming, reason: str) -> Outgoing:
+        return self._set_aside(
+            DeadLetter.of(record.value or b"", reason, record.topic, record.partition, record.offset)
+        )
+
+    def _set_aside(self, letter: DeadLetter) -> Outgoing:
         topic = self._place.topics.dead_letters
-        log.warning("A record of %s went to %s: %s", record.topic, topic, reason)
-        letter = DeadLetter.of(record.value or b"", reason, record.topic, record.partition, record.offset)
-        return Outgoing(topic, letter.encode(), f"{record.topic}/{record.partition}")
+        log.warning("A record of %s went to %s: %s", letter.topic, topic, letter.reason)
+        return Outgoing(topic, letter.encode(), f"{letter.topic}/{letter.partition}")
 
 
 class TelemetryToSummaries(Stage):
@@ -99,19 +103,20 @@ class TelemetryToSummaries(Stage):
             for record, entry in self._decoded(records, self._decoder.decode, outgoing)
         )
         place = self._place
-        no_room = f"its node is new, and its partition is at max_nodes_per_partition ({place.max_nodes:,})"
-        refusals = dict.fromkeys(self.engine.take_refused(), no_room)
+        if refused := set(self.engine.take_refused()):
+            no_room = f"its node is new, and its partition is at max_nodes_per_partition ({place.max_nodes:,})"
+            outgoing += [self._dead_letter(record, no_room) for record in records if record.offset in refused]
         for output in outputs:
             value = output.encode()
             if len(value) > MAX_RECORD_BYTES:
-                refusals[output.origin.offset] = f"the summary of its node is larger than {MAX_RECORD_BYTES:,} bytes"
+                reason = f"it is a summary that was made here, and larger than {MAX_RECORD_BYTES:,} bytes"
+                letter = DeadLetter.of(value, reason, place.topics.telemetry, place.partition, output.origin.offset)
+                outgoing.append(self._set_aside(letter))
             elif output.cluster:
                 outgoing.append(Outgoing(place.topics.summaries, value, output.cluster))
             else:
                 # Live time concerns every cluster, wherever its summaries go.
                 outgoing += [Outgoing(place.topics.summaries, value, None, each) for each in range(place.partitions)]
-        if refusals:
-            outgoing += [self._dead_letter(each, refusals[each.offset]) for each in records if each.offset in refusals]
         return outgoing
 
 
@@ -138,13 +143,8 @@ class SummariesToAlerts(Stage):
         return outgoing
 
 
-def _cut_to_size(whole: Alert) -> bytes:
-    """An alert about tens of thousands of GPUs lists those that Kafka has room for."""
-    alert, kept = whole, max(len(whole.subjects), len(whole.jobs))
-    while len(value := alert.encode()) > MAX_RECORD_BYTES and kept > 1:
-        kept //= 2
-        evidence = {name: each[:kept] if isinstance(each, list) else each for name, each in whole.evidence.items()}
-        evidence["subjects_left_out"] = len(whole.subjects[kept:])
-        cut = {"subjects": whole.subjects[:kept], "jobs": whole.jobs[:kept], "evidence": evidence}
-        alert = whole.model_copy(update=cut)
+def _cut_to_size(alert: Alert) -> bytes:
+    """With very long names, even the subjects that an alert may list are more than Kafka takes."""
+    while len(value := alert.encode()) > MAX_RECORD_BYTES and len(alert.subjects) > 1:
+        alert = alert.model_copy(update={"subjects": alert.subjects[: len(alert.subjects) // 2]})
     return value

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from gpuvigil.models.node_stage import NodeStage
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records, restore_latest
 
@@ -36,3 +37,10 @@ def test_a_checkpoint_of_a_later_release_is_refused_and_not_overwritten():
 
     with pytest.raises(GpuvigilError, match="newer release"):
         latest_checkpoint("node/0", records)
+
+
+def test_a_checkpoint_that_is_whole_but_does_not_load_falls_back_too():
+    sound = Checkpoint(10, NodeStage().snapshot(), 0)
+    records = dict(records_of(sound) + records_of(Checkpoint(20, sound.snapshot[:-5], 1)))
+
+    assert restore_latest("node/0", records, lambda each: NodeStage(snapshot=each.snapshot) and each) == sound

@@ -51,3 +51,12 @@ def test_every_variable_is_a_setting():
     text = "".join(path.read_text() for path in DEPLOY.glob("*/*"))
 
     assert set(re.findall(r"GPUVIGIL_(\w+)", text)) < {name.upper() for name in Settings.model_fields}
+
+
+def test_the_prometheus_rules_fire_when_they_should_and_not_otherwise():
+    require("promtool")
+    tested = subprocess.run(
+        ["promtool", "test", "rules", "rules.test.yml"], cwd=DEPLOY / "prometheus", capture_output=True
+    )
+
+    assert tested.returncode == 0, tested.stdout + tested.stderr

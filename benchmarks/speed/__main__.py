@@ -18,6 +18,7 @@ ONE, TWO, TEN_THOUSAND = "gpuvigil, every detector on", "gpuvigil on two workers
 WORKERS = {ONE: (GPUS, 1), TWO: (GPUS, 2), TEN_THOUSAND: (LARGE, 1)}
 RIVALS = {"The floor": "floor", "Textbook on Faust": "on_faust", "Textbook on Quix Streams": "on_quix"}
 LOGS = {"`replay` of one node's CSV": 8, "`replay` of 32 nodes' CSV": 256}
+_SIZES = ("checkpoints", "checkpoint_bytes", "peak_mb")
 
 
 def table(*rows: Sequence[str]) -> Iterator[str]:
@@ -54,10 +55,7 @@ def side_by_side(kafka: Kafka, tape: Tape, repeats: int) -> Iterator[str]:
             (
                 name,
                 ", ".join(sorted({" + ".join(map(str, run.shares)) for run in each})),
-                *(
-                    f"{median(getattr(run, field) for run in each):,.0f}"
-                    for field in ("checkpoints", "checkpoint_bytes", "peak_mb")
-                ),
+                *(f"{median(getattr(run, field) for run in each):,.0f}" for field in _SIZES),
             )
             for name, each in runs.items()
         ),

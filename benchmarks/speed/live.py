@@ -20,7 +20,7 @@ STEADY_S = 600
 FAILOVERS = 3
 SHARES_FOR_S = 45
 SECONDS = STEADY_S + FAILOVERS * 100
-_XID = b'"events":[{"type":"xid","gpu":0,"code":48}]'
+_NO_EVENTS, _XID = b'"events":[]', b'"events":[{"type":"xid","gpu":0,"code":48}]'
 
 
 class Outcome(NamedTuple):
@@ -45,7 +45,7 @@ class _Fleet:
             threading.Thread(target=work, daemon=True).start()
 
     def _send(self) -> None:
-        to, first = producer(self._pipeline.brokers), int(time.time()) + 2
+        to, topic, first = producer(self._pipeline.brokers), self._pipeline.topics.telemetry, int(time.time()) + 2
         # The simulator's own faults would swallow some of these Xids, or add others.
         has_a_fault = {key[1:] for second in self._tape.seconds for key, value in second if _is_faulty(value)}
         sound = [key for key, _ in self._tape.copies(0, GPUS) if key[1:] not in has_a_fault]
@@ -55,19 +55,13 @@ class _Fleet:
                 break
             self.logged_at[unlucky.decode()] = first + second
             for key, value in records:
-                send(
-                    to,
-                    self._pipeline.topics.telemetry,
-                    value.replace(b'"events":[]', _XID) if key == unlucky else value,
-                    key,
-                )
+                send(to, topic, value.replace(_NO_EVENTS, _XID) if key == unlucky else value, key)
             to.flush()
 
     def _listen(self) -> None:
-        consumer = Consumer({"bootstrap.servers": self._pipeline.brokers, "group.id": "unused"})
-        consumer.assign(
-            [TopicPartition(self._pipeline.topics.alerts, each, OFFSET_BEGINNING) for each in range(PARTITIONS)]
-        )
+        consumer = Consumer({"bootstrap.servers": self._pipeline.brokers, "group.id": "unused", "log_level": 0})
+        topic = self._pipeline.topics.alerts
+        consumer.assign([TopicPartition(topic, each, OFFSET_BEGINNING) for each in range(PARTITIONS)])
         while not self.stop_listening.is_set():
             if (message := consumer.poll(0.1)) and (alert := json.loads(message.value()))["kind"] == "xid":
                 self.alerted_at.setdefault(alert["subjects"][0]["node"], time.time())
@@ -75,7 +69,7 @@ class _Fleet:
 
 
 def _is_faulty(value: bytes) -> bool:
-    return b'"events":[]' not in value or b'"status"' in value or value.count(b'"uuid"') < 8
+    return _NO_EVENTS not in value or b'"status"' in value or value.count(b'"uuid"') < 8
 
 
 def run(kafka: Kafka, tape: Tape, steady_s: int = STEADY_S, failovers: int = FAILOVERS) -> Outcome:
@@ -100,10 +94,10 @@ def run(kafka: Kafka, tape: Tape, steady_s: int = STEADY_S, failovers: int = FAI
         fleet.stop_sending.set()
         time.sleep(10)
         fleet.stop_listening.set()
+        time.sleep(1)
     delays = [fleet.alerted_at[node] - fleet.logged_at[node] for node in steady if node in fleet.alerted_at]
-    return Outcome(
-        worst_lag_s, memory_mb, peak, cpu_us, delays, failovers_s, len(fleet.logged_at.keys() - fleet.alerted_at)
-    )
+    lost = len(fleet.logged_at.keys() - fleet.alerted_at)
+    return Outcome(worst_lag_s, memory_mb, peak, cpu_us, delays, failovers_s, lost)
 
 
 def _lag_s(metrics: Metrics) -> float:

@@ -23,7 +23,9 @@ spec:
       containers:
         - name: collect
           image: gpuvigil
-          args: [collect]
+          args: [collect, --listen, "0.0.0.0:9640"]
+          ports:
+            - {name: metrics, containerPort: 9640}
           envFrom:
             - configMapRef: {name: gpuvigil}
             - secretRef: {name: gpuvigil, optional: true}
@@ -32,7 +34,7 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
             - {name: GPUVIGIL_STEP_SOCKET, value: /run/gpuvigil/steps}
-            - {name: GPUVIGIL_STATE_DIR, value: /run/gpuvigil}
+            - {name: GPUVIGIL_STATE_DIR, value: /var/lib/gpuvigil}
             # All GPUs, for management only, without taking one from the scheduler.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
@@ -55,6 +57,7 @@ spec:
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             - {name: run, mountPath: /run/gpuvigil}
+            - {name: state, mountPath: /var/lib/gpuvigil}
             - {name: pod-names, mountPath: /var/log/pods, readOnly: true}
             - {name: allocations, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
       volumes:
@@ -62,6 +65,8 @@ spec:
           emptyDir: {}
         - name: run
           hostPath: {path: /run/gpuvigil, type: DirectoryOrCreate}
+        - name: state
+          hostPath: {path: /var/lib/gpuvigil, type: DirectoryOrCreate}
         - name: pod-names
           hostPath: {path: /var/log/pods, type: Directory}
         - name: allocations

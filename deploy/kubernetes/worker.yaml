@@ -17,7 +17,9 @@ spec:
       containers:
         - name: process
           image: gpuvigil
-          args: [process]
+          args: [process, --listen, "0.0.0.0:9641"]
+          ports:
+            - {name: metrics, containerPort: 9641}
           envFrom:
             - configMapRef: {name: gpuvigil}
             - secretRef: {name: gpuvigil, optional: true}
