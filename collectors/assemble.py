@@ -5,8 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from gpuvigil.collectors.record_builder import RecordBuilder
-from gpuvigil.collectors.rows import LONGEST_TICK_S, Item, LogLine, Row, Sweep, WholeRecord, too_many_gpus
+from gpuvigil.collectors.rows import Item, LogLine, Row, Sweep, WholeRecord, too_many_gpus
 from gpuvigil.schemas.telemetry import MAX_EVENTS, MAX_GPUS_PER_NODE, Event, Telemetry
+
+# nvidia-smi stamps each GPU as it gets to it, which on a cold driver takes seconds.
+LONGEST_TICK_S = 5.0
 
 
 @dataclass

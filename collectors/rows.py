@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE
 
-# nvidia-smi stamps each GPU as it gets to it, which on a cold driver takes seconds.
-LONGEST_TICK_S = 5.0
-
 # Values that are not metrics, but from which `assemble` derives one or an event.
 MEMORY_FREE = "memory_free_bytes"
 XID_GAUGE = "xid_gauge"

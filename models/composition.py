@@ -1,6 +1,7 @@
 """An episode's findings, as the alert that people read."""
 
 import hashlib
+from collections import defaultdict
 from datetime import UTC, datetime
 
 from gpuvigil.models.episodes import Episode
@@ -14,6 +15,7 @@ NAMED_SUBJECTS = 8
 # An incident can have more than fit in one Kafka record. The summary still counts them all.
 MAX_SUBJECTS = 2048
 MAX_JOBS = 256
+MAX_LABEL_VALUES = 32
 
 
 def compose(cluster: str, episode: Episode, time: datetime, census: Census) -> Alert:
@@ -22,6 +24,7 @@ def compose(cluster: str, episode: Episode, time: datetime, census: Census) -> A
     earlier = episode.alert
     started_at = earlier.started_at if earlier else min(finding.since for finding in findings)
     subjects = list(dict.fromkeys(finding.subject for finding in findings))
+    jobs = sorted({job for finding in findings for job in finding.jobs})
     shared = _shared(episode, census) if len(episode.members) > 1 else {}
     about_nodes: Evidence = {"nodes": len(episode.members)} if len(episode.members) > 1 else {}
     return Alert(
@@ -35,7 +38,9 @@ def compose(cluster: str, episode: Episode, time: datetime, census: Census) -> A
         started_at=started_at,
         cluster=cluster,
         subjects=subjects[:MAX_SUBJECTS],
-        jobs=sorted({job for finding in findings for job in finding.jobs})[:MAX_JOBS],
+        jobs=jobs[:MAX_JOBS],
+        users=sorted({episode.users[job] for job in jobs if job in episode.users})[:MAX_JOBS],
+        labels=_labels(episode),
         summary=_summary(lead, subjects, shared),
         evidence=_evidence(lead, findings) | about_nodes | {f"shared_{name}": each for name, each in shared.items()},
         action=lead.action,
@@ -65,6 +70,14 @@ def _shared(episode: Episode, census: Census) -> dict[str, str]:
     per_node = ({workload_of(job) for each in own for job in each.jobs} for own in episode.members.values())
     jobs = set.intersection(*per_node)
     return census.shared_by(episode.members) | ({"job": min(jobs)} if jobs else {})
+
+
+def _labels(episode: Episode) -> dict[str, list[str]]:
+    values: dict[str, set[str]] = defaultdict(set)
+    for labels in episode.labels.values():
+        for name, value in labels.items():
+            values[name].add(value)
+    return {name: sorted(values[name])[:MAX_LABEL_VALUES] for name in sorted(values)}
 
 
 def _place(finding: Finding) -> tuple[str, int, str]:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.jobs import workload_of
 from gpuvigil.schemas.kinds import Kind
-from gpuvigil.schemas.summaries import Finding
+from gpuvigil.schemas.summaries import Finding, NodeReport
 
 # Each source reports all its findings for a node at once, and at its own pace. Facts come in no fixed
 # order across nodes, so they never share an alert.
@@ -27,7 +27,19 @@ class EpisodeKey(NamedTuple):
 class Episode:
     members: dict[str, list[Finding]] = field(default_factory=dict)  # by node
     suppressed: dict[str, bool] = field(default_factory=dict)  # by node
+    labels: dict[str, dict[str, str]] = field(default_factory=dict)  # by node
+    users: dict[str, str] = field(default_factory=dict)  # by job
     alert: Alert | None = None
+
+    def note(self, report: NodeReport, findings: list[Finding], *, suppressed: bool) -> None:
+        node, jobs = report.node, {job for finding in findings for job in finding.jobs}
+        self.members[node], self.suppressed[node], self.labels[node] = findings, suppressed, report.labels or {}
+        self.users |= {job.id: job.user for job in report.jobs or () if job.user and job.id in jobs}
+
+    def drop(self, node: str) -> list[Finding]:
+        del self.suppressed[node]
+        self.labels.pop(node, None)
+        return self.members.pop(node)
 
     def findings(self) -> list[Finding]:
         return [finding for members in self.members.values() for finding in members]

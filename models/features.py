@@ -16,7 +16,14 @@ _MEANS = (
 _SPREADS = ("utilization_pct", "temperature_c", "power_w", "sm_clock_mhz")
 _SLOPES = ("memory_used_bytes", "temperature_c", "power_w")
 _RATES = ("ecc_corrected_total",)
-_LATEST = ("memory_total_bytes", "power_limit_w", "remapped_rows_uncorrected_total")
+_LATEST = (
+    "memory_total_bytes",
+    "power_limit_w",
+    "remapped_rows_uncorrected_total",
+    "pcie_link_generation",
+    "pcie_link_width",
+    "nvlink_links_up",
+)
 
 
 def rolling_features(window: Window, expected: Expected) -> dict[str, Floats]:

@@ -120,6 +120,8 @@ def _summarise(closed: ClosedWindow, seconds: float, features: Readings, blind: 
         samples=len(closed.buffer.times),
         driver_version=closed.about.driver_version,
         host=closed.buffer.host,
+        ports=closed.buffer.ports,
+        processes=closed.buffer.processes,
         steps=per_process(closed.buffer.steps) or None,
         features=features,
         blind=blind,

@@ -39,14 +39,13 @@ class Lifecycle:
                 )
         for key in before:
             if key not in grouped:
-                ended = self.episodes[key].members.pop(node)
-                del self.episodes[key].suppressed[node]
+                ended = self.episodes[key].drop(node)
                 self.touched[key] = report.time, _resolution(ended[0], report, policy)
         for key, members in grouped.items():
             episode = self.episodes.setdefault(key, Episode())
             suppressed = all(policy.suppresses(finding, report) for finding in members)
             if (episode.members.get(node), episode.suppressed.get(node)) != (members, suppressed):
-                episode.members[node], episode.suppressed[node] = members, suppressed
+                episode.note(report, members, suppressed=suppressed)
                 self.touched[key] = report.time, Resolution.RECOVERED
         if grouped:
             self.groups_of[source, node] = list(grouped)
@@ -108,6 +107,8 @@ class Lifecycle:
     def _move(self, key: EpisodeKey, home: EpisodeKey) -> Alert | None:
         episode, into = self.episodes.pop(key), self.episodes[home]
         self.touched.pop(key, None)
+        into.labels |= episode.labels
+        into.users |= episode.users
         for node, members in episode.members.items():
             into.members[node] = [*into.members.get(node, ()), *members]
             into.suppressed[node] = episode.suppressed[node]

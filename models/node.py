@@ -17,6 +17,7 @@ from gpuvigil.models.window_buffer import WindowBuffer
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Kind, Severity
 from gpuvigil.schemas.summaries import Origin
+from gpuvigil.schemas.surroundings import Job
 from gpuvigil.schemas.telemetry import Resolve, Telemetry
 
 REMEMBERED_EVENT_RECORDS = 64
@@ -30,6 +31,7 @@ class About(NamedTuple):
     driver_version: str | None = None
     labels: dict[str, str] | None = None
     uptime_s: float | None = None
+    jobs: list[Job] | None = None
 
     def later_by(self, seconds: float) -> "About":
         return self if self.uptime_s is None else self._replace(uptime_s=self.uptime_s + seconds)
@@ -62,13 +64,14 @@ class Node:
 
     def describe(self, record: Telemetry) -> None:
         uptime_s = (record.time - record.booted_at).total_seconds() if record.booted_at else None
-        self.about = About(record.driver_version or self.about.driver_version, record.labels, uptime_s)
+        driver_version = record.driver_version or self.about.driver_version
+        self.about = About(driver_version, record.labels, uptime_s, record.jobs or self.about.jobs)
 
     def heading(self, origin: Origin, time: float, about: About) -> dict[str, Any]:
         """The fields that every report of this node has."""
         booted_at = None if about.uptime_s is None else utc(min(max(time - about.uptime_s, 0), time))
         identity = {"cluster": self.cluster, "recording": self.recording, "node": self.name, "labels": about.labels}
-        return identity | {"origin": origin, "time": utc(time), "booted_at": booted_at}
+        return identity | {"origin": origin, "time": utc(time), "booted_at": booted_at, "jobs": about.jobs}
 
     def is_first_sight(self, record: Telemetry, *, is_overtaken: bool) -> bool:
         """Of a record with events. One from before all that are remembered is taken for a repeat."""

@@ -11,7 +11,7 @@ from pydantic import PlainSerializer, PlainValidator
 
 from gpuvigil.models.inventory import Gpus, Sample
 from gpuvigil.schemas.metrics import METRICS, Shape, names_of
-from gpuvigil.schemas.surroundings import Host, Steps
+from gpuvigil.schemas.surroundings import Host, Port, Process, Steps
 from gpuvigil.schemas.telemetry import MAX_DETAILS, Readings
 from gpuvigil.schemas.timeline import node_window
 
@@ -46,6 +46,8 @@ class WindowBuffer:
     series: dict[str, Packed] = field(default_factory=dict)
     latest: Readings = field(default_factory=dict)
     host: Host | None = None
+    ports: list[Port] | None = None
+    processes: list[Process] | None = None
     steps: list[Steps] = field(default_factory=list)
 
     def add(self, sample: Sample) -> None:
@@ -69,7 +71,8 @@ class WindowBuffer:
         self.latest.update(metrics)
         if len(self.latest) > len(METRICS):
             self.latest = {name: values for name, values in self.latest.items() if name in METRICS}
-        self.host = record.host or self.host
+        self.host, self.ports = record.host or self.host, record.ports or self.ports
+        self.processes = record.processes or self.processes
         if record.steps and len(self.steps) < MAX_DETAILS:
             self.steps += record.steps
 

@@ -33,6 +33,8 @@ class Alert(Record):
     cluster: str
     subjects: list[Subject] = Field(min_length=1)
     jobs: list[str] = []
+    users: list[str] = Field([], description="The owners of its jobs, where they are known.")
+    labels: dict[str, list[str]] = Field({}, description="For each label of its nodes, the values that they have.")
     summary: str
     evidence: Evidence = {}
     action: str = Field(description="What to do, as one word for programs. Later releases may add some.")

@@ -7,7 +7,7 @@ from pydantic import Field, TypeAdapter, model_validator
 from gpuvigil.schemas.alerts import Evidence, Subject
 from gpuvigil.schemas.base import Model, Name, Record, Time
 from gpuvigil.schemas.kinds import Action, Kind, Severity
-from gpuvigil.schemas.surroundings import Host, Steps
+from gpuvigil.schemas.surroundings import Host, Job, Port, Process, Steps
 from gpuvigil.schemas.telemetry import Gpu, Readings, Resolve, require_one_value_per_gpu
 
 
@@ -40,6 +40,7 @@ class NodeReport(Record):
     time: Time = Field(description="Event time of the record that decided it.")
     booted_at: Time | None = None
     labels: dict[str, str] | None = None
+    jobs: list[Job] | None = Field(None, description="As the node last described them.")
     gpus: list[Gpu] = Field(description="Every GPU that the node is known to have, lost ones too.")
     findings: list[Finding] = Field(description="All that hold now. One that is left out has ended.")
 
@@ -60,6 +61,8 @@ class Summary(NodeReport):
     samples: int
     driver_version: str | None = None
     host: Host | None = None
+    ports: list[Port] | None = None
+    processes: list[Process] | None = None
     steps: list[Steps] | None = Field(None, description="One for each training process, over the whole window.")
     features: Readings = Field(description="One array per feature, in the order of `gpus`.")
     blind: dict[str, str] = Field({}, description="Kinds that cannot be judged on this node, and why.")

@@ -2,6 +2,7 @@
 
 import math
 import uuid
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuvigil.schemas.surroundings import Job
 from gpuvigil.schemas.telemetry import Event, Gpu, Readings, Telemetry
 from gpuvigil.simulator.condition import Condition
 from gpuvigil.simulator.counters import Counters
@@ -25,6 +27,8 @@ CLUSTER = "simulated"
 START = datetime(2026, 1, 5, tzinfo=UTC)
 DRIVERS = ("580.105.08", "590.48.01")
 NODES_PER_RACK = 16
+ACCOUNTS = ("language", "vision", "speech", "proteins", "serving")
+OWNERS_EVERY_S = 10
 GLITCHES = {"temperature_c": 82_505, "utilization_pct": 0x7FFFFFF2, "power_w": 2**47, "ecc_corrected_total": 2**63}
 
 
@@ -127,6 +131,7 @@ class Fleet:
                 gpus=self._describe(node, statuses[node]),
                 metrics=metrics,
                 ports=self._counters.ports(node, condition),
+                jobs=self._owners(node) if now_s % OWNERS_EVERY_S < self.step_s else None,
                 steps=self._gangs.steps.get(node),
                 events=[Event(type="xid", gpu=gpu, code=code) for at, gpu, code in condition.xids if at == node],
             )
@@ -149,6 +154,10 @@ class Fleet:
                 by_node[node][name] = lists[node]
         by_node[-1] = {name: values[: len(self._gpus[-1])] for name, values in by_node[-1].items()}
         return by_node
+
+    def _owners(self, node: int) -> list[Job] | None:
+        jobs = sorted({job for job in self._load.jobs[node] if job})
+        return [Job(id=job, user=ACCOUNTS[zlib.crc32(job.encode()) % len(ACCOUNTS)]) for job in jobs] or None
 
     def _describe(self, node: int, statuses: list[str]) -> list[Gpu]:
         jobs = self._load.jobs[node]

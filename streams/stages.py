@@ -147,4 +147,4 @@ def _cut_to_size(alert: Alert) -> bytes:
     """With very long names, even the subjects that an alert may list are more than Kafka takes."""
     while len(value := alert.encode()) > MAX_RECORD_BYTES and len(alert.subjects) > 1:
         alert = alert.model_copy(update={"subjects": alert.subjects[: len(alert.subjects) // 2]})
-    return value
+    return value if len(value) <= MAX_RECORD_BYTES else alert.model_copy(update={"labels": {}}).encode()

@@ -14,7 +14,7 @@ from gpuvigil.schemas.timeline import as_recording
 GPUS = 1000
 NODES = GPUS // 8
 _RECORDING = b'"recording":"backlog",'
-_NAMES = re.compile(rb'("(?:node|uuid|job|rack)":"|"jobs":\[")')
+_NAMES = re.compile(rb'("(?:node|uuid|job|id|rack)":"|"jobs":\[")')
 _TIME = re.compile(rb'"time":"[^"]*"')
 
 

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Generic, TypeVar
 
-from gpuvigil.collectors.rows import LONGEST_TICK_S, Sweep
+from gpuvigil.collectors.rows import Sweep
 
 REMEMBERED_CELLS = 1 << 16
+# A sweep is put in order as a whole, so it must be over before anything else of its node can begin.
+LONGEST_SWEEP_S = 0.5
 
 Value = TypeVar("Value")
 
@@ -44,7 +46,7 @@ def sweeps(
     starts = [0]
     for row in range(1, len(times)):
         goes_on = gpus[row] > gpus[row - 1] and nodes[row] == nodes[row - 1]
-        if not (goes_on and times[row - 1] <= times[row] <= times[starts[-1]] + LONGEST_TICK_S):
+        if not (goes_on and times[row - 1] <= times[row] <= times[starts[-1]] + LONGEST_SWEEP_S):
             starts.append(row)
     for start, end in pairwise([*starts, len(times)]):
         own = slice(start, end)

@@ -4,6 +4,7 @@ from confluent_kafka import Producer
 
 from gpuvigil.schemas.telemetry import Event
 from gpuvigil.schemas.timeline import as_recording
+from gpuvigil.simulator.faults import Fault
 from gpuvigil.simulator.fleet import Fleet
 from gpuvigil.simulator.story import DEMO_FAULTS
 from tests.support.commands import eventually
@@ -14,8 +15,9 @@ XIDS = (31, 63, 13, 48, 94)
 
 
 def entries(gpus, seconds):
-    """The demo's faults rest on learned baselines. The Xids leave no stretch of the log without an alert."""
-    records = list(Fleet(gpus, 3, DEMO_FAULTS).records(seconds))
+    """Only a baseline that has survived shows the late fault. The Xids put alerts all along the log."""
+    late = Fault("poor_contact", node=5, gpus=[1], start_s=seconds - 500, seconds=500, size=0.3)
+    records = list(Fleet(gpus, 3, [*DEMO_FAULTS, late]).records(seconds))
     on_last_nodes = [place for place, record in enumerate(records) if int(record.node[-3:]) >= 6]
     for number, place in enumerate(on_last_nodes[::37]):
         event = Event(type="xid", gpu=number // 7 % 8, code=XIDS[number % len(XIDS)])

@@ -27,7 +27,7 @@ def is_full(request):
 
 @pytest.fixture(scope="module")
 def fleet(is_full):
-    return entries(128, 3600) if is_full else entries(64, 1500)
+    return entries(128, 3600) if is_full else entries(64, 1800)
 
 
 @pytest.fixture(scope="module")
