@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-FOLDERS := app broker collectors models schemas simulator streams
+FOLDERS := app broker collectors models schemas simulator sinks streams
 
 # A strict editable install links each source file, which is how mypy comes to see the mapped folders.
 # It has to be redone when a file is added or removed, so the list of files is part of the stamp's name.

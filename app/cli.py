@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from gpuvigil.commands import alerts, collect, demo, doctor, process, replay, resolve, simulate, topics, watch
+from gpuvigil.commands import alerts, collect, demo, doctor, notify, process, replay, resolve, simulate, topics, watch
 from gpuvigil.display import say
 from gpuvigil.logs import set_up_logging
 from gpuvigil.schemas.errors import GpuvigilError, InputError
@@ -22,6 +22,7 @@ for command in (
     collect.collect,
     process.process,
     alerts.alerts,
+    notify.notify,
     resolve.resolve,
     simulate.simulate,
     topics.topics,

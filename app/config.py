@@ -15,11 +15,12 @@ from gpuvigil.listening import Address
 from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import InputError
+from gpuvigil.sinks.settings import NotifySettings
 
 CONFIG_VERSION = 1
 
 
-class Settings(KafkaSettings, CollectorSettings, DetectionSettings):
+class Settings(KafkaSettings, CollectorSettings, DetectionSettings, NotifySettings):
     config_version: int = Field(CONFIG_VERSION, ge=1, le=CONFIG_VERSION)
     prometheus_token_file: FilePath | None = None
 

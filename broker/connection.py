@@ -27,9 +27,22 @@ class UnreachableError(GpuvigilError):
     """Kafka does not answer, which may pass. A refusal would not."""
 
 
+class StoppedError(Exception):
+    """A thread was told to stop while it waited."""
+
+
 class Client(Protocol):
     def list_topics(self, topic: str | None = ..., timeout: float = ...) -> ClusterMetadata: ...
     def poll(self, timeout: float, /) -> object: ...
+
+
+def raise_denial(error: KafkaError | None, *, in_group: bool = False) -> None:
+    """librdkafka looks for a group's coordinator even when it joins none, and that denial does not count."""
+    denials = [KafkaError.TOPIC_AUTHORIZATION_FAILED, *[KafkaError.GROUP_AUTHORIZATION_FAILED] * in_group]
+    if error and error.code() in denials:
+        raise GpuvigilError(
+            f"Kafka denies access: {error.str().rstrip('.')}. See `gpuvigil topics --print` for the ACLs."
+        )
 
 
 class Connection:

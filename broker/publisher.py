@@ -1,8 +1,10 @@
 """An idempotent producer that never fails in silence."""
 
+import threading
+
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
-from gpuvigil.broker.connection import Connection
+from gpuvigil.broker.connection import Connection, StoppedError
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.schemas.errors import GpuvigilError
 
@@ -46,6 +48,13 @@ class Publisher:
         """Queues a record, and waits for room if need be."""
         while not self.offer(topic, value, key, partition):
             self._producer.poll(0.1)
+
+    def deliver(self, topic: str, value: bytes, key: str, stop: threading.Event) -> None:
+        """Returns once the broker has it."""
+        self.send(topic, value, key)
+        while self.flush(0.5):
+            if stop.is_set():
+                raise StoppedError
 
     def flush(self, timeout_s: float) -> int:
         """Waits for the broker's answers, and returns how many are still outstanding."""

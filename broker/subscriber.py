@@ -9,18 +9,16 @@ from contextlib import closing
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, KafkaException, Message, TopicPartition
 from pydantic import ValidationError
 
-from gpuvigil.broker.connection import Connection
+from gpuvigil.broker.connection import Connection, raise_denial
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import TopicAdmin, Topics
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import first_problem
-from gpuvigil.schemas.errors import GpuvigilError
 
 log = logging.getLogger(__name__)
 
 REMEMBERED_ALERTS = 100_000
 POLL_S = 0.25
-_DENIALS = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.GROUP_AUTHORIZATION_FAILED)
 
 
 def subscribe(
@@ -100,7 +98,7 @@ def _partitions(consumer: Consumer, topic: str) -> list[int]:
         metadata = consumer.list_topics(topic, timeout=5).topics[topic]
     except KafkaException:
         return []
-    _raise_denial(metadata.error)
+    raise_denial(metadata.error)
     return list(metadata.partitions)
 
 
@@ -112,9 +110,7 @@ def _news(consumer: Consumer, reached_end: Callable[[int | None], None], *, in_g
             error = message.error() if message is not None else None
             if message is not None and error and error.code() == KafkaError._PARTITION_EOF:
                 reached_end(message.partition())
-            # librdkafka looks for the group's coordinator even when it joins no group.
-            if in_group or not (error and error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED):
-                _raise_denial(error)
+            raise_denial(error, in_group=in_group)
             yield None
             continue
         alert = _decode(message)
@@ -122,13 +118,6 @@ def _news(consumer: Consumer, reached_end: Callable[[int | None], None], *, in_g
             yield alert
         if in_group:
             consumer.store_offsets(message)
-
-
-def _raise_denial(error: KafkaError | None) -> None:
-    if error and error.code() in _DENIALS:
-        raise GpuvigilError(
-            f"Kafka denies access: {error.str().rstrip('.')}. See `gpuvigil topics --print` for the ACLs."
-        )
 
 
 def _decode(message: Message) -> Alert | None:

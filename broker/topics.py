@@ -22,6 +22,7 @@ class Grant(NamedTuple):
     operations: tuple[str, ...]
     resource_type: str
     resource: str
+    pattern: str = "literal"
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,19 @@ class Topics:
         return f"{self.prefix}.dead-letters"
 
     @property
+    def actions(self) -> str:
+        return f"{self.prefix}.actions"
+
+    @property
+    def notify_group(self) -> str:
+        """Each receiver has a group too, whose name begins with this."""
+        return f"{self.prefix}.notify"
+
+    @property
+    def of_workers(self) -> list[str]:
+        return [name for name in self.configs() if name != self.actions]
+
+    @property
     def worker_group(self) -> str:
         return f"{self.prefix}.process"
 
@@ -73,6 +87,7 @@ class Topics:
             self.alerts: {"retention.ms": str(30 * _DAY_MS)},
             self.health: {"retention.ms": str(7 * _DAY_MS)},
             self.dead_letters: {"retention.ms": str(7 * _DAY_MS)},
+            self.actions: {"retention.ms": str(365 * _DAY_MS)},
         }
 
     def grants(self) -> list[Grant]:
@@ -86,6 +101,11 @@ class Topics:
             Grant("alerts", ("Read",), "topic", self.alerts),
             Grant("resolve", ("Read",), "topic", self.alerts),
             Grant("resolve", ("Write",), "topic", self.telemetry),
+            Grant("notify", ("Read",), "topic", self.alerts),
+            Grant("notify", ("Read",), "topic", self.health),
+            Grant("notify", ("Write",), "topic", self.dead_letters),
+            Grant("notify", ("Read", "Write"), "topic", self.actions),
+            Grant("notify", ("Read",), "group", self.notify_group, "prefixed"),
         ]
 
 

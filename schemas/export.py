@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from gpuvigil.schemas.actions import ActionRecord
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import SCHEMA_VERSION
 from gpuvigil.schemas.dead_letters import DeadLetter
@@ -19,6 +20,7 @@ _RECORDS: dict[str, TypeAdapter[Any]] = {
     "summary": SUMMARY_ENTRY,
     "alert": TypeAdapter(Alert),
     "health": HEALTH_ENTRY,
+    "action": TypeAdapter(ActionRecord),
     "dead-letter": TypeAdapter(DeadLetter),
 }
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}

@@ -12,6 +12,7 @@ from tests.support import kafka as real_kafka
 from tests.support import nvml
 from tests.support.commands import Background
 from tests.support.host import FakeHost
+from tests.support.inbox import Inbox
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -115,6 +116,12 @@ def collect(start, fake_nvml):
         return command
 
     return collect
+
+
+@pytest.fixture
+def inbox():
+    with Inbox() as server:
+        yield server
 
 
 @pytest.fixture

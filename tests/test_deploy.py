@@ -33,9 +33,10 @@ def test_systemd_accepts_the_unit_and_finds_it_little_exposed(tmp_path):
     assert (verified.returncode, unit.name in verified.stderr, rated.returncode) == (0, False, 0)
 
 
-@pytest.mark.parametrize("name", manifest("kustomization.yaml")["resources"])
+@pytest.mark.parametrize("name", [*manifest("kustomization.yaml")["resources"], "notify.yaml", "notify-rbac.yaml"])
 def test_the_manifests_follow_the_schemas_of_kubernetes(name):
-    assert kubernetes_validate.validate(manifest(name), "1.33", strict=True)
+    for document in yaml.safe_load_all((DEPLOY / "kubernetes" / name).read_text()):
+        assert kubernetes_validate.validate(document, "1.33", strict=True)
 
 
 def test_each_path_of_the_host_has_its_reason_and_the_worker_has_none():

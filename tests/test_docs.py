@@ -11,6 +11,8 @@ from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Action, Kind, Resolution
 from gpuvigil.schemas.metrics import METRICS
+from gpuvigil.sinks.actions.settings import ActionSettings, KubernetesSettings, SlurmSettings
+from gpuvigil.sinks.settings import ReceiverSettings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -36,6 +38,9 @@ def test_each_kind_has_a_section_with_the_runbook_that_its_alerts_carry(kind):
     [
         ("metrics.md", METRICS),
         ("configuration.md", Settings.model_fields),
+        ("notifications.md", ReceiverSettings.model_fields),
+        ("actions.md", ActionSettings.model_fields.keys() - {"slurm", "kubernetes", "dry_run"}),
+        ("actions.md", SlurmSettings.model_fields | KubernetesSettings.model_fields),
         ("alerts.md", [*Action, *Resolution]),
         ("detectors.md", [name.removeprefix("signal.") for name in SIGNALS]),
     ],
@@ -47,7 +52,7 @@ def test_catalogues_are_complete(name, terms):
 def test_the_examples_are_valid(tmp_path):
     (example,) = blocks("json", page("alerts.md"))
     assert Alert.model_validate_json(example).model_fields_set == Alert.model_fields.keys()
-    configs = blocks("toml", page("tuning.md"))
+    configs = blocks("toml", page("tuning.md") + page("notifications.md") + page("actions.md"))
     assert configs
     for text in configs:
         (tmp_path / "c.toml").write_text(text)

@@ -24,3 +24,7 @@ def test_the_wheel_holds_every_source_file_under_one_import_name(tmp_path):
         for path in (ROOT / folder).rglob("*.py")
     }
     assert packed == sources | {"gpuvigil/py.typed"}
+
+
+def test_the_image_is_built_from_every_folder():
+    assert {f"!{folder}" for folder in FOLDERS} <= set((ROOT / ".dockerignore").read_text().split())

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from gpuvigil.broker.topics import Topics
 from gpuvigil.collectors.feed import Feed
 from gpuvigil.collectors.spool import Spool
 from gpuvigil.collectors.uplink import Uplink
@@ -87,7 +88,7 @@ def _collect_live(settings: Settings, urls: Sequence[str], count: int | None, *,
             _print(chain([first], records))
             return
         spool = Spool(settings.state_dir, settings.topic_prefix, round(settings.spool_mb * 1e6))
-        uplink = Uplink(settings, spool, lambda: prepare_topics(settings, telemetry_only=True))
+        uplink = Uplink(settings, spool, lambda: _prepare_topic(settings))
         monitor.registry.register(uplink)
         listen(monitor, settings, usual_port=COLLECT_PORT)
         what = plural(len(urls), "exporter") if urls else f"{plural(len(first.gpus), 'GPU')} of {settings.node}"
@@ -103,12 +104,16 @@ def _collect_live(settings: Settings, urls: Sequence[str], count: int | None, *,
 
 
 def publish_recording(command: str, settings: Settings, records: Iterator[Telemetry]) -> None:
-    partitions = prepare_topics(settings, telemetry_only=True)
+    partitions = _prepare_topic(settings)
     feed, coverage, monitor = Feed(settings), Coverage(), new_monitor(command, settings)
     listen(monitor, settings)
     feed.publish_recording(counted(coverage.counting(records), monitor), partitions)
     feed.finish()
     say(f"Published {coverage}.")
+
+
+def _prepare_topic(settings: Settings) -> int:
+    return prepare_topics(settings, [Topics(settings.topic_prefix).telemetry])
 
 
 def _print(records: Iterable[Telemetry]) -> None:

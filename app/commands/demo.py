@@ -38,7 +38,7 @@ def demo(
         else:
             # Built without the environment, whose TLS and SASL settings are for another broker.
             settings = Settings.model_construct(brokers=stack.enter_context(embedded_broker(Topics("gpu"))))
-        partitions = prepare_topics(settings)
+        partitions = prepare_topics(settings, Topics(settings.topic_prefix).of_workers)
         kafka = f"Kafka at {settings.brokers}, topics {settings.topic_prefix}.*" if brokers else "embedded Kafka"
         say(f"This fleet is simulated: {GPUS} GPUs at {SPEED} times real time, some of them about to go wrong.")
         say(f"collector -> {kafka} -> Faust worker -> alerts. It runs for {seconds} s; Ctrl-C stops.")

@@ -2,10 +2,10 @@
 
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from gpuvigil.broker.topics import TopicAdmin, Topics
+from gpuvigil.broker.topics import TopicAdmin
 from gpuvigil.config import Settings
 from gpuvigil.display import say
 from gpuvigil.listening import LOOPBACK, Address
@@ -49,12 +49,10 @@ def listen(monitor: Monitor, settings: Settings, usual_port: int | None = None) 
         monitor.listen(Address(LOOPBACK, usual_port), or_any_port=True)
 
 
-def prepare_topics(settings: Settings, *, telemetry_only: bool = False) -> int:
-    """Returns the number of telemetry partitions."""
-    topics = Topics(settings.topic_prefix)
-    needed = [topics.telemetry] if telemetry_only else list(topics.configs())
+def prepare_topics(settings: Settings, needed: Sequence[str]) -> int:
+    """Returns the number of partitions of the first."""
     admin = TopicAdmin(settings)
     if settings.create_topics and (created := admin.create_missing(needed, settings.partitions, settings.replicas)):
         say(f"Created {', '.join(created)}.")
     admin.require(needed)
-    return admin.partitions(topics.telemetry)
+    return admin.partitions(needed[0])

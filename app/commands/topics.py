@@ -30,7 +30,8 @@ def topics(
     if print_only:
         print("\n".join(_as_json(settings) if as_json else _as_text(settings)))
     else:
-        say(f"All topics exist. Telemetry has {prepare_topics(settings)} partitions.")
+        count = prepare_topics(settings, list(Topics(settings.topic_prefix).configs()))
+        say(f"All topics exist. Telemetry has {count} partitions.")
 
 
 def _as_json(settings: Settings) -> list[str]:
@@ -58,6 +59,7 @@ def _as_text(settings: Settings) -> list[str]:
         "ACLs, by the command that needs them:",
         *(
             f"  {grant.command:8} {', '.join(grant.operations):12} {grant.resource_type} {grant.resource}"
+            + " (prefixed)" * (grant.pattern == "prefixed")
             for grant in topics.grants()
         ),
     ]

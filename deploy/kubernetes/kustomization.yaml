@@ -3,6 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: gpuvigil
 resources: [namespace.yaml, collector.yaml, worker.yaml]
+# For `notify`, add notify.yaml and notify-rbac.yaml, and put its config.toml in a Secret named gpuvigil-notify.
 images:
   - name: gpuvigil
     newName: gpuvigil

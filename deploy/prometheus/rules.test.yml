@@ -96,3 +96,19 @@ tests:
       - expr: *firing
         eval_time: 25m
         exp_samples: [{labels: '{alertname="GpuvigilCollectorsCutOff"}', value: 1}, {labels: '{alertname="GpuvigilTelemetryLost"}', value: 1}]
+  - name: a receiver is down, and the cap is reached
+    interval: 1m
+    input_series:
+      - {series: 'gpuvigil_heartbeat_timestamp_seconds{job="w",partition="0"}', values: 0+60x40}
+      - {series: 'gpuvigil_notify_leader{job="n",instance="a"}', values: 1x40}
+      - {series: 'gpuvigil_receiver_up{job="n",instance="a",receiver="r"}', values: 1 0x39}
+      - {series: 'gpuvigil_nodes_over_cap{job="n"}', values: 0x5 3x35}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 4m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 8m
+        exp_samples:
+          - {labels: '{alertname="GpuvigilReceiverDown"}', value: 1}
+          - {labels: '{alertname="GpuvigilActionCapReached"}', value: 1}

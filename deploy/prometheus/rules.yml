@@ -43,3 +43,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Collectors that cannot reach Kafka: {{ $value }}."
+      - alert: GpuvigilReceiverDown
+        expr: gpuvigil_receiver_up == 0 and on (job, instance) gpuvigil_notify_leader == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "gpuvigil cannot deliver to {{ $labels.receiver }}. Its alerts wait in Kafka."
+      - alert: GpuvigilActionCapReached
+        expr: gpuvigil_nodes_over_cap > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Faulty nodes that the cap on actions has left in service: {{ $value }}."

@@ -28,8 +28,8 @@ moves = st.tuples(st.integers(0, ROWS - 1), st.just(1), st.sampled_from(TIMES))
 
 def log(identity, changes, left_out):
     rows = [
-        f"n{place // 4 % 2}, 2026/01/05 00:00:{place // 8:02d}.{7 * (place % 8):03d}, {place % 4}, A100, j{place // 40}, "
-        f"{40 + place % 9}, {200 + place}.5 W, 100 MiB, 900 MiB, [N/A], Active, Not Active".split(", ")
+        f"n{place // 4 % 2}, 2026/01/05 00:00:{place // 8:02d}.{7 * (place % 8):03d}, {place % 4}, A100, "
+        f"j{place // 40}, {40 + place % 9}, {200 + place}.5 W, 100 MiB, 900 MiB, [N/A], Active, Not Active".split(", ")
         for place in range(ROWS)
     ]
     for row, column, cell in changes:

@@ -165,3 +165,14 @@ def test_a_replaced_gpu_closes_its_alerts():
         return SLOW(t, gpu) if t < 300 else IDLE | {"uuid": f"GPU-n1-{gpu}" if gpu < 3 else "GPU-new"}
 
     assert story(alerts_of(scene(600, script, step=5))) == [("slow_gpu", "warning", [3]), ("slow_gpu", "replaced", [3])]
+
+
+def test_an_alert_names_its_jobs_owners_and_its_nodes_labels_for_routing():
+    owners = [{"id": "7", "user": "vision"}, {"id": "8", "user": "speech"}]
+    node = scene(
+        5, lambda t, gpu: {"jobs": ["7" if gpu else "8"]}, xids={3: [(1, 48)]}, labels={"rack": "r1"}, jobs=owners
+    )
+
+    (alert,) = alerts_of(node)
+
+    assert (alert.users, alert.labels) == (["vision"], {"rack": ["r1"]})

@@ -24,13 +24,15 @@ def listening_on(command):
     return [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
 
 
-def test_each_command_tells_of_its_health_and_the_heartbeat_comes_through(kafka, prefix, pipeline, start, fake_nvml):
+def test_each_command_tells_of_its_health_and_the_heartbeat_comes_through(
+    kafka, prefix, pipeline, start, fake_nvml, inbox
+):
     require("promtool")
     env = pipeline | fake_nvml.env | {"GPUVIGIL_SOURCES_OFF": '["steps"]'}
     worker = start("process", env=env)
     worker.wait_for_log("Processing")
     quiet = start("alerts", env=env)
-    others = [("watch",), ("alerts",), ("simulate", "--gpus", 8, "--speed", 1)]
+    others = [("watch",), ("notify", "--dead-man", inbox.url), ("alerts",), ("simulate", "--gpus", 8, "--speed", 1)]
     commands = [worker, start("collect", env=env), *(start(*each, "--listen", 0, env=env) for each in others)]
 
     for command in commands:
@@ -45,6 +47,7 @@ def test_each_command_tells_of_its_health_and_the_heartbeat_comes_through(kafka,
     worker.wait_for(lambda: min(Metrics(worker).all("heartbeat_timestamp_seconds")) > time.time() - 60)
     beats = worker.wait_for(lambda: read_json(kafka.plain, f"{prefix}.health")[2:])
     assert {(beat["type"], beat["partitions"]) for beat in beats} == {("heartbeat", 3)}
+    assert worker.wait_for(inbox.bodies)[0]["type"] == "heartbeat"
     assert Metrics(worker).sum("nodes_reporting") == 2
     served = set(re.findall(r"^gpuvigil_\w+", "".join(Metrics(each).text for each in commands), re.MULTILINE))
     documented = set(re.findall(r"gpuvigil_\w+", (ROOT / "docs/monitoring.md").read_text("utf-8")))

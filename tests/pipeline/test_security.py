@@ -51,7 +51,7 @@ def test_the_pipeline_runs_over_mutual_tls(kafka, pipeline, start, fake_nvml):
     assert_an_xid_gets_through(start, fake_nvml, lambda _: pipeline | mutual_tls(kafka))
 
 
-def test_the_printed_acls_are_enough_for_sasl_plain_users(kafka, pipeline, start, fake_nvml):
+def test_the_printed_acls_are_enough_for_sasl_plain_users(kafka, pipeline, start, fake_nvml, inbox):
     run("topics", env=pipeline)
     assert "topics --print" in error_of("process", env=pipeline | sasl(kafka, "process"), status=1)
     assert "topics --print" in run("alerts", env=pipeline | sasl(kafka, "alerts"), status=1).stderr
@@ -59,7 +59,7 @@ def test_the_printed_acls_are_enough_for_sasl_plain_users(kafka, pipeline, start
         AclBinding(
             ResourceType[grant["resource_type"].upper()],
             grant["resource"],
-            ResourcePatternType.LITERAL,
+            ResourcePatternType[grant["pattern"].upper()],
             f"User:{grant['command']}",
             "*",
             AclOperation[operation.upper()],
@@ -72,7 +72,19 @@ def test_the_printed_acls_are_enough_for_sasl_plain_users(kafka, pipeline, start
     for outcome in admin.create_acls(bindings).values():
         outcome.result()
 
+    dry_run = {"GPUVIGIL_ACTIONS": '{"kinds": ["xid"], "command": ["true"]}'}
+    notify = start(
+        "notify",
+        "--webhook",
+        inbox.url,
+        "--dead-man",
+        f"{inbox.url}/beat",
+        env=pipeline | sasl(kafka, "notify") | dry_run,
+    )
+
     assert_an_xid_gets_through(start, fake_nvml, lambda command: pipeline | sasl(kafka, command))
+    notify.wait_for(lambda: len(inbox.bodies()) == 2)
+    assert notify.interrupt() == 0
 
 
 def test_each_security_mistake_is_named_and_leaks_nothing(kafka):

@@ -23,7 +23,7 @@ def require(*tools):
 
 
 @contextmanager
-def _running(command, folder, env=None):
+def running(command, folder, env=None):
     with (folder / f"{command[0]}.log").open("wb") as log:
         process = subprocess.Popen(command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
     try:
@@ -50,7 +50,7 @@ def prometheus(folder, open_metrics, *flags):
         except OSError:
             return False
 
-    with _running(["prometheus", *settings, "--storage.tsdb.retention.time=10y", *flags], folder):
+    with running(["prometheus", *settings, "--storage.tsdb.retention.time=10y", *flags], folder):
         eventually(is_ready, "Prometheus")
         yield f"http://{address}"
 
@@ -95,10 +95,10 @@ def slurm(folder):
     files = [f"--{kind}={folder}/{name}" for kind, name in (("socket", "munge"), ("key-file", "key"))]
     files += [f"--{kind}-file={folder}/munge.{kind}" for kind in ("pid", "seed", "log")]
     with ExitStack() as stack:
-        stack.enter_context(_running(["munged", "--foreground", "--force", *files], folder))
+        stack.enter_context(running(["munged", "--foreground", "--force", *files], folder))
         eventually((folder / "munge").exists, "munge")
-        stack.enter_context(_running(["slurmctld", "-D"], folder, os.environ | env))
-        stack.enter_context(_running(["slurmd", "-D", "-N", "gpu01"], folder, os.environ | env))
+        stack.enter_context(running(["slurmctld", "-D"], folder, os.environ | env))
+        stack.enter_context(running(["slurmd", "-D", "-N", "gpu01"], folder, os.environ | env))
         eventually(lambda: "State=IDLE " in run("scontrol", "show", "node").stdout, "Slurm")
         yield run, env
 

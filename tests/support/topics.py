@@ -35,17 +35,16 @@ def read_json(brokers, topic):
     return [json.loads(message.value()) for message in read_topic(brokers, topic)]
 
 
-def write_topic(brokers, topic, values, key=None):
+def write_topic(brokers, topic, values, key=None, written_at=None):
     producer = Producer({"bootstrap.servers": brokers, "partitioner": "murmur2_random"})
     for value in values:
-        producer.produce(topic, value, key)
+        producer.produce(topic, value, key, timestamp=round((written_at or 0) * 1000))
     assert producer.flush(30) == 0
 
 
 def wait_until_processed(brokers, prefix):
     """Until the workers have checkpointed and committed all the summaries of every recording so far."""
-    telemetry = read_json(brokers, f"{prefix}.telemetry")
-    ends = sum(bool(record.get("end")) for record in telemetry)
+    ends = sum(message.value().endswith(b'"end":true}') for message in read_topic(brokers, f"{prefix}.telemetry"))
 
     def end_marks():
         marks = [each for each in read_topic(brokers, f"{prefix}.summaries") if json.loads(each.value()).get("end")]

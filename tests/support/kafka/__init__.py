@@ -23,6 +23,7 @@ PASSWORDS = {
     "collect": "collect-s3cret",
     "process": "process-s3cret",
     "alerts": "alerts-s3cret",
+    "notify": "notify-s3cret",
     "resolve": "resolve-s3cret",
 }
 KEY_PASSWORD = "key-s3cret"

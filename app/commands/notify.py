@@ -1,0 +1,112 @@
+import secrets
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import SecretStr
+from typer import Option
+
+from gpuvigil.broker.publisher import Publisher
+from gpuvigil.broker.topics import Topics
+from gpuvigil.commands import options
+from gpuvigil.commands.running import listen, new_monitor, prepare_topics, stop_on_signal
+from gpuvigil.config import Settings, load_settings
+from gpuvigil.display import plural, say
+from gpuvigil.schemas.alerts import Alert, Subject
+from gpuvigil.schemas.errors import GpuvigilError, InputError
+from gpuvigil.schemas.kinds import Action, Severity
+from gpuvigil.sinks.settings import ReceiverSettings, ReceiverType
+
+if TYPE_CHECKING:
+    from gpuvigil.sinks.receivers.base import Receiver
+
+NOTIFY_PORT = 9642
+
+Urls = list[str] | None
+
+
+def notify(
+    alertmanager: Annotated[
+        Urls, Option(metavar="URL", help="Send all alerts there. Repeat it for each replica.")
+    ] = None,
+    webhook: Annotated[Urls, Option(metavar="URL", help="Post all alerts there, as JSON.")] = None,
+    dead_man: Annotated[Urls, Option(metavar="URL", help="Call this every 30 s while the pipeline works.")] = None,
+    test: Annotated[bool, Option("--test", help="Send one alert to each receiver, and exit. Needs no broker.")] = False,
+    cluster: Annotated[str | None, Option(metavar="NAME", help="The cluster that actions are for.")] = None,
+    brokers: options.Brokers = None,
+    topic_prefix: options.TopicPrefix = None,
+    create_topics: options.CreateTopics = None,
+    address: options.Listen = None,
+    config: options.Config = None,
+) -> None:
+    """Deliver alerts to Alertmanager, Slack, PagerDuty or a webhook, and act on them if the config says so."""
+    from gpuvigil.sinks.receivers import receiver_for
+
+    settings = load_settings(
+        config, brokers=brokers, topic_prefix=topic_prefix, create_topics=create_topics, cluster=cluster, listen=address
+    )
+    flagged = _from_flags({"alertmanager": alertmanager, "webhook": webhook, "dead_man": dead_man}, settings)
+    receivers = [receiver_for(each) for each in (*settings.receivers, *flagged)]
+    if not receivers and (test or not settings.actions):
+        raise InputError("There is no receiver. Pass --alertmanager or --webhook, or see docs/notifications.md.")
+    if test:
+        _send_a_test(receivers, settings)
+    else:
+        _serve(receivers, settings)
+
+
+def _from_flags(urls: dict[ReceiverType, Urls], settings: Settings) -> list[ReceiverSettings]:
+    taken, flagged = {each.name for each in settings.receivers}, []
+    for kind, given in urls.items():
+        for number, url in enumerate(given or (), 1):
+            name = kind if number == 1 else f"{kind}-{number}"
+            if name in taken:
+                raise InputError(f"The config has a receiver named {name} too. Rename it, or leave the flag out.")
+            secret = settings.webhook_secret if kind == "webhook" else None
+            flagged.append(ReceiverSettings(name=name, type=kind, url=SecretStr(url or "-"), secret=secret))
+    return flagged
+
+
+def _serve(receivers: Sequence["Receiver"], settings: Settings) -> None:
+    from gpuvigil.sinks.actions.warden import acting
+    from gpuvigil.sinks.metrics import NotifyMetrics
+    from gpuvigil.sinks.service import run_notify, serving
+    from gpuvigil.sinks.shared import Shared
+
+    stop, topics, actions = stop_on_signal(), Topics(settings.topic_prefix), settings.actions
+    tasks = [*map(serving, receivers), *([acting(actions, settings.cluster)] if actions else [])]
+    prepare_topics(settings, [topics.alerts, topics.health, topics.dead_letters, *[topics.actions] * bool(actions)])
+    monitor = new_monitor("notify", settings)
+    shared = Shared(settings, Publisher(settings), NotifyMetrics(monitor.registry), stop)
+    listen(monitor, settings, NOTIFY_PORT)
+    mode = "off" if not actions else f"{'a dry run' if actions.dry_run else 'ON'} for cluster {settings.cluster}"
+    say(f"Receivers: {', '.join(each.name for each in receivers) or 'none'}. Actions are {mode}.")
+    run_notify(tasks, shared, settings.session_timeout_s, monitor.note_progress)
+
+
+def _send_a_test(receivers: Sequence["Receiver"], settings: Settings) -> None:
+    now, failed = datetime.now(UTC), 0
+    alert = Alert(
+        id=secrets.token_hex(8),
+        revision=0,
+        state="firing",
+        kind="test",
+        category="test",
+        severity=Severity.INFO,
+        time=now,
+        started_at=now,
+        cluster=settings.cluster,
+        subjects=[Subject(node=settings.node)],
+        summary=f"This is a test of gpuvigil notify on {settings.node}. No GPU is at fault.",
+        action=Action.WATCH,
+        runbook="There is nothing to do but close it.",
+    )
+    for receiver in receivers:
+        try:
+            receiver.send(alert, None)
+            say(f"{receiver.name}: delivered.")
+        except GpuvigilError as error:
+            failed += 1
+            say(f"{receiver.name}: failed: {error}.")
+    if failed:
+        raise GpuvigilError(f"{failed} of {plural(len(receivers), 'receiver')} did not take the test.")

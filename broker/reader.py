@@ -1,0 +1,141 @@
+"""Reads all partitions of a topic, from offsets that the caller chooses."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, TypeVar
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
+
+from gpuvigil.broker.connection import Connection, StoppedError, raise_denial
+from gpuvigil.broker.settings import KafkaSettings
+
+TIMEOUT_S = 5.0
+
+Result = TypeVar("Result")
+Offsets = dict[int, int]
+
+
+class Stored(NamedTuple):
+    topic: str
+    partition: int
+    offset: int
+    written_at: float
+    value: bytes
+
+
+class Position(NamedTuple):
+    offset: int
+    note: str
+
+
+class TopicReader:
+    """It waits out an outage, or a missing topic. It joins no group, but can keep positions under one's name."""
+
+    def __init__(self, settings: KafkaSettings, topic: str, stop: threading.Event, group: str | None = None) -> None:
+        self._topic, self._stop, self._has_group = topic, stop, group is not None
+        self._consumer = Consumer(
+            Connection(settings).config()
+            | {
+                "group.id": group or f"{topic}.unused",
+                "enable.auto.commit": False,
+                "enable.partition.eof": True,
+                "auto.offset.reset": "earliest",
+                "fetch.wait.max.ms": 100,
+                "queued.max.messages.kbytes": 16_384,
+                "fetch.queue.backoff.ms": 20,
+            }
+        )
+        self.partitions = self._patiently(self._list_partitions)
+        self._unread = set(self.partitions)
+        self._positions: Offsets = {}
+
+    @property
+    def has_caught_up(self) -> bool:
+        """Every partition has been read to its end at least once."""
+        return not self._unread
+
+    @property
+    def lag(self) -> int:
+        """As far as the last fetch could tell."""
+        return sum(max(self._known_end(partition) - offset, 0) for partition, offset in self._positions.items())
+
+    def bounds(self) -> dict[int, tuple[int, int]]:
+        """Each partition's first offset, and its end."""
+        ask = self._consumer.get_watermark_offsets
+        return self._patiently(lambda: {each.partition: ask(each, TIMEOUT_S) for each in self._each()})
+
+    def offsets_at(self, time: float) -> Offsets:
+        """Of the first records that were written since."""
+        bounds = self.bounds()
+        found = self._patiently(lambda: self._consumer.offsets_for_times(self._each(round(time * 1000)), TIMEOUT_S))
+        return {each.partition: each.offset if each.offset >= 0 else bounds[each.partition][1] for each in found}
+
+    def committed(self) -> dict[int, Position]:
+        found = self._patiently(lambda: _checked(self._consumer.committed(self._each(), TIMEOUT_S)))
+        return {each.partition: Position(each.offset, each.metadata or "") for each in found if each.offset >= 0}
+
+    def commit(self, positions: Mapping[int, Position]) -> None:
+        offsets = [TopicPartition(self._topic, partition, *position) for partition, position in positions.items()]
+        self._patiently(lambda: _checked(self._consumer.commit(offsets=offsets, asynchronous=False)))
+
+    def start(self, offsets: Mapping[int, int] | None = None) -> None:
+        """A partition that is not named is read from its beginning."""
+        self._unread, self._positions = set(self.partitions), {}
+        starts = dict.fromkeys(self.partitions, OFFSET_BEGINNING) | dict(offsets or {})
+        self._consumer.assign([TopicPartition(self._topic, each, starts[each]) for each in self.partitions])
+
+    def read(self, timeout_s: float = 0.2, limit: int = 500) -> list[Stored]:
+        """Waits for the first record only."""
+        first = self._consumer.poll(timeout_s)
+        stored = []
+        for message in [] if first is None else [first, *self._consumer.consume(limit, 0)]:
+            partition, offset, error = message.partition() or 0, message.offset() or 0, message.error()
+            if not error:
+                stored.append(
+                    Stored(self._topic, partition, offset, message.timestamp()[1] / 1000, message.value() or b"")
+                )
+                self._positions[partition] = offset + 1
+            elif error.code() == KafkaError._PARTITION_EOF:
+                self._unread.discard(partition)
+            else:
+                raise_denial(error, in_group=self._has_group)
+        return stored
+
+    def to_the_end(self) -> Iterator[Stored]:
+        """All that the topic holds."""
+        self.start()
+        while not self.has_caught_up:
+            if self._stop.is_set():
+                raise StoppedError
+            yield from self.read()
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def _each(self, offset: int = -1) -> list[TopicPartition]:
+        return [TopicPartition(self._topic, partition, offset) for partition in self.partitions]
+
+    def _known_end(self, partition: int) -> int:
+        return int(self._consumer.get_watermark_offsets(TopicPartition(self._topic, partition), cached=True)[1])
+
+    def _list_partitions(self) -> list[int]:
+        metadata = self._consumer.list_topics(self._topic, timeout=TIMEOUT_S).topics[self._topic]
+        if metadata.error or not metadata.partitions:
+            raise KafkaException(metadata.error or KafkaError(KafkaError._UNKNOWN_TOPIC))
+        return sorted(metadata.partitions)
+
+    def _patiently(self, ask: Callable[[], Result]) -> Result:
+        while True:
+            try:
+                return ask()
+            except KafkaException as failure:
+                raise_denial(failure.args[0], in_group=self._has_group)
+            if self._stop.wait(0.5):
+                raise StoppedError
+
+
+def _checked(answers: list[TopicPartition]) -> list[TopicPartition]:
+    for each in answers:
+        if each.error:
+            raise KafkaException(each.error)
+    return answers

@@ -1,0 +1,1 @@
+"""Where alerts go from their topic: receivers, and actions on the fleet."""

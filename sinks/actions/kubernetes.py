@@ -1,0 +1,85 @@
+"""Kubernetes, through its API: a condition on the node, and a cordon."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from gpuvigil.broker.settings import read_secret
+from gpuvigil.schemas.errors import InputError
+from gpuvigil.sinks.actions.scheduler import Nodes, Scheduler
+from gpuvigil.sinks.actions.settings import KubernetesSettings
+from gpuvigil.sinks.http import Http
+from gpuvigil.sinks.text import one_line
+
+CONDITION = "GPUFault"
+MANAGER = "gpuvigil"
+MARK = "gpuvigil/cordoned"
+# What kubectl shows: a line for each node, where the whole objects would be megabytes.
+_AS_TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
+
+
+class Kubernetes(Scheduler):
+    name, taking_out, putting_back = "Kubernetes", "cordon", "uncordon"
+
+    def __init__(self, settings: KubernetesSettings) -> None:
+        for path in (settings.token_file, settings.ca_file):
+            if not path.is_file():
+                raise InputError(
+                    f"There is no {path}. Outside a pod, set url, token_file and ca_file in [actions.kubernetes]."
+                )
+        self._settings = settings
+        self._http = Http(self.name, settings.url, settings.ca_file)
+
+    def nodes(self) -> Nodes:
+        query = urlencode({"labelSelector": self._settings.node_selector, "includeObject": "None"})
+        rows = (row["cells"] for row in self._call("GET", f"?{query}", accept=_AS_TABLE)["rows"] or ())
+        return Nodes({name: "SchedulingDisabled" in status or "NotReady" in status for name, status, *_ in rows}, {})
+
+    def take_out(self, node: str, reason: str) -> str | None:
+        present = self._set_condition(node, "True", "GPUAlert", one_line(reason, 1000))
+        if present["spec"].get("unschedulable") and not _is_ours(present):
+            return "someone else has cordoned it already, so it only gets the condition"
+        self._set_unschedulable(present, value=True)
+        return None
+
+    def put_back(self, node: str) -> str | None:
+        present = self._set_condition(node, "False", "GPUsQuiet", "gpuvigil has no alert that holds this node.")
+        if not present["spec"].get("unschedulable"):
+            self._set_unschedulable(present, value=None)
+            return "it is back already"
+        if not _is_ours(present):
+            return "someone else has cordoned it"
+        self._set_unschedulable(present, value=None)
+        return None
+
+    def _set_condition(self, node: str, status: str, reason: str, message: str) -> Any:
+        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        condition = {"type": CONDITION, "status": status, "reason": reason, "message": message}
+        times = {"lastHeartbeatTime": now, "lastTransitionTime": now}
+        return self._patch(f"/{quote(node, safe='')}/status", {"status": {"conditions": [condition | times]}})
+
+    def _set_unschedulable(self, node: Any, *, value: bool | None) -> None:
+        # With its version, so that the patch fails if anyone has changed the node since it was read.
+        metadata = {"resourceVersion": node["metadata"]["resourceVersion"], "annotations": {MARK: value and "true"}}
+        self._patch(f"/{node['metadata']['name']}", {"metadata": metadata, "spec": {"unschedulable": value}})
+
+    def _patch(self, path: str, change: object) -> Any:
+        return self._call("PATCH", f"{path}?fieldManager={MANAGER}", json.dumps(change).encode())
+
+    def _call(self, method: str, path: str, body: bytes | None = None, accept: str = "application/json") -> Any:
+        headers = {
+            # Read each time, since the kubelet replaces it.
+            "Authorization": f"Bearer {read_secret(None, self._settings.token_file)}",
+            "Accept": accept,
+            "Content-Type": "application/strategic-merge-patch+json",
+        }
+        return json.loads(self._http.request(method, f"/api/v1/nodes{path}", body, headers))
+
+
+def _is_ours(node: Any) -> bool:
+    """The mark outlasts an uncordon and a cordon by hand, but the API server records who set each field last."""
+    metadata = node["metadata"]
+    owners = (each for each in metadata.get("managedFields", ()) if each["manager"] != MANAGER)
+    is_taken_over = any("f:unschedulable" in each["fieldsV1"].get("f:spec", ()) for each in owners)
+    return MARK in metadata.get("annotations", ()) and not is_taken_over

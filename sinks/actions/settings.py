@@ -1,0 +1,58 @@
+"""What may be done to the fleet, and within which limits."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from gpuvigil.schemas.kinds import Kind, Severity
+
+# These say that something may go wrong, or is merely odd.
+NEVER = (Kind.FAILURE_RISK, Kind.ANOMALY)
+_SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @field_validator("kinds", "checkpoint_kinds", check_fields=False)
+    @classmethod
+    def _certain(cls, kinds: list[Kind]) -> list[Kind]:
+        if barred := [kind for kind in kinds if kind in NEVER]:
+            raise ValueError(f"{barred[0]} is never acted on")
+        return kinds
+
+
+class SlurmSettings(_Strict):
+    drain: bool = True
+    checkpoint_kinds: list[Kind] = []
+    checkpoint_signal: Literal["USR1", "USR2", "HUP", "INT", "TERM", "URG"] = "USR1"
+    checkpoint_comment: str = "gpuvigil-checkpoint"
+
+
+class KubernetesSettings(_Strict):
+    url: str = "https://kubernetes.default.svc"
+    token_file: Path = _SERVICE_ACCOUNT / "token"
+    ca_file: Path = _SERVICE_ACCOUNT / "ca.crt"
+    node_selector: str = ""
+
+
+class ActionSettings(_Strict):
+    kinds: list[Kind]
+    severities: list[Severity] = [Severity.CRITICAL]
+    dry_run: bool = True
+    max_nodes_out: int = Field(5, ge=0)
+    max_share_out: float = Field(0.1, ge=0, le=1)
+    max_age_s: float = Field(900, gt=0, le=86_400)
+    quiet_s: float = Field(1800, ge=0, le=30 * 86_400)
+
+    slurm: SlurmSettings | None = None
+    kubernetes: KubernetesSettings | None = None
+    command: list[str] = []
+    command_timeout_s: float = Field(600, gt=0, le=86_400)
+
+    @model_validator(mode="after")
+    def _has_something_to_do(self) -> Self:
+        if not (self.slurm or self.kubernetes or self.command):
+            raise ValueError("add [actions.slurm], [actions.kubernetes] or a command")
+        return self

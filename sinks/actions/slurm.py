@@ -1,0 +1,91 @@
+"""Slurm, through its own commands."""
+
+import subprocess
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+from gpuvigil.sinks.actions.scheduler import Nodes, Scheduler
+from gpuvigil.sinks.actions.settings import SlurmSettings
+from gpuvigil.sinks.http import UnavailableError
+from gpuvigil.sinks.text import one_line
+
+MARK = "gpuvigil: "
+TIMEOUT_S = 20.0
+_OUT = ("drain", "down", "fail", "maint", "inval")
+_SLURMS_OWN_REASONS = ("none", "Not responding")
+
+
+class _Node(NamedTuple):
+    name: str
+    host: str
+    state: str
+    reason: str
+
+
+class Slurm(Scheduler):
+    name, taking_out, putting_back = "Slurm", "drain", "resume"
+
+    def __init__(self, settings: SlurmSettings) -> None:
+        self._settings = settings
+
+    def nodes(self) -> Nodes:
+        nodes = _describe().values()
+        sharing = Counter(node.host for node in nodes)
+        return Nodes(
+            {node.name: node.state.startswith(_OUT) for node in nodes},
+            {node.host: node.name for node in nodes if sharing[node.host] == 1},
+        )
+
+    def take_out(self, node: str, reason: str) -> str | None:
+        present = _reason_of(node)
+        if present not in _SLURMS_OWN_REASONS and not present.startswith(MARK):
+            return f"someone else has taken it out already ({one_line(present, 100)})"
+        _run("scontrol", "update", f"nodename={node}", "state=drain", f"reason={MARK}{one_line(reason, 240)}")
+        return None
+
+    def put_back(self, node: str) -> str | None:
+        present = _reason_of(node)
+        if not present.startswith(MARK):
+            return "it is back already" if present == "none" else "someone else has given it a reason of their own"
+        _run("scontrol", "update", f"nodename={node}", "state=resume")
+        return None
+
+    def why_not_signal(self, job: str, nodes: Collection[str]) -> str | None:
+        """A signal ends a job that does not handle it, so jobs ask for it in their comment."""
+        known = self.nodes()
+        if not (names := sorted(filter(None, map(known.find, nodes)))):
+            return "Slurm does not know its nodes"
+        queue = _run("squeue", "--noheader", "--all", "--states=R", "--format=%A", f"--nodelist={','.join(names)}")
+        if job not in queue.split():
+            return "it does not run on that node"
+        # By itself, since a comment is the user's text and could pose as another job's line.
+        comment = _run("squeue", "--noheader", "--all", "--format=%k", f"--jobs={job}")
+        wanted = self._settings.checkpoint_comment
+        return None if wanted in comment else f"its comment does not have {wanted}"
+
+    def signal(self, job: str) -> None:
+        _run("scancel", "--full", f"--signal={self._settings.checkpoint_signal}", job)
+
+
+def _reason_of(node: str) -> str:
+    return next((each.reason for each in _describe(f"--nodes={node}").values()), "none")
+
+
+def _describe(*filters: str) -> dict[str, _Node]:
+    lines = _run("sinfo", "--noheader", "--all", "--Node", "--format=%N|%n|%T|%E", *filters).splitlines()
+    rows = (line.split("|", 3) for line in lines)
+    return {row[0]: _Node(*row) for row in rows if len(row) == len(_Node._fields)}
+
+
+def _run(*command: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=TIMEOUT_S, check=False)
+    except subprocess.TimeoutExpired:
+        raise UnavailableError(f"{command[0]} does not answer") from None
+    except OSError as error:
+        raise UnavailableError(f"cannot run {command[0]}: {error.strerror}") from None
+    if done.returncode:
+        said = (done.stderr or done.stdout).decode(errors="replace").strip().rpartition("\n")[2]
+        raise UnavailableError(f"{command[0]} failed ({one_line(said, 200)})")
+    return done.stdout.decode(errors="replace")

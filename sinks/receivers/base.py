@@ -1,0 +1,25 @@
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from gpuvigil.broker.settings import read_secret
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.sinks.http import Http
+from gpuvigil.sinks.settings import ReceiverSettings
+
+
+class Receiver(ABC):
+    """Its methods raise `RefusedError` or `UnavailableError`."""
+
+    usual_url = ""
+
+    def __init__(self, settings: ReceiverSettings) -> None:
+        self.settings, self.name = settings, settings.name
+        self._secret = (read_secret(settings.secret, settings.secret_file) or "").strip()
+        self._http = Http(self.name, read_secret(settings.url, settings.url_file) or self.usual_url, settings.ca_file)
+
+    @abstractmethod
+    def send(self, alert: Alert, earlier: Alert | None) -> None:
+        """`earlier` is the revision that it was sent last."""
+
+    def refresh(self, open_alerts: Sequence[Alert]) -> None:  # noqa: B027
+        """For a service that forgets what it is not told again."""

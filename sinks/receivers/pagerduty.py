@@ -1,0 +1,36 @@
+"""PagerDuty's Events API v2. All revisions of an alert share one key, and so one incident."""
+
+import json
+
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.sinks.receivers.base import Receiver
+from gpuvigil.sinks.text import nodes_of, one_line, particulars, some_of
+
+SUMMARY_LIMIT = 1024
+FIELD_LIMIT = 255
+
+
+class PagerDuty(Receiver):
+    usual_url = "https://events.pagerduty.com/v2/enqueue"
+
+    def send(self, alert: Alert, earlier: Alert | None) -> None:
+        event: dict[str, object] = {
+            "routing_key": self._secret,
+            "dedup_key": one_line(f"gpuvigil-{alert.id}", FIELD_LIMIT),
+            "event_action": "resolve" if alert.state == "resolved" else "trigger",
+        }
+        if alert.state == "firing":
+            if alert.suppressed:
+                # If someone has closed the incident meanwhile, a trigger would open another, and page.
+                return
+            event["client"] = "gpuvigil"
+            event["payload"] = {
+                "summary": one_line(alert.summary or alert.kind, SUMMARY_LIMIT),
+                "source": one_line(some_of(nodes_of(alert), 3), FIELD_LIMIT),
+                "severity": alert.severity.value,
+                "timestamp": alert.started_at.isoformat(),
+                "group": one_line(alert.cluster, FIELD_LIMIT),
+                "class": one_line(alert.kind, FIELD_LIMIT),
+                "custom_details": particulars(alert),
+            }
+        self._http.request("POST", body=json.dumps(event).encode())

@@ -1,0 +1,35 @@
+"""A Slack incoming webhook. The message is plain text, in which no name can mention anyone or make a link."""
+
+import json
+import re
+from html import escape
+
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.sinks.receivers.base import Receiver
+from gpuvigil.sinks.text import one_line, particulars
+
+# Slack would split a message of over 4,000 characters.
+LINE_LIMIT = 900
+SHOWN = ("action", "jobs", "users")
+
+
+class Slack(Receiver):
+    def send(self, alert: Alert, earlier: Alert | None) -> None:
+        text = "\n".join(map(_as_text, _lines(alert, earlier)))
+        message = {"text": text, "mrkdwn": False, "parse": "none", "unfurl_links": False, "unfurl_media": False}
+        self._http.request("POST", body=json.dumps(message).encode())
+
+
+def _lines(alert: Alert, earlier: Alert | None) -> list[str]:
+    where = f"cluster {alert.cluster} · alert {alert.id}"
+    if alert.state == "resolved":
+        return [f"RESOLVED ({alert.resolution}) {alert.kind}: {alert.summary}", where]
+    notes = " (suppressed)" * alert.suppressed + " (update)" * bool(earlier)
+    details = " · ".join(f"{name}: {text}" for name, text in particulars(alert).items() if name in SHOWN)
+    runbook = [] if earlier else [alert.runbook]
+    return [f"{alert.severity.upper()}{notes} {alert.kind}: {alert.summary}", details, *runbook, where]
+
+
+def _as_text(line: str) -> str:
+    cut = one_line(escape(line, quote=False), LINE_LIMIT)
+    return re.sub(r"&[a-z]*(?=\.\.\.$)", "", cut)

@@ -1,0 +1,44 @@
+"""Plain webhooks, signed as the Standard Webhooks specification has it."""
+
+import base64
+import binascii
+import hmac
+import time
+from urllib.parse import quote
+
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.errors import InputError
+from gpuvigil.schemas.health import Heartbeat
+from gpuvigil.sinks.receivers.base import Receiver
+from gpuvigil.sinks.settings import ReceiverSettings
+
+_ENCODED = "whsec_"
+
+
+class Webhook(Receiver):
+    def __init__(self, settings: ReceiverSettings) -> None:
+        super().__init__(settings)
+        secret = self._secret
+        try:
+            self._key = (
+                base64.b64decode(f"{secret[len(_ENCODED) :]}==") if secret.startswith(_ENCODED) else secret.encode()
+            )
+        except (binascii.Error, ValueError):
+            raise InputError(f"The secret of {self.name} begins with {_ENCODED}, so base64 must follow.") from None
+
+    def send(self, alert: Alert, earlier: Alert | None) -> None:
+        self._post(f"{quote(alert.id, safe='')}-{alert.revision}", alert.encode())
+
+    def _post(self, message_id: str, body: bytes) -> None:
+        headers = {"webhook-id": message_id, "webhook-timestamp": str(int(time.time()))}
+        if self._key:
+            signed = ".".join([*headers.values(), ""]).encode() + body
+            headers["webhook-signature"] = f"v1,{base64.b64encode(hmac.digest(self._key, signed, 'sha256')).decode()}"
+        self._http.request("POST", body=body, headers=headers)
+
+
+class DeadMan(Webhook):
+    """A service that raises the alarm when the calls stop. It gets no alerts, bar the test."""
+
+    def beat(self, heartbeat: Heartbeat) -> None:
+        self._post(f"heartbeat-{heartbeat.time.timestamp():.0f}", heartbeat.encode())

@@ -1,0 +1,36 @@
+"""The real Alertmanager, on loopback."""
+
+import subprocess
+
+import requests
+
+from tests.support.commands import eventually
+from tests.support.kafka import free_ports
+from tests.support.servers import require
+
+
+class Alertmanager:
+    def __init__(self, folder):
+        require("prometheus-alertmanager")
+        self._folder, self._address = folder, f"127.0.0.1:{free_ports(1)[0]}"
+        self.url = f"http://{self._address}"
+        (folder / "config.yml").write_text("{route: {receiver: nobody}, receivers: [{name: nobody}]}")
+
+    def start(self):
+        flags = ["--config.file=config.yml", "--storage.path=.", "--cluster.listen-address="]
+        command = ["prometheus-alertmanager", *flags, f"--web.listen-address={self._address}"]
+        self._process = subprocess.Popen(command, cwd=self._folder, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        eventually(lambda: self.firing() is not None, "Alertmanager")
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def firing(self):
+        try:
+            return requests.get(f"{self.url}/api/v2/alerts", timeout=30).json()
+        except requests.RequestException:
+            return None
+
+    def labels(self, name):
+        return sorted(alert["labels"].get(name) for alert in self.firing())
