@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
-FOLDERS := app broker collectors models schemas simulator sinks streams
+FOLDERS := app broker collectors dashboard models schemas simulator sinks streams
 
 # A strict editable install links each source file, which is how mypy comes to see the mapped folders.
 # It has to be redone when a file is added or removed, so the list of files is part of the stamp's name.
-SOURCES := $(shell find $(FOLDERS) -name '*.py' | sort | cksum | cut -d' ' -f1)
+SOURCES := $(shell find $(FOLDERS) -name '*.py' -o -path '*/static/*' | sort | cksum | cut -d' ' -f1)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt \
 	--config-settings editable_mode=strict --editable
 
-.PHONY: demo install dev test lint format schemas evaluate chaos bench bench-collector
+.PHONY: demo install dev test lint format schemas evaluate chaos bench bench-collector bench-dashboard
 
 demo: install
 	@$(BIN)/gpuvigil demo $(ARGS)
@@ -40,6 +40,9 @@ bench: dev .venv/quix/installed
 
 bench-collector: dev
 	@$(BIN)/python -m benchmarks.collector $(ARGS)
+
+bench-dashboard: dev
+	@$(BIN)/python -m benchmarks.dashboard $(ARGS)
 
 schemas: install
 	$(BIN)/python -m gpuvigil.schemas.export docs/schemas

@@ -1,4 +1,4 @@
-# docker compose up --build                   Kafka, a worker, a simulated fleet, and its alerts
+# docker compose up --build                   Kafka, a worker, a simulated fleet, its alerts and the dashboard
 # docker compose --profile gpu up --build     the same, and this machine's real GPUs
 
 x-gpuvigil: &gpuvigil
@@ -61,6 +61,13 @@ services:
     <<: *gpuvigil
     command: [alerts, --from-beginning]
 
+  # A container must listen beyond its own loopback, so it makes up a token and prints it in the address.
+  dashboard:
+    <<: *gpuvigil
+    command: [serve, --host, 0.0.0.0, --new-token]
+    ports: ["127.0.0.1:9643:9643"]
+    volumes: ["history:/var/lib/gpuvigil"]
+
   collector:
     <<: *gpuvigil
     profiles: [gpu]
@@ -80,4 +87,5 @@ services:
 
 volumes:
   kafka:
+  history:
   spool:

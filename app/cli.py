@@ -8,7 +8,21 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from gpuvigil.commands import alerts, collect, demo, doctor, notify, process, replay, resolve, simulate, topics, watch
+from gpuvigil.commands import (
+    alerts,
+    collect,
+    demo,
+    doctor,
+    notify,
+    process,
+    replay,
+    report,
+    resolve,
+    serve,
+    simulate,
+    topics,
+    watch,
+)
 from gpuvigil.display import say
 from gpuvigil.logs import set_up_logging
 from gpuvigil.schemas.errors import GpuvigilError, InputError
@@ -23,6 +37,8 @@ for command in (
     process.process,
     alerts.alerts,
     notify.notify,
+    serve.serve,
+    report.report,
     resolve.resolve,
     simulate.simulate,
     topics.topics,

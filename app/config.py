@@ -9,8 +9,9 @@ from pydantic import Field, FilePath, ValidationError, field_validator
 from pydantic_settings import EnvSettingsSource, NoDecode, SettingsError
 
 from gpuvigil.broker.settings import KafkaSettings
-from gpuvigil.broker.topics import DEFAULT_PARTITIONS
+from gpuvigil.broker.topics import DEFAULT_PARTITIONS, Retention, Topics
 from gpuvigil.collectors.settings import CollectorSettings
+from gpuvigil.dashboard.settings import DashboardSettings
 from gpuvigil.listening import Address
 from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.base import first_problem
@@ -20,13 +21,15 @@ from gpuvigil.sinks.settings import NotifySettings
 CONFIG_VERSION = 1
 
 
-class Settings(KafkaSettings, CollectorSettings, DetectionSettings, NotifySettings):
+class Settings(KafkaSettings, CollectorSettings, DetectionSettings, NotifySettings, DashboardSettings):
     config_version: int = Field(CONFIG_VERSION, ge=1, le=CONFIG_VERSION)
     prometheus_token_file: FilePath | None = None
 
     create_topics: bool = True
     partitions: int = Field(DEFAULT_PARTITIONS, ge=1, le=1024)
     replicas: int | None = Field(None, ge=1)
+    keep_telemetry_hours: float = Field(Retention().hours, ge=0.1, le=1e5)
+    keep_telemetry_gb: float = Field(Retention().gb_per_partition, ge=0.01, le=1e6)
     checkpoint_interval_s: float = Field(60, gt=0, le=3600)
     session_timeout_s: float = Field(10, ge=6, le=60)
     stuck_after_s: float = Field(120, ge=10, le=86_400)
@@ -38,6 +41,14 @@ class Settings(KafkaSettings, CollectorSettings, DetectionSettings, NotifySettin
     @classmethod
     def _address(cls, given: object) -> object:
         return given if given in (None, "off") else Address.parse(str(given))
+
+    @property
+    def topics(self) -> Topics:
+        return Topics(self.topic_prefix, Retention(self.keep_telemetry_hours, self.keep_telemetry_gb))
+
+    @property
+    def history_path(self) -> Path:
+        return self.history_file or self.state_dir / f"history.{self.topic_prefix}.duckdb"
 
 
 def load_settings(config: Path | None, **flags: object) -> Settings:

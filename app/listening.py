@@ -5,7 +5,9 @@ import logging
 import re
 import socket
 import socketserver
+import sys
 import threading
+from collections.abc import Mapping
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import NamedTuple, Self
@@ -37,11 +39,17 @@ class Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def reply(
-        self, body: bytes, content_type: str = "text/plain; charset=utf-8", status: HTTPStatus = HTTPStatus.OK
+        self,
+        body: bytes,
+        content_type: str = "text/plain; charset=utf-8",
+        status: HTTPStatus = HTTPStatus.OK,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
 
@@ -51,6 +59,7 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
+    request_queue_size = 64
 
     def __init__(self, address: Address, handler: type[Handler]) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
@@ -70,4 +79,5 @@ class Server(socketserver.ThreadingTCPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def handle_error(self, request: object, client_address: object) -> None:
-        log.debug("A request failed.", exc_info=True)
+        if not isinstance(error := sys.exception(), OSError):
+            log.warning("A request failed: %r", error)

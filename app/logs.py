@@ -9,7 +9,7 @@ BURST_WINDOW_S = 60.0
 
 
 class _Folding(logging.Filter):
-    """Lets a few lines a minute through from each place. Faust logs 75 a second while a broker is down."""
+    """Lets a few warnings a minute through from each place. Faust logs 75 a second while a broker is down."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -20,6 +20,8 @@ class _Folding(logging.Filter):
         # Every new Kafka says this once, while it sets up its first group.
         if not is_ours and "GroupCoordinatorNotAvailable" in record.getMessage():
             return False
+        if is_ours and record.levelno < logging.WARNING:
+            return True
         source = (record.pathname, record.lineno) if is_ours else "libraries"
         now = time.monotonic()
         started_at, lines = self._bursts.get(source, (now, 0))

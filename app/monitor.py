@@ -23,6 +23,7 @@ from gpuvigil.listening import Address, Handler, Server
 log = logging.getLogger(__name__)
 
 STALE_AFTER_S = 60.0
+_TEXT = "text/plain; charset=utf-8"
 
 Item = TypeVar("Item")
 
@@ -64,20 +65,21 @@ class Monitor:
         idle_s = time.monotonic() - self._progressed_at
         return f"no progress for {idle_s:.0f} s" if idle_s > self._stale_after_s else None
 
+    def answer(self, path: str) -> tuple[bytes, str, HTTPStatus] | None:
+        if path == "/metrics":
+            return generate_latest(self.registry), CONTENT_TYPE_LATEST, HTTPStatus.OK
+        if path != "/healthz":
+            return None
+        trouble = self.trouble()
+        return f"{trouble or 'ok'}\n".encode(), _TEXT, HTTPStatus.SERVICE_UNAVAILABLE if trouble else HTTPStatus.OK
+
     def listen(self, address: Address, *, or_any_port: bool) -> None:
         monitor = self
 
         class Routes(Handler):
             def do_GET(self) -> None:
-                path = self.path.partition("?")[0]
-                if path == "/metrics":
-                    self.reply(generate_latest(monitor.registry), CONTENT_TYPE_LATEST)
-                elif path != "/healthz":
-                    self.reply(b"Try /metrics or /healthz.\n", status=HTTPStatus.NOT_FOUND)
-                elif trouble := monitor.trouble():
-                    self.reply(f"{trouble}\n".encode(), status=HTTPStatus.SERVICE_UNAVAILABLE)
-                else:
-                    self.reply(b"ok\n")
+                elsewhere = b"Try /metrics or /healthz.\n", _TEXT, HTTPStatus.NOT_FOUND
+                self.reply(*monitor.answer(self.path.partition("?")[0]) or elsewhere)
 
         server = Server.at(address, Routes, or_any_port=or_any_port)
         server.serve_in_background()

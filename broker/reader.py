@@ -4,7 +4,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    TIMESTAMP_LOG_APPEND_TIME,
+    Consumer,
+    KafkaError,
+    KafkaException,
+    TopicPartition,
+)
 
 from gpuvigil.broker.connection import Connection, StoppedError, raise_denial
 from gpuvigil.broker.settings import KafkaSettings
@@ -21,6 +28,7 @@ class Stored(NamedTuple):
     offset: int
     written_at: float
     value: bytes
+    is_stamped: bool  # by the broker
 
 
 class Position(NamedTuple):
@@ -91,9 +99,9 @@ class TopicReader:
         for message in [] if first is None else [first, *self._consumer.consume(limit, 0)]:
             partition, offset, error = message.partition() or 0, message.offset() or 0, message.error()
             if not error:
-                stored.append(
-                    Stored(self._topic, partition, offset, message.timestamp()[1] / 1000, message.value() or b"")
-                )
+                (kind, milliseconds), value = message.timestamp(), message.value() or b""
+                is_stamped = kind == TIMESTAMP_LOG_APPEND_TIME
+                stored.append(Stored(self._topic, partition, offset, milliseconds / 1000, value, is_stamped))
                 self._positions[partition] = offset + 1
             elif error.code() == KafkaError._PARTITION_EOF:
                 self._unread.discard(partition)

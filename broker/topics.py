@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
@@ -25,9 +25,17 @@ class Grant(NamedTuple):
     pattern: str = "literal"
 
 
+class Retention(NamedTuple):
+    """Of raw telemetry, whichever comes first."""
+
+    hours: float = 24
+    gb_per_partition: float = 16
+
+
 @dataclass(frozen=True)
 class Topics:
     prefix: str
+    retention: Retention = field(default_factory=Retention)
 
     @property
     def telemetry(self) -> str:
@@ -67,6 +75,10 @@ class Topics:
         return [name for name in self.configs() if name != self.actions]
 
     @property
+    def of_the_dashboard(self) -> list[str]:
+        return [self.summaries, self.alerts, self.health]
+
+    @property
     def worker_group(self) -> str:
         return f"{self.prefix}.process"
 
@@ -80,8 +92,9 @@ class Topics:
         stamped = {"message.timestamp.type": "LogAppendTime"}
         # Compaction spares the newest segment, and a worker that starts reads all that is left.
         compacted = {"cleanup.policy": "compact", "segment.ms": "600000", "min.cleanable.dirty.ratio": "0.1"}
+        hours, gb = self.retention
         return {
-            self.telemetry: {"retention.ms": str(_DAY_MS)} | stamped,
+            self.telemetry: {"retention.ms": f"{hours * 3.6e6:.0f}", "retention.bytes": f"{gb * 1e9:.0f}"} | stamped,
             self.summaries: {"retention.ms": str(_DAY_MS)},
             self.checkpoints: compacted,
             self.alerts: {"retention.ms": str(30 * _DAY_MS)},
@@ -106,13 +119,15 @@ class Topics:
             Grant("notify", ("Write",), "topic", self.dead_letters),
             Grant("notify", ("Read", "Write"), "topic", self.actions),
             Grant("notify", ("Read",), "group", self.notify_group, "prefixed"),
+            *(Grant("serve", ("Read",), "topic", topic) for topic in self.of_the_dashboard),
+            Grant("replay", ("Read",), "topic", self.telemetry),
         ]
 
 
 class TopicAdmin:
-    def __init__(self, settings: KafkaSettings) -> None:
+    def __init__(self, settings: KafkaSettings, topics: Topics | None = None) -> None:
         self._timeout_s = settings.connect_timeout_s
-        self._topics = Topics(settings.topic_prefix)
+        self._topics = topics or Topics(settings.topic_prefix)
         connection = Connection(settings)
         self._client = AdminClient(connection.config())
         self._metadata: ClusterMetadata = connection.establish(self._client)

@@ -19,20 +19,24 @@ def collect_garbage_rarely() -> None:
 
 
 class Engine:
-    def __init__(self, policy: Policy | None = None) -> None:
-        self._node_stage = NodeStage(policy=policy)
+    def __init__(self, policy: Policy | None = None, partitions: int = 1) -> None:
+        self._node_stages = [NodeStage(each, partitions, policy=policy) for each in range(partitions)]
         self._fleet_stage = FleetStage(policy=policy)
         self._offsets = count()
         # By node, the kinds that no window so far could judge, and why.
         self.blind: dict[str, dict[str, str]] = {}
         self.riskiest: list[Risk] = []
+        self.summaries: list[Summary] = []  # those of the last call
 
     def process(self, entries: Iterable[TelemetryEntry]) -> list[Alert]:
-        outputs = self._node_stage.process(Logged(next(self._offsets), entry) for entry in entries)
-        for output in outputs:
-            if isinstance(output, Summary):
-                so_far = self.blind.get(output.node, output.blind)
-                self.blind[output.node] = {kind: why for kind, why in output.blind.items() if kind in so_far}
+        return self.process_log(0, (Logged(next(self._offsets), entry) for entry in entries))
+
+    def process_log(self, partition: int, batch: Iterable[Logged]) -> list[Alert]:
+        outputs = self._node_stages[partition].process(batch)
+        self.summaries = [output for output in outputs if isinstance(output, Summary)]
+        for summary in self.summaries:
+            so_far = self.blind.get(summary.node, summary.blind)
+            self.blind[summary.node] = {kind: why for kind, why in summary.blind.items() if kind in so_far}
         alerts = self._fleet_stage.process(outputs)
         for ranking in self._fleet_stage.take_rankings():
             self.riskiest = ranking.gpus

@@ -33,7 +33,7 @@ class UnavailableError(GpuvigilError):
 
 
 class Http:
-    def __init__(self, name: str, url: str, ca_file: Path | None = None) -> None:
+    def __init__(self, name: str, url: str, ca_file: Path | None = None, timeout_s: float = TIMEOUT_S) -> None:
         try:
             parts = urlsplit(url.strip())
             requests.Request("POST", url.strip()).prepare()
@@ -41,7 +41,7 @@ class Http:
             parts = urlsplit("")
         if parts.scheme not in ("http", "https"):
             raise InputError(f"The address of {name} is not one of HTTP. Write it as https://host/path.")
-        self._parts, self._session = parts, requests.Session()
+        self._parts, self._session, self._timeout_s = parts, requests.Session(), timeout_s
         self._verify = str(ca_file) if ca_file else True
 
     def request(
@@ -58,7 +58,7 @@ class Http:
                 url,
                 data=body,
                 headers={"Content-Type": "application/json", "User-Agent": "gpuvigil", **(headers or {})},
-                timeout=TIMEOUT_S,
+                timeout=self._timeout_s,
                 verify=self._verify,
                 allow_redirects=False,
             )
@@ -78,7 +78,7 @@ class Http:
 
 def _cause(error: requests.RequestException) -> str:
     if isinstance(error, requests.Timeout):
-        return f"it does not answer within {TIMEOUT_S:.0f} s"
+        return "it does not answer in time"
     if isinstance(error, requests.exceptions.SSLError):
         return "its TLS certificate is not trusted, or it does not speak TLS; see ca_file"
     found = re.search(r"\[Errno -?\d+\] ([\w ]+)", str(error))

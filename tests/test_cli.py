@@ -1,4 +1,7 @@
+import re
+
 import pytest
+import requests
 
 from gpuvigil.config import load_settings
 from tests.support.commands import error_of, json_lines, run
@@ -80,6 +83,8 @@ def test_the_demo_shows_three_kinds_says_that_it_is_simulated_and_ends_cleanly(s
 
     demo.wait_for(lambda: len({alert["kind"] for alert in demo.records()}) >= 3)
 
+    url = re.search(r"dashboard is at (\S+),", demo.stderr)[1]
+    demo.wait_for(lambda: len(requests.get(f"{url}/api/v1/gpus", timeout=30).json()["gpus"]) == 48)
     assert demo.interrupt() == 0
     assert not demo.left_a_process()
     assert "This fleet is simulated" in demo.stderr

@@ -52,7 +52,7 @@ def test_catalogues_are_complete(name, terms):
 def test_the_examples_are_valid(tmp_path):
     (example,) = blocks("json", page("alerts.md"))
     assert Alert.model_validate_json(example).model_fields_set == Alert.model_fields.keys()
-    configs = blocks("toml", page("tuning.md") + page("notifications.md") + page("actions.md"))
+    configs = blocks("toml", page("tuning.md") + page("notifications.md") + page("actions.md") + page("history.md"))
     assert configs
     for text in configs:
         (tmp_path / "c.toml").write_text(text)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = {"app": "gpuvigil"} | {
-    name: f"gpuvigil/{name}" for name in ("broker", "collectors", "models", "schemas", "simulator", "streams")
+    name: f"gpuvigil/{name}"
+    for name in ("broker", "collectors", "dashboard", "models", "schemas", "simulator", "sinks", "streams")
 }
 
 
@@ -23,7 +24,8 @@ def test_the_wheel_holds_every_source_file_under_one_import_name(tmp_path):
         for folder, package in FOLDERS.items()
         for path in (ROOT / folder).rglob("*.py")
     }
-    assert packed == sources | {"gpuvigil/py.typed"}
+    pages = {f"gpuvigil/{path.relative_to(ROOT)}" for path in (ROOT / "dashboard/static").iterdir()}
+    assert packed == sources | pages | {"gpuvigil/py.typed"}
 
 
 def test_the_image_is_built_from_every_folder():

@@ -5,7 +5,6 @@ from typing import Annotated
 from typer import Option
 
 from gpuvigil.broker.subscriber import follow
-from gpuvigil.broker.topics import Topics
 from gpuvigil.commands import options
 from gpuvigil.commands.running import listen, new_monitor, stop_on_signal, until
 from gpuvigil.config import load_settings
@@ -29,6 +28,6 @@ def alerts(
         stop, monitor = stop_on_signal(), new_monitor("alerts", settings)
         listen(monitor, settings)
         earlier = "" if from_beginning else " For earlier alerts, pass --from-beginning."
-        say(f"Following {Topics(settings.topic_prefix).alerts}.{earlier} Ctrl-C stops.")
+        say(f"Following {settings.topics.alerts}.{earlier} Ctrl-C stops.")
         for alert in islice(monitor.watching(until(stop, news), "alerts_read", "Alerts that were shown."), count):
             printer.show(alert)

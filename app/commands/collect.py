@@ -6,7 +6,6 @@ from typing import Annotated
 
 from typer import Option
 
-from gpuvigil.broker.topics import Topics
 from gpuvigil.collectors.feed import Feed
 from gpuvigil.collectors.spool import Spool
 from gpuvigil.collectors.uplink import Uplink
@@ -113,7 +112,7 @@ def publish_recording(command: str, settings: Settings, records: Iterator[Teleme
 
 
 def _prepare_topic(settings: Settings) -> int:
-    return prepare_topics(settings, [Topics(settings.topic_prefix).telemetry])
+    return prepare_topics(settings, [settings.topics.telemetry])
 
 
 def _print(records: Iterable[Telemetry]) -> None:

@@ -1,8 +1,10 @@
 import logging
+import sys
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -13,18 +15,23 @@ from gpuvigil.broker.subscriber import follow
 from gpuvigil.broker.topics import Topics
 from gpuvigil.collectors.feed import Feed
 from gpuvigil.commands import options
-from gpuvigil.commands.running import prepare_topics, stop_on_signal
+from gpuvigil.commands.running import new_monitor, prepare_topics, stop_on_signal
+from gpuvigil.commands.serve import SERVE_PORT
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import AlertPrinter, say
+from gpuvigil.listening import LOOPBACK, Address
 
 GPUS = 48
+SECONDS = 60
 SPEED = 30
 SEED = 3
+MADE_UP_PRICES = {"*H100*": 2.5, "*A100*": 1.5, "*": 0.5}
 
 
 def demo(
-    seconds: Annotated[int, Option(min=1, metavar="N", help="How long to run, in real time.")] = 60,
+    seconds: Annotated[int | None, Option(min=1, metavar="N", help="How long to run. Default: 60.")] = None,
     as_json: options.Json = False,
+    port: options.Port = None,
     brokers: Annotated[str | None, Option(metavar="HOST:PORT", help="Use this Kafka, not the embedded one.")] = None,
     topic_prefix: options.TopicPrefix = None,
     config: options.Config = None,
@@ -38,14 +45,41 @@ def demo(
         else:
             # Built without the environment, whose TLS and SASL settings are for another broker.
             settings = Settings.model_construct(brokers=stack.enter_context(embedded_broker(Topics("gpu"))))
-        partitions = prepare_topics(settings, Topics(settings.topic_prefix).of_workers)
+        partitions = prepare_topics(settings, settings.topics.of_workers)
         kafka = f"Kafka at {settings.brokers}, topics {settings.topic_prefix}.*" if brokers else "embedded Kafka"
         say(f"This fleet is simulated: {GPUS} GPUs at {SPEED} times real time, some of them about to go wrong.")
-        say(f"collector -> {kafka} -> Faust worker -> alerts. It runs for {seconds} s; Ctrl-C stops.")
+        say(f"collector -> {kafka} -> Faust worker -> alerts. It runs for {seconds or SECONDS} s; Ctrl-C stops.")
+        url = stack.enter_context(_dashboard(settings, port))
+        say(f"The dashboard is at {url}{'' if settings.gpu_hour_prices else ', with made-up prices'}.")
         printer = AlertPrinter(as_json=as_json)
-        _run(settings, partitions, seconds, printer, stop, embedded=not brokers)
-    say(f"The simulated fleet raised {printer.tally()}.")
-    say("Next: `gpuvigil replay LOG` on a log of your own, or `gpuvigil watch` on a machine with GPUs.")
+        _run(settings, partitions, seconds or SECONDS, printer, stop, embedded=not brokers)
+        say(f"The simulated fleet raised {printer.tally()}.")
+        say("Next: `gpuvigil replay LOG` on a log of your own, or `gpuvigil watch` on a machine with GPUs.")
+        if not (stop.is_set() or seconds or as_json) and sys.stdout.isatty():
+            say(f"The dashboard stays at {url} until Ctrl-C.")
+            stop.wait()
+
+
+@contextmanager
+def _dashboard(settings: Settings, port: int | None) -> Iterator[str]:
+    """With its history in memory."""
+    from gpuvigil.dashboard.database import Database
+    from gpuvigil.dashboard.ingest import Ingest
+    from gpuvigil.dashboard.store import Store
+    from gpuvigil.web import start_dashboard
+
+    priced = settings.model_copy(update={"gpu_hour_prices": settings.gpu_hour_prices or MADE_UP_PRICES})
+    store, monitor, done = Store(Database.open(None), priced), new_monitor("demo", settings), threading.Event()
+    address = Address(LOOPBACK, SERVE_PORT if port is None else port)
+    with ThreadPoolExecutor(1) as thread:
+        server = start_dashboard(store, monitor, address, token=None, or_any_port=port is None)
+        reading = thread.submit(Ingest(settings, store, monitor.registry).run, done, monitor.note_progress)
+        try:
+            yield server.url
+        finally:
+            done.set()
+            server.shutdown()
+    reading.result()
 
 
 def _run(
@@ -58,9 +92,10 @@ def _run(
     from gpuvigil.simulator.story import DEMO_FAULTS
     from gpuvigil.streams.worker import WorkerOptions, run_worker
 
+    done = threading.Event()
     logging.getLogger("gpuvigil").setLevel(logging.WARNING)
     fleet = Fleet(GPUS, SEED, DEMO_FAULTS, start=datetime.now(UTC).replace(microsecond=0))
-    records = paced(fleet.records(seconds * SPEED), SPEED, stop)
+    records = paced(fleet.records(seconds * SPEED), SPEED, done)
     worker_options = WorkerOptions(
         partitions,
         Policy(settings),
@@ -73,7 +108,7 @@ def _run(
     with closing(follow(settings, from_beginning=embedded)) as news, ThreadPoolExecutor() as threads:
         next(news)
         parts = [
-            threads.submit(run_worker, settings, worker_options, stop),
+            threads.submit(run_worker, settings, worker_options, done),
             threads.submit(feed.publish_recording, records, partitions),
         ]
         try:
@@ -84,7 +119,7 @@ def _run(
                 if failed or stop.is_set() or time.monotonic() > ends_at:
                     break
         finally:
-            stop.set()
+            done.set()
         for part in parts:
             part.result()
     feed.finish()

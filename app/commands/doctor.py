@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import typer
 
-from gpuvigil.broker.topics import TopicAdmin, Topics
+from gpuvigil.broker.topics import TopicAdmin
 from gpuvigil.collectors.live import LiveNode
 from gpuvigil.collectors.nvml.source import Reading
 from gpuvigil.collectors.source import AbsentError, Source
@@ -154,7 +154,7 @@ def _check_sight(records: Sequence[Telemetry]) -> Iterator[Check]:
 
 
 def _check_kafka(settings: Settings) -> Check:
-    topic = Topics(settings.topic_prefix).telemetry
+    topic = settings.topics.telemetry
     try:
         partitions = TopicAdmin(settings).partitions(topic)
     except InputError:

@@ -7,7 +7,6 @@ from pydantic import SecretStr
 from typer import Option
 
 from gpuvigil.broker.publisher import Publisher
-from gpuvigil.broker.topics import Topics
 from gpuvigil.commands import options
 from gpuvigil.commands.running import listen, new_monitor, prepare_topics, stop_on_signal
 from gpuvigil.config import Settings, load_settings
@@ -73,7 +72,7 @@ def _serve(receivers: Sequence["Receiver"], settings: Settings) -> None:
     from gpuvigil.sinks.service import run_notify, serving
     from gpuvigil.sinks.shared import Shared
 
-    stop, topics, actions = stop_on_signal(), Topics(settings.topic_prefix), settings.actions
+    stop, topics, actions = stop_on_signal(), settings.topics, settings.actions
     tasks = [*map(serving, receivers), *([acting(actions, settings.cluster)] if actions else [])]
     prepare_topics(settings, [topics.alerts, topics.health, topics.dead_letters, *[topics.actions] * bool(actions)])
     monitor = new_monitor("notify", settings)

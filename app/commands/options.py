@@ -17,6 +17,8 @@ CreateTopics = Annotated[
 Listen = Annotated[
     str | None, Option("--listen", metavar="[HOST:]PORT", help="Where to serve /metrics and /healthz, or off.")
 ]
+Port = Annotated[int | None, Option(min=0, max=65535, metavar="N", help="The dashboard's port. Default: 9643.")]
+History = Annotated[Path | None, Option(metavar="FILE", help="The history's file. Default: in state_dir.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line, and nothing else.")]
 Cluster = Annotated[str | None, Option(metavar="NAME", help="The cluster's name in alerts.")]
 Node = Annotated[

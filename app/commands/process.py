@@ -1,4 +1,3 @@
-from gpuvigil.broker.topics import Topics
 from gpuvigil.commands import options
 from gpuvigil.commands.running import listen, new_monitor, prepare_topics, stop_on_signal
 from gpuvigil.config import load_settings
@@ -24,7 +23,7 @@ def process(
 
     worker_options = WorkerOptions(
         policy=Policy(settings),
-        partitions=prepare_topics(settings, Topics(settings.topic_prefix).of_workers),
+        partitions=prepare_topics(settings, settings.topics.of_workers),
         checkpoint_interval_s=settings.checkpoint_interval_s,
         session_timeout_s=settings.session_timeout_s,
         max_nodes_per_partition=settings.max_nodes_per_partition,

@@ -55,13 +55,18 @@ def read_history(
     from gpuvigil.collectors.dcgm.endpoint import Endpoint
     from gpuvigil.collectors.dcgm.prometheus import PORT, History
 
-    start, end = _moment("--since", since, options), _moment("--until", until or "0s", options)
-    if start >= end:
-        raise InputError("--since must be before --until, and in the past.")
+    start, end = period(since, until, options)
     endpoint = Endpoint(url, PORT, token=read_secret(None, settings.prometheus_token_file))
     with progress_bar("Replaying", end - start) as advance:
         # A page leaves out its start.
         yield from History(endpoint, start - 1, end, selector).records(settings.cluster, advance)
+
+
+def period(since: str, until: str | None, options: ReadOptions) -> tuple[int, int]:
+    start, end = _moment("--since", since, options), _moment("--until", until or "0s", options)
+    if start >= end:
+        raise InputError("--since must be before --until, and in the past.")
+    return start, end
 
 
 def _moment(flag: str, text: str, options: ReadOptions) -> int:
@@ -107,11 +112,14 @@ class Coverage:
 
     def counting(self, records: Iterable[Telemetry]) -> Iterator[Telemetry]:
         for record in records:
-            self._records += 1
-            self.nodes.setdefault(record.node, set()).update([gpu.index for gpu in record.gpus])
-            time = record.time.timestamp()
-            self._first, self._last = min(self._first, time), max(self._last, time)
+            self.count(record)
             yield record
+
+    def count(self, record: Telemetry) -> None:
+        self._records += 1
+        self.nodes.setdefault(record.node, set()).update([gpu.index for gpu in record.gpus])
+        time = record.time.timestamp()
+        self._first, self._last = min(self._first, time), max(self._last, time)
 
     @property
     def has_readings(self) -> bool:

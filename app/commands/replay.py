@@ -4,8 +4,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from gpuvigil.commands import options
-from gpuvigil.commands.local_engine import run_engine
-from gpuvigil.commands.recorded import open_recording, read_history, read_options
+from gpuvigil.commands.local_engine import LocalRun, require_room_for_a_page
+from gpuvigil.commands.recorded import open_recording, period, read_history, read_options
 from gpuvigil.config import load_settings
 from gpuvigil.schemas.errors import InputError
 
@@ -15,9 +15,13 @@ _FILES = "Any output of nvidia-smi, dcgm-exporter scrapes, DCGM CSV, kernel logs
 def replay(
     files: Annotated[list[Path] | None, Argument(metavar="FILE...", help=_FILES)] = None,
     prometheus: Annotated[str | None, Option(metavar="URL", help="Read DCGM's history there instead.")] = None,
+    brokers: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Read the telemetry in this Kafka instead.")
+    ] = None,
     since: Annotated[str | None, Option(metavar="TIME", help="Its start, as 7d or a date. Default: 1d.")] = None,
     until: Annotated[str | None, Option(metavar="TIME", help="Its end. Default: now.")] = None,
     selector: Annotated[str | None, Option(metavar="LABELS", help="Which series, as in 'cluster=\"a\"'.")] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page with a picture of each alert.")] = None,
     as_json: options.Json = False,
     cluster: options.Cluster = None,
     node: options.Node = None,
@@ -27,10 +31,13 @@ def replay(
     renames: options.Renames = None,
     start: options.Start = None,
     interval: options.Interval = None,
+    topic_prefix: options.TopicPrefix = None,
     config: options.Config = None,
 ) -> None:
-    """Print the alerts that recordings, or the history in Prometheus, would have raised. Needs no broker."""
-    settings = load_settings(config, cluster=cluster, node=node, interval_s=interval)
+    """Print the alerts that recordings, or the history in Prometheus or Kafka, would have raised."""
+    settings = load_settings(
+        config, cluster=cluster, node=node, interval_s=interval, brokers=brokers, topic_prefix=topic_prefix
+    )
     reading = read_options(
         cluster=cluster,
         node=node,
@@ -41,12 +48,20 @@ def replay(
         start=start,
         interval_s=interval,
     )
-    if bool(files) == bool(prometheus):
-        raise InputError("Name the files to replay, or else pass --prometheus. See --help.")
-    if prometheus:
-        records = read_history(prometheus, since or "1d", until, selector, reading, settings)
-    elif since or until or selector:
-        raise InputError("--since, --until and --selector go with --prometheus.")
+    if html:
+        require_room_for_a_page(html)
+    from_kafka = bool(brokers or (since and not files and not prometheus))
+    if bool(files) + bool(prometheus) + from_kafka != 1:
+        raise InputError("Name the files to replay, or else pass --prometheus or --brokers. See --help.")
+    if (files and (since or until)) or (selector and not prometheus):
+        raise InputError("--since and --until go with --prometheus or --brokers, and --selector with --prometheus.")
+    if from_kafka:
+        from gpuvigil.commands.backtest import back_test
+
+        start_s, end_s = period(since or "1d", until, reading)
+        back_test(settings, start_s, end_s + (not until), as_json=as_json, html=html)
+    elif prometheus:
+        history = read_history(prometheus, since or "1d", until, selector, reading, settings)
+        LocalRun(settings, as_json=as_json, html=html).play(history)
     else:
-        records = open_recording(files or (), reading)
-    run_engine(records, settings, as_json=as_json, live=False)
+        LocalRun(settings, as_json=as_json, html=html).play(open_recording(files or (), reading))

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from gpuvigil.broker.publisher import Publisher
 from gpuvigil.broker.subscriber import follow
-from gpuvigil.broker.topics import TopicAdmin, Topics
+from gpuvigil.broker.topics import TopicAdmin
 from gpuvigil.commands import options
 from gpuvigil.commands.running import until
 from gpuvigil.config import Settings, load_settings
@@ -35,7 +35,7 @@ def resolve(
     if len(alert_id) < SHORTEST_PREFIX:
         raise InputError(f"Give at least {SHORTEST_PREFIX} characters of the id, as `gpuvigil alerts` shows it.")
     settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix)
-    topics = Topics(settings.topic_prefix)
+    topics = settings.topics
     TopicAdmin(settings).require([topics.alerts, topics.telemetry])
 
     caught_up = threading.Event()
@@ -65,7 +65,7 @@ def _send(settings: Settings, alert: Alert, *, false_alarm: bool, relearn: bool)
         own = [first, *(subject for subject in rest if node in (subject.node, first.node))]
         part = alert.model_copy(update={"subjects": own})
         command = Resolve(time=now, node=node, alert=part, false_alarm=false_alarm, relearn=relearn)
-        publisher.send(Topics(settings.topic_prefix).telemetry, command.encode(), node)
+        publisher.send(settings.topics.telemetry, command.encode(), node)
     if publisher.flush(settings.connect_timeout_s):
         raise GpuvigilError("Kafka did not take the command. Check the broker, and try again.")
 

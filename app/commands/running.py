@@ -51,7 +51,7 @@ def listen(monitor: Monitor, settings: Settings, usual_port: int | None = None) 
 
 def prepare_topics(settings: Settings, needed: Sequence[str]) -> int:
     """Returns the number of partitions of the first."""
-    admin = TopicAdmin(settings)
+    admin = TopicAdmin(settings, settings.topics)
     if settings.create_topics and (created := admin.create_missing(needed, settings.partitions, settings.replicas)):
         say(f"Created {', '.join(created)}.")
     admin.require(needed)

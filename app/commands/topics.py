@@ -3,7 +3,6 @@ from typing import Annotated
 
 from typer import Option
 
-from gpuvigil.broker.topics import Topics
 from gpuvigil.commands import options
 from gpuvigil.commands.running import prepare_topics
 from gpuvigil.config import Settings, load_settings
@@ -30,12 +29,12 @@ def topics(
     if print_only:
         print("\n".join(_as_json(settings) if as_json else _as_text(settings)))
     else:
-        count = prepare_topics(settings, list(Topics(settings.topic_prefix).configs()))
+        count = prepare_topics(settings, list(settings.topics.configs()))
         say(f"All topics exist. Telemetry has {count} partitions.")
 
 
 def _as_json(settings: Settings) -> list[str]:
-    topics = Topics(settings.topic_prefix)
+    topics = settings.topics
     lines: list[dict[str, object]] = [
         {"type": "topic", "name": name, "partitions": settings.partitions, "config": config}
         for name, config in topics.configs().items()
@@ -45,7 +44,7 @@ def _as_json(settings: Settings) -> list[str]:
 
 
 def _as_text(settings: Settings) -> list[str]:
-    topics = Topics(settings.topic_prefix)
+    topics = settings.topics
     width = max(map(len, topics.configs()))
     return [
         f"Topics, with {settings.partitions} partitions each. The first three must have equally many.",

@@ -2,7 +2,7 @@ from itertools import chain, islice
 
 from gpuvigil.commands import options
 from gpuvigil.commands.live import counted, this_node
-from gpuvigil.commands.local_engine import run_engine
+from gpuvigil.commands.local_engine import LocalRun
 from gpuvigil.commands.running import listen, new_monitor, stop_on_signal
 from gpuvigil.config import load_settings
 from gpuvigil.display import plural, say
@@ -24,4 +24,4 @@ def watch(
     with this_node(settings, stop_on_signal()) as source:
         first = next(source)
         say(f"Watching {plural(len(first.gpus), 'GPU')} on {settings.node}. Ctrl-C stops.")
-        run_engine(islice(counted(chain([first], source), monitor), count), settings, as_json=as_json, live=True)
+        LocalRun(settings, as_json=as_json).play(islice(counted(chain([first], source), monitor), count), live=True)

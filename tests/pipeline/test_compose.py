@@ -1,10 +1,12 @@
 """The compose file, as far as it can be tried with no Docker engine."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+import requests
 import yaml
 
 from tests.support.commands import environment
@@ -34,7 +36,7 @@ def test_ports_are_on_loopback_and_every_service_has_a_health_check(services):
 
 def test_each_service_runs_with_its_own_command_and_environment(services, kafka, prefix, start, fake_nvml, tmp_path):
     running = {}
-    for name in ("worker", "alerts", "simulator", "collector"):
+    for name in ("worker", "alerts", "simulator", "collector", "dashboard"):
         service = services[name]
         advertised = services["kafka"]["environment"]["KAFKA_ADVERTISED_LISTENERS"]
         assert f"//{service['environment']['GPUVIGIL_BROKERS']}," in advertised
@@ -51,13 +53,17 @@ def test_each_service_runs_with_its_own_command_and_environment(services, kafka,
             return subprocess.run(["sh", "-c", check], env=environment(env), capture_output=True).returncode == 0
 
         assert not is_healthy()
-        running[name] = start(*service["command"], env=env)
+        running[name] = start(
+            *service["command"], *["--host", "127.0.0.1", "--port", 0] * (name == "dashboard"), env=env
+        )
         running[name].wait_for(is_healthy)
 
     fake_nvml.set("xid_0", 48)
 
     alerts = running["alerts"]
     alerts.wait_for(lambda: "on gpu-node logged Xid 48" in alerts.stdout and " on sim-" in alerts.stdout)
+    entrance = re.search(r"dashboard is at (\S+)\.", running["dashboard"].stderr)[1]
+    assert "<title>gpuvigil" in requests.get(entrance, timeout=30).text
     for command in running.values():
         command.process.terminate()
-    assert [command.process.wait(30) for command in running.values()] == [0] * 4
+    assert [command.process.wait(30) for command in running.values()] == [0] * 5

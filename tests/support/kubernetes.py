@@ -53,7 +53,9 @@ class Cluster:
     def reset(self, names):
         self.call("DELETE", "/api/v1/nodes")
         for name in names:
-            self.call("POST", "/api/v1/nodes", {"metadata": {"name": name, "labels": {"nvidia.com/gpu.present": "true"}}})
+            self.call(
+                "POST", "/api/v1/nodes", {"metadata": {"name": name, "labels": {"nvidia.com/gpu.present": "true"}}}
+            )
 
     def cordon(self, name, *, value=True):
         self.call("PATCH", f"/api/v1/nodes/{name}?fieldManager=kubectl", {"spec": {"unschedulable": value}})

@@ -34,11 +34,11 @@ def running(command, folder, env=None):
 
 
 @contextmanager
-def prometheus(folder, open_metrics, *flags):
+def prometheus(folder, open_metrics, *flags, config=""):
     """Yields the address of a server that holds this history."""
     require("prometheus", "promtool")
     (folder / "history").write_text(f"{open_metrics}\n# EOF\n")
-    (folder / "prometheus.yml").write_text("")
+    (folder / "prometheus.yml").write_text(config)
     backfill = "promtool tsdb create-blocks-from openmetrics --max-block-duration=400h history data"
     subprocess.run(backfill.split(), cwd=folder, check=True, capture_output=True)
     address = f"127.0.0.1:{free_ports(1)[0]}"

@@ -1,0 +1,69 @@
+"""`replay` of the telemetry that Kafka still holds: the workers' own log, under the present config."""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from gpuvigil.broker.reader import Stored, TopicReader
+from gpuvigil.broker.topics import TopicAdmin
+from gpuvigil.commands.local_engine import LocalRun
+from gpuvigil.config import Settings
+from gpuvigil.display import progress_bar
+from gpuvigil.models.node_stage import LATENESS_S, Logged
+from gpuvigil.schemas.base import first_problem, utc
+from gpuvigil.schemas.decoder import TelemetryDecoder
+from gpuvigil.schemas.errors import InputError
+from gpuvigil.schemas.telemetry import Resolve, Telemetry, Tick
+from gpuvigil.schemas.timeline import WINDOW_S
+
+log = logging.getLogger(__name__)
+
+BATCH = 4096
+
+
+def back_test(settings: Settings, start: float, end: float, *, as_json: bool, html: Path | None) -> None:
+    topic = settings.topics.telemetry
+    TopicAdmin(settings).require([topic])
+    with closing(TopicReader(settings, topic, threading.Event())) as reader:
+        firsts, ends = reader.offsets_at(start), reader.offsets_at(end)
+        left = {partition for partition in firsts if firsts[partition] < ends[partition]}
+        if not left:
+            raise InputError(f"{topic} holds nothing from that time. Try an earlier --since.")
+        run, latest = LocalRun(settings, as_json=as_json, html=html, partitions=len(firsts)), start
+        decoders = {partition: TelemetryDecoder() for partition in firsts}
+        reader.start(firsts)
+        with progress_bar("Replaying", sum(ends.values()) - sum(firsts.values())) as advance:
+            while left and not reader.has_caught_up:
+                batches: dict[int, list[Stored]] = defaultdict(list)
+                for stored in reader.read(limit=BATCH):
+                    if stored.offset < ends[stored.partition]:
+                        batches[stored.partition].append(stored)
+                    if stored.offset + 1 >= ends[stored.partition]:
+                        left.discard(stored.partition)
+                for partition, batch in batches.items():
+                    run.show(run.engine.process_log(partition, _logged(batch, decoders[partition], run)))
+                    latest = max(latest, batch[-1].written_at)
+                    advance(len(batch))
+    # Time must pass the last windows for them to be decided.
+    for partition, offset in ends.items():
+        run.show(run.engine.process_log(partition, [Logged(offset, Tick(time=utc(latest + WINDOW_S + LATENESS_S)))]))
+    run.finish()
+
+
+def _logged(batch: Iterable[Stored], decoder: TelemetryDecoder, run: LocalRun) -> Iterator[Logged]:
+    """Operators' commands are left out, since they were about the alerts of another config."""
+    for stored in batch:
+        try:
+            entry = decoder.decode(stored.value)
+        except ValidationError as error:
+            log.warning("Skipped a record of %s at offset %d: %s", stored.topic, stored.offset, first_problem(error))
+            continue
+        if isinstance(entry, Telemetry):
+            run.coverage.count(entry)
+        if not isinstance(entry, Resolve):
+            yield Logged(stored.offset, entry, stored.written_at if stored.is_stamped else None)

@@ -1,0 +1,90 @@
+import secrets
+import threading
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlencode
+
+from typer import Option
+
+from gpuvigil.broker.settings import read_secret
+from gpuvigil.commands import options
+from gpuvigil.commands.running import new_monitor, prepare_topics, stop_on_signal
+from gpuvigil.config import Settings, load_settings
+from gpuvigil.display import say
+from gpuvigil.listening import LOOPBACK, Address
+from gpuvigil.schemas.errors import InputError
+
+SERVE_PORT = 9643
+SHORTEST_TOKEN = 16
+_LOOPBACK_OF = {"0.0.0.0": LOOPBACK, "::": "::1"}
+
+
+def serve(
+    port: options.Port = None,
+    host: Annotated[str, Option(metavar="ADDRESS", help="Any other than loopback needs a token.")] = LOOPBACK,
+    new_token: Annotated[bool, Option("--new-token", help="Make up a token, and print it in the address.")] = False,
+    history: options.History = None,
+    otlp: Annotated[str | None, Option(metavar="URL", help="Also send the metrics there, by OTLP over HTTP.")] = None,
+    brokers: options.Brokers = None,
+    topic_prefix: options.TopicPrefix = None,
+    create_topics: options.CreateTopics = None,
+    config: options.Config = None,
+) -> None:
+    """Keep the fleet's history, and serve the dashboard, its API and per-GPU metrics."""
+    from gpuvigil.dashboard.access import is_loopback
+    from gpuvigil.dashboard.database import Database
+    from gpuvigil.dashboard.ingest import Ingest
+    from gpuvigil.dashboard.store import Store
+    from gpuvigil.sinks.otlp import Otlp
+    from gpuvigil.web import start_dashboard
+
+    settings = load_settings(
+        config,
+        brokers=brokers,
+        topic_prefix=topic_prefix,
+        create_topics=create_topics,
+        history_file=history,
+        otlp_url=otlp,
+    )
+    token = secrets.token_urlsafe(24) if new_token else token_of(settings)
+    if not (token or is_loopback(host)):
+        raise InputError(f"To serve on {host} it needs a token. Set GPUVIGIL_TOKEN or token_file, or pass --new-token.")
+    exporter = Otlp(settings.otlp_url, settings.otlp_headers) if settings.otlp_url else None
+    stop, monitor = stop_on_signal(), new_monitor("serve", settings)
+    prepare_topics(settings, settings.topics.of_the_dashboard)
+    with closing(Database.open(settings.history_path)) as database:
+        store = Store(database, settings)
+        ingest = Ingest(settings, store, monitor.registry)
+        wanted = Address(host.strip("[]"), SERVE_PORT if port is None else port)
+        server = start_dashboard(store, monitor, wanted, token, or_any_port=False)
+        url = f"http://{Address(_LOOPBACK_OF.get(wanted.host, wanted.host), server.socket.getsockname()[1])}"
+        entrance = f"{url}/?{urlencode({'token': token})}" if new_token else url
+        _leave_word(address_file(settings), entrance)
+        say(f"The dashboard is at {entrance}. History is kept in {settings.history_path}.")
+        if exporter:
+            arguments = monitor.registry, settings.otlp_interval_s, stop
+            threading.Thread(target=exporter.export_regularly, args=arguments, daemon=True).start()
+        try:
+            ingest.run(stop, monitor.note_progress)
+        finally:
+            server.shutdown()
+            address_file(settings).unlink(missing_ok=True)
+
+
+def token_of(settings: Settings) -> str | None:
+    token = read_secret(settings.token, settings.token_file)
+    if token is not None and (len(token := token.strip()) < SHORTEST_TOKEN or not token.isascii()):
+        raise InputError(f"The token must be at least {SHORTEST_TOKEN} ASCII characters. Try `openssl rand -hex 16`.")
+    return token
+
+
+def address_file(settings: Settings) -> Path:
+    """DuckDB lets one process have a file, so `report` asks the server that it finds here."""
+    return settings.history_path.with_name(f"{settings.history_path.name}.url")
+
+
+def _leave_word(path: Path, entrance: str) -> None:
+    path.unlink(missing_ok=True)
+    path.touch(0o600)
+    path.write_text(entrance)

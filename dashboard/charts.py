@@ -1,0 +1,108 @@
+"""History as lines on a grid of times, ready to be drawn."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from gpuvigil.dashboard.database import mean
+from gpuvigil.dashboard.rows import Row
+from gpuvigil.dashboard.store import HOUR_S, Store
+from gpuvigil.schemas.metrics import GIB
+from gpuvigil.schemas.timeline import WINDOW_S
+
+POINTS = 360
+# Past these, the hourly roll-ups answer instead: rows to look through, and rows to add up.
+MOST_SEARCHED, MOST_SUMMED = 32e6, 2e6
+
+Role = Literal["subject", "second", "expected", "limit", "peers", "low", "high"]
+Values = list[float | None]
+
+
+class Signal(NamedTuple):
+    title: str
+    unit: str
+    sql: str
+    expected_sql: str | None = None
+    bounds: tuple[float, float] | None = None
+
+
+SIGNALS = {
+    "utilization": Signal("Utilisation", "%", "utilization_pct", bounds=(0, 100)),
+    "memory": Signal("Memory used", "GiB", f"memory_used_bytes / {GIB}"),
+    "temperature": Signal("Temperature", "°C", "temperature_c", "expected_temperature_c"),
+    "power": Signal("Power", "W", "power_w"),
+    "clock": Signal("Clock under load", "MHz", "clock_mhz", "expected_clock_mhz"),
+    "swing": Signal("Swing of power", "W", "power_spread_w"),
+    "fan": Signal("Fan", "%", "fan_pct"),
+    "errors": Signal("Corrected memory errors", "per hour", "corrected_errors_per_s * 3600"),
+    "lanes": Signal("PCIe lanes", "", "pcie_width"),
+    "generation": Signal("PCIe generation", "", "pcie_generation"),
+    "nvlinks": Signal("NVLinks up", "", "nvlinks_up"),
+}
+
+
+class Grid:
+    def __init__(
+        self, store: Store, cluster: str, start: float, end: float, gpus: int = 1, *, hourly: bool = False
+    ) -> None:
+        """`gpus` is how many a query adds up."""
+        nodes = store.present.nodes_of(cluster)
+        # Sparse samples make long windows, and a finer grid would show gaps between them.
+        window_s = WINDOW_S * max((round(seen.summary.seconds / WINDOW_S) for seen in nodes), default=1) or WINDOW_S
+        windows, fleet = (end - start) / window_s, sum(len(seen.summary.gpus) for seen in nodes)
+        hourly = hourly or start < store.expired.get(cluster, 0)
+        self.table = "hours" if hourly or windows * fleet > MOST_SEARCHED or windows * gpus > MOST_SUMMED else "windows"
+        finest_s = HOUR_S if self.table == "hours" else window_s
+        self.step_s = finest_s * max(math.ceil((end - start) / POINTS / finest_s), 1)
+        self.start = start // finest_s * finest_s
+        self.times = [self.start + place * self.step_s for place in range(int((end - self.start) // self.step_s) + 1)]
+        self._store, self._within = (
+            store,
+            {"cluster": cluster, "start": self.start, "stop": self.times[-1] + self.step_s},
+        )
+
+    def rows(self, query: str, **values: Any) -> list[Row]:
+        """In it, `{range}` is the condition for this cluster and time, and `{point}` a row's place on the grid."""
+        parts = {
+            "range": "cluster = $cluster AND time >= $start AND time < $stop",
+            "point": f"floor((time - $start) / {self.step_s})::INTEGER",
+            "table": self.table,
+        }
+        return self._store.db.rows(query.format(**parts), **self._within, **values)
+
+    def lines(
+        self, aggregates: Mapping[str, str], where: str, table: str = "{table}", **values: Any
+    ) -> dict[str, Values]:
+        columns = ", ".join(f'{sql} AS "{name}"' for name, sql in aggregates.items())
+        rows = self.rows(
+            f"SELECT {{point}} AS point, {columns} FROM {table} WHERE {{range}} AND {where} GROUP BY point", **values
+        )
+        return self.spread_out(rows, [*aggregates])
+
+    def spread_out(self, rows: Sequence[Row], names: Sequence[str]) -> dict[str, Values]:
+        by_point = {row["point"]: row for row in rows}
+        return {
+            name: [_rounded(by_point.get(point, {}).get(name)) for point in range(len(self.times))] for name in names
+        }
+
+    def chart(self, signal: Signal, lines: Sequence[tuple[str, Role, Values]], marks: Sequence[Row] = ()) -> list[Row]:
+        """A list of one, or of none if its first line is empty."""
+        drawn = [{"label": label, "role": role, "values": each} for label, role, each in lines if _has_any(each)]
+        about = {"title": signal.title, "unit": signal.unit, "bounds": signal.bounds}
+        times = [time + self.step_s / 2 for time in self.times]
+        return [about | {"times": times, "lines": drawn, "marks": marks}] if _has_any(lines[0][2]) else []
+
+
+def means_of(names: Sequence[str]) -> dict[str, str]:
+    """Of these signals, and of what was expected of them."""
+    signals = {name: SIGNALS[name] for name in names}
+    expected = {f"{name}.expected": each.expected_sql for name, each in signals.items() if each.expected_sql}
+    return {name: mean(sql) for name, sql in ({name: each.sql for name, each in signals.items()} | expected).items()}
+
+
+def _has_any(values: Values) -> bool:
+    return any(value is not None for value in values)
+
+
+def _rounded(value: float | None) -> float | None:
+    return float(f"{value:.5g}") if value is not None and math.isfinite(value) else None

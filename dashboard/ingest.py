@@ -1,0 +1,90 @@
+"""Reads summaries, alerts and health from Kafka into the store, which keeps the positions with them."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import TypeVar
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+from pydantic import ValidationError
+
+from gpuvigil.broker.connection import StoppedError
+from gpuvigil.broker.reader import Stored, TopicReader
+from gpuvigil.broker.settings import KafkaSettings
+from gpuvigil.broker.topics import Topics
+from gpuvigil.dashboard.present import Seen
+from gpuvigil.dashboard.store import Store
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.base import first_problem
+from gpuvigil.schemas.health import HEALTH_ENTRY
+from gpuvigil.schemas.summaries import SUMMARY_ENTRY, Facts, Summary
+
+log = logging.getLogger(__name__)
+
+BATCH = 2000
+PAUSE_S = 1.0
+ROLL_UP_S = 2.0
+ROLL_UP_SHARE = 0.05  # of the time
+EXPIRE_S = 3600.0
+
+Entry = TypeVar("Entry")
+
+
+class Ingest:
+    def __init__(self, settings: KafkaSettings, store: Store, registry: CollectorRegistry) -> None:
+        self._settings, self._store = settings, store
+        self._read = Counter("gpuvigil_history_records_read", "Records taken from Kafka.", registry=registry)
+        self._skipped = Counter("gpuvigil_history_records_skipped", "Those that did not parse.", registry=registry)
+        self._lag = Gauge("gpuvigil_history_lag_records", "Records that wait to be read.", registry=registry)
+        self._roll_up_at = self._expire_at = 0.0
+
+    def run(self, stop: threading.Event, on_progress: Callable[[], None]) -> None:
+        topics = Topics(self._settings.topic_prefix)
+        with ExitStack() as stack, suppress(StoppedError):
+            readers = [stack.enter_context(closing(self._open(topic, stop))) for topic in topics.of_the_dashboard]
+            while not stop.is_set():
+                batches = [reader.read(0, BATCH) for reader in readers]
+                if any(batches):
+                    self._take(*batches)
+                self._lag.set(sum(reader.lag for reader in readers))
+                self._tidy(has_caught_up=all(reader.has_caught_up for reader in readers))
+                on_progress()
+                if all(len(batch) < BATCH for batch in batches):
+                    stop.wait(PAUSE_S if any(batches) else PAUSE_S / 4)
+        self._store.roll_up()
+
+    def _open(self, topic: str, stop: threading.Event) -> TopicReader:
+        reader = TopicReader(self._settings, topic, stop)
+        reader.start({part: offset for (name, part), offset in self._store.positions().items() if name == topic})
+        return reader
+
+    def _take(self, summaries: list[Stored], alerts: list[Stored], health: list[Stored]) -> None:
+        reports = list(self._decoded(summaries, SUMMARY_ENTRY.validate_json))
+        self._store.add(
+            windows=[Seen(each, stored.written_at) for stored, each in reports if isinstance(each, Summary)],
+            retired=[each for _, each in reports if isinstance(each, Facts) and each.retired],
+            alerts=[each for _, each in self._decoded(alerts, Alert.model_validate_json)],
+            health=[each for _, each in self._decoded(health, HEALTH_ENTRY.validate_json)],
+            positions={(each.topic, each.partition): each.offset + 1 for each in (*summaries, *alerts, *health)},
+        )
+
+    def _decoded(self, batch: Sequence[Stored], decode: Callable[[bytes], Entry]) -> Iterator[tuple[Stored, Entry]]:
+        self._read.inc(len(batch))
+        for stored in batch:
+            try:
+                yield stored, decode(stored.value)
+            except ValidationError as error:
+                self._skipped.inc()
+                log.warning(
+                    "Skipped a record of %s at offset %d: %s", stored.topic, stored.offset, first_problem(error)
+                )
+
+    def _tidy(self, *, has_caught_up: bool) -> None:
+        if (began_at := time.monotonic()) >= self._roll_up_at:
+            self._store.roll_up()
+            self._roll_up_at = began_at + max((time.monotonic() - began_at) / ROLL_UP_SHARE, ROLL_UP_S)
+        if has_caught_up and began_at >= self._expire_at:
+            self._store.expire()
+            self._expire_at = began_at + EXPIRE_S

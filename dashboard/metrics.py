@@ -1,0 +1,65 @@
+"""Each GPU's health, scores and key readings, for Prometheus."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gpuvigil.dashboard.present import Present
+
+_LABELS = ("cluster", "node", "gpu", "model")
+# By metric: its meaning, its column, and what turns that into a base unit.
+_READINGS = {
+    "utilization_ratio": ("Share of time in which a kernel ran.", "utilization_pct", 0.01),
+    "memory_used_bytes": ("Memory allocated.", "memory_used_bytes", 1),
+    "memory_capacity_bytes": ("Memory that can be allocated.", "memory_total_bytes", 1),
+    "temperature_celsius": ("Core temperature.", "temperature_c", 1),
+    "expected_temperature_celsius": ("The temperature that its power explains.", "expected_temperature_c", 1),
+    "power_watts": ("Power drawn.", "power_w", 1),
+    "clock_hertz": ("Core clock under load.", "clock_mhz", 1e6),
+}
+_VERDICTS = {
+    "health": "Its gravest open alert: 0 none, 1 info, 2 warning, 3 critical.",
+    "stale": "1 if its node has not reported lately. Its readings are then left out.",
+    "deviation_score": "Its largest load-adjusted signal. Sound GPUs scatter by about 1.",
+    "risk_score": "For the riskiest GPUs. A clean history is 1.",
+}
+
+
+class FleetMetrics(Collector):
+    def __init__(self, present: Present) -> None:
+        self._present = present
+
+    def collect(self) -> Iterator[Metric]:
+        present = self._present
+        meanings = _VERDICTS | {name: meaning for name, (meaning, _, _) in _READINGS.items()}
+        gauges = {
+            name: GaugeMetricFamily(f"gpuvigil_gpu_{name}", text, labels=_LABELS) for name, text in meanings.items()
+        }
+        alerts = GaugeMetricFamily(
+            "gpuvigil_open_alerts", "Those not suppressed.", labels=["cluster", "kind", "severity"]
+        )
+        for cluster in present.clusters():
+            ranking = present.rankings.get(cluster)
+            risks = {(each.subject.node, each.subject.gpu): each.score for each in ranking.gpus} if ranking else {}
+            for now in present.gpus_of(cluster):
+                node, index = now.summary.node, now.gpu.index
+                values = {"health": now.health, "stale": now.is_stale, "risk_score": risks.get((node, index))}
+                if not now.is_stale:
+                    readings = now.readings
+                    values["deviation_score"] = now.deviation
+                    values |= {name: _scaled(readings[key], scale) for name, (_, key, scale) in _READINGS.items()}
+                for name, known in values.items():
+                    if known is not None:
+                        gauges[name].add_metric([cluster, node, str(index), now.gpu.model or ""], known)
+            counts = Counter(
+                (each.kind, each.severity.value) for each in present.alerts_of(cluster) if not each.suppressed
+            )
+            for labels, count in counts.items():
+                alerts.add_metric([cluster, *labels], count)
+        yield from (*gauges.values(), alerts)
+
+
+def _scaled(value: float | None, scale: float) -> float | None:
+    return value and value * scale

@@ -1,0 +1,1 @@
+"""What each page shows, as plain data. These shapes are private to the pages."""

@@ -1,0 +1,35 @@
+"""A replay's alerts with their pictures, as one page that needs no server."""
+
+from gpuvigil.dashboard.database import as_json
+from gpuvigil.dashboard.pages.alert import alert_page
+from gpuvigil.dashboard.pages.common import View
+from gpuvigil.dashboard.site import STATIC
+from gpuvigil.dashboard.store import Store
+from gpuvigil.schemas.alerts import Alert
+
+MOST_PICTURES = 200
+
+_STYLES = ("uplot.min.css", "style.css")
+_SCRIPTS = ("uplot.min.js", "dom.js", "charts.js", "alert.js", "standalone.js")
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+
+
+def standalone_page(store: Store, notes: list[str]) -> str:
+    """The gravest alerts come first."""
+    alerts = [Alert.model_validate_json(row["record"]) for row in store.db.rows("SELECT record FROM alerts")]
+    alerts.sort(key=lambda alert: (-alert.severity.rank, alert.started_at, alert.id))
+    pages = [alert_page(View(store, alert.cluster), alert) for alert in alerts[:MOST_PICTURES]]
+    # With no "<" in it, no name can end the script that holds it.
+    data = as_json({"notes": notes, "alerts": pages, "left_out": len(alerts) - len(pages)}).replace("<", "\\u003c")
+    styles, scripts = ("\n".join((STATIC / name).read_text("utf-8") for name in names) for names in (_STYLES, _SCRIPTS))
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<title>gpuvigil replay</title>
+<style>{styles}</style>
+<main id="page"></main>
+<script id="data" type="application/json">{data}</script>
+<script>{scripts}</script>
+"""

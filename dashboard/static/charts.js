@@ -1,0 +1,92 @@
+// Lines over time, by uPlot. Roles differ in dash and weight as well as in colour.
+"use strict";
+
+const ROLES = {
+  subject: { stroke: "#0b62b0", width: 2.5 },
+  second: { stroke: "#b87500", width: 2, dash: [3, 3] },
+  expected: { stroke: "#1c2430", width: 1.5, dash: [8, 5] },
+  limit: { stroke: "#8f1d62", width: 1.5, dash: [2, 4] },
+  peers: { stroke: "#7d8794", width: 1.25 },
+  low: { stroke: "transparent", class: "edge" },
+  high: { stroke: "transparent", class: "edge" },
+};
+const TIME_LABELS = [
+  [86400 * 28, "{MMM}", "\n{YYYY}", null, null, null, null, null, 1],
+  [86400, "{D} {MMM}", "\n{YYYY}", null, null, null, null, null, 1],
+  [60, "{HH}:{mm}", "\n{D} {MMM}", null, "\n{D} {MMM}", null, null, null, 1],
+  [0.001, "{HH}:{mm}:{ss}", "\n{D} {MMM}", null, "\n{D} {MMM}", null, null, null, 1],
+];
+const drawn = [];
+
+function forgetCharts() {
+  drawn.splice(0).forEach((forget) => forget());
+}
+
+function chart(spec, height = 190) {
+  const area = h("div.plot");
+  area.style.minHeight = `${height + 30}px`;
+  let plot;
+  const observer = new ResizeObserver(() => {
+    const size = { width: area.clientWidth, height };
+    if (plot) plot.setSize(size);
+    else if (size.width) plot = new uPlot({ ...size, ...plotOptions(spec) }, [spec.times, ...spec.lines.map((line) => line.values)], area);
+  });
+  observer.observe(area);
+  drawn.push(() => (observer.disconnect(), plot?.destroy()));
+  return h("figure", h("figcaption", spec.title, spec.unit && h("span.note", ` ${spec.unit}`)), area);
+}
+
+const charts = (specs) => h("div.charts", specs.map((spec) => chart(spec)));
+
+function plotOptions({ times, lines, marks, unit, bounds }) {
+  const place = (role) => lines.findIndex((line) => line.role === role) + 1;
+  const axis = { stroke: "#566070", grid: { stroke: "#edf0f3", width: 1 }, ticks: { show: false } };
+  const first = times[lines[0].values.findIndex((value) => value !== null)];
+  const onsets = marks.filter((mark) => mark.time >= times[0] - 30 && mark.time < first).map((mark) => mark.time);
+  const margin = (times.at(-1) - first) / 100 || 60;
+  return {
+    tzDate: (seconds) => uPlot.tzDate(new Date(seconds * 1000), "Etc/UTC"),
+    scales: {
+      x: { range: [Math.min(first, ...onsets) - margin, times.at(-1) + margin] },
+      y: bounds ? { range: [bounds[0], bounds[1] * 1.03] } : {},
+    },
+    cursor: { drag: { x: false }, sync: { key: "page" }, y: false },
+    axes: [{ ...axis, values: TIME_LABELS, space: 70 }, { ...axis, size: 58, values: (_, ticks) => ticks.map(tick) }],
+    series: [
+      { label: "UTC", class: "edge" },
+      ...lines.map((line) => ({
+        label: line.label,
+        value: (_, value) => (value === null ? "" : number(value, unit)),
+        points: { show: true, size: 4, filter: () => alone(line.values) },
+        ...ROLES[line.role],
+      })),
+    ],
+    bands: place("low") ? [{ series: [place("high"), place("low")], fill: "#7d879430" }] : [],
+    hooks: { draw: [(plot) => marks.forEach((mark, row) => drawMark(plot, mark, row))] },
+  };
+}
+
+const tick = (value) => value.toLocaleString("en", { notation: value >= 1e4 ? "compact" : "standard", maximumSignificantDigits: 4 });
+
+// A value with no neighbour makes no line, and so gets a dot.
+function alone(values) {
+  return values.flatMap((value, at) => (value !== null && (values[at - 1] ?? values[at + 1] ?? null) === null ? [at] : []));
+}
+
+function drawMark(plot, mark, row) {
+  const { ctx: pen, bbox: box } = plot;
+  const x = plot.valToPos(mark.time, "x", true);
+  if (x < box.left || x > box.left + box.width) return;
+  const scale = devicePixelRatio;
+  pen.save();
+  pen.font = `600 ${12 * scale}px system-ui, sans-serif`;
+  const width = pen.measureText(mark.label).width + 10 * scale;
+  const left = x + width > box.left + box.width ? x - width : x;
+  const top = box.top + (row * 20 - 14) * scale;
+  pen.fillStyle = "#1c2430";
+  pen.fillRect(x - scale / 2, top, scale, box.top + box.height - top);
+  pen.fillRect(left, top, width, 17 * scale);
+  Object.assign(pen, { fillStyle: "#fff", textAlign: "left", textBaseline: "middle" });
+  pen.fillText(mark.label, left + 5 * scale, top + 9 * scale);
+  pen.restore();
+}

@@ -1,0 +1,79 @@
+// Elements and wording that the pages share. Text only ever becomes text nodes, so no name can turn into markup.
+"use strict";
+
+const MARKS = { ok: "✓", info: "i", warning: "!", critical: "✕", stale: "?", resolved: "✓" };
+const GIB = 2 ** 30;
+
+function h(spec, ...children) {
+  const [tag, ...classes] = spec.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes);
+  element.append(...children.flat(3).filter((child) => child !== null && child !== undefined && child !== false));
+  return element;
+}
+
+// The page on its own has nowhere to link to.
+let addressOf = null;
+
+function link(page, parameters, ...children) {
+  return addressOf ? Object.assign(h("a", ...children), { href: addressOf(page, parameters) }) : h("span", ...children);
+}
+
+function subjectLink({ node, gpu, pci }) {
+  if (gpu === null) return link("gpu", { node, gpu: 0 }, pci ? `${pci} on ${node}` : node);
+  return link("gpu", { node, gpu }, `GPU ${gpu} on ${node}`);
+}
+
+const jobLink = (job) => link("job", { job }, job);
+const withCommas = (items) => items.flatMap((item, place) => (place ? [", ", item] : [item]));
+const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+const words = (name) => name.replaceAll("_", " ");
+
+function number(value, unit = "") {
+  if (value === null || value === undefined) return "–";
+  const precision = Math.abs(value) >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 };
+  return `${value.toLocaleString("en", precision)}${unit && `\u00a0${unit}`}`;
+}
+
+const when = (seconds) => `${new Date(seconds * 1000).toISOString().slice(0, 16).replace("T", " ")} UTC`;
+
+function duration(seconds) {
+  if (seconds < 90) return `${Math.round(Math.max(seconds, 0))} s`;
+  if (seconds < 5400) return `${Math.round(seconds / 60)} min`;
+  return seconds < 259200 ? `${(seconds / 3600).toFixed(1)} h` : `${Math.round(seconds / 86400)} days`;
+}
+
+const badge = (state, text = state) => h(`span.badge.${state}`, h("b", MARKS[state]), text);
+const section = (title, ...children) => h("section", h("h2", title), ...children);
+const note = (...children) => h("p.note", ...children);
+
+function facts(pairs) {
+  const known = Object.entries(pairs).filter(([, value]) => value !== null && value !== undefined && value.length !== 0);
+  return h("dl.facts", known.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+}
+
+function table(headings, rows, otherwise) {
+  if (!rows.length) return note(otherwise);
+  const row = (tag, cells) => h("tr", cells.map((cell) => h(tag, cell)));
+  return h("div.scrolls", h("table", h("thead", row("th", headings)), h("tbody", rows.map((cells) => row("td", cells)))));
+}
+
+function bar(parts, label) {
+  const fills = parts.map(([kind, percent]) => {
+    const fill = h(`i.${kind}`);
+    fill.style.width = `${Math.min(percent ?? 0, 100)}%`;
+    return fill;
+  });
+  return h("span.meter", h("span.bar", fills), label);
+}
+
+const stateOf = (alert) => (alert.state === "resolved" ? badge("resolved") : badge(alert.severity));
+
+function alertList(alerts, otherwise) {
+  const item = (alert) => {
+    const details = [alert.kind, `since ${when(alert.started_at)}`, words(alert.resolution ?? alert.action)];
+    const text = h("div", link("alert", { id: alert.id }, alert.summary), note(details.join(" · "), alert.suppressed && " · suppressed"));
+    return h("li", stateOf(alert), text);
+  };
+  return alerts.length ? h("ul.alerts", alerts.map(item)) : note(otherwise);
+}

@@ -1,0 +1,28 @@
+"use strict";
+
+function fleetPage(fleet, { freshness, cluster, clusters }) {
+  const elsewhere = clusters.filter((each) => each.name !== cluster && each.alerts);
+  const risk = (each) => [subjectLink(each.subject), number(each.score), each.reasons.join("; ")];
+  return [
+    verdict(fleet, freshness),
+    elsewhere.length > 0 && note("Open alerts in other clusters: ", withCommas(elsewhere.map(({ name, alerts }) => link("fleet", { cluster: name }, `${name} (${alerts})`)))),
+    fleet.alerts.length > 0 && section("Open alerts", alertList(fleet.alerts), fleet.more_alerts > 0 && note(`And ${number(fleet.more_alerts)} more.`)),
+    fleet.gpus > 0 && section("Every GPU", heatMap(fleet.racks)),
+    section("Riskiest GPUs", table(["GPU", "Score", "Why"], (fleet.risks ?? []).map(risk), fleet.risks ? "No GPU's history speaks against it." : "The first ranking comes after an hour.")),
+    section("Resolved lately", alertList(fleet.resolved, "None in this range.")),
+  ];
+}
+
+// Silence is never taken for health.
+function verdict({ gpus, stale_gpus: stale, open }, freshness) {
+  let [state, text] = ["ok", `All ${plural(gpus, "GPU")} are all right`];
+  if (open.critical) [state, text] = ["critical", `${plural(open.critical, "critical alert")}: act now`];
+  else if (open.warning) [state, text] = ["warning", `${plural(open.warning, "warning")}, nothing critical`];
+  else if (!gpus) [state, text] = ["stale", "No GPU has reported yet"];
+  else if (stale) [state, text] = ["stale", `No news of ${number(stale)} of ${plural(gpus, "GPU")}`];
+  else if (freshness.heartbeat_is_late) [state, text] = ["stale", "Alerts may be missing"];
+  else if (gpus === 1) text = "The GPU is all right";
+  const counts = ["critical", "warning", "info"].map((name) => (open[name] ? badge(name, `${number(open[name])} ${name}`) : h("span", `0 ${name}`)));
+  const tally = h("p.tally", counts, h("span", plural(gpus, "GPU")), stale > 0 && badge("stale", `${number(stale)} stale`));
+  return h(`div.verdict.${state}`, h("b", MARKS[state]), h("div", h("h1", text), tally));
+}

@@ -1,0 +1,160 @@
+"""Takes records into the history. A record that comes twice counts once."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+from gpuvigil.dashboard.database import Database, as_json, given, mean
+from gpuvigil.dashboard.present import Present, Seen
+from gpuvigil.dashboard.rows import READINGS, alert_row, step_rows, window_rows
+from gpuvigil.dashboard.settings import DashboardSettings
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.health import HealthEntry, Heartbeat, Ranking
+from gpuvigil.schemas.summaries import Facts, Summary
+
+HOUR_S, DAY_S = 3600, 86_400
+
+Positions = Mapping[tuple[str, int], int]  # by topic and partition
+
+_MEANS = ", ".join(f"{mean(name)} AS {name}" for name in READINGS)
+_ROLL_UP = f"""
+    INSERT INTO hours BY NAME
+    SELECT cluster, node, gpu, model, job, owner, use, $hour AS time, sum(seconds) AS seconds, {_MEANS},
+        sum(power_w * seconds) AS energy_j, min(time) AS first_at, max(time + seconds) AS last_at
+    FROM windows WHERE cluster = $cluster AND time >= $hour AND time < $hour + {HOUR_S}
+    GROUP BY cluster, node, gpu, model, job, owner, use
+"""
+
+
+class Store:
+    def __init__(self, database: Database, settings: DashboardSettings) -> None:
+        self.db, self.settings = database, settings
+        self.present = present = Present()
+        self.expired: dict[str, float] = {row["cluster"]: row["time"] for row in database.rows("FROM expired")}
+        for row in database.rows("SELECT * FROM nodes"):
+            present.nodes[row["cluster"], row["node"]] = Seen(
+                Summary.model_validate_json(row["record"]), row["written_at"]
+            )
+        for row in database.rows("SELECT id, record FROM alerts WHERE state = 'firing'"):
+            present.open_alerts[row["id"]] = Alert.model_validate_json(row["record"])
+        for row in database.rows("SELECT * FROM rankings"):
+            present.rankings[row["cluster"]] = Ranking.model_validate_json(row["record"])
+
+    def positions(self) -> Positions:
+        return {(row["topic"], row["part"]): row["next_offset"] for row in self.db.rows("SELECT * FROM positions")}
+
+    def add(
+        self,
+        windows: Sequence[Seen] = (),
+        alerts: Iterable[Alert] = (),
+        health: Iterable[HealthEntry] = (),
+        retired: Iterable[Facts] = (),
+        positions: Positions | None = None,
+    ) -> None:
+        """All or nothing."""
+        with self.db.transaction() as change:
+            self._add_windows(change, windows)
+            self._add_alerts(change, alerts)
+            self._add_health(change, health)
+            self._retire(change, retired)
+            rows = [
+                {"topic": topic, "part": part, "next_offset": at} for (topic, part), at in (positions or {}).items()
+            ]
+            change.replace("positions", rows, "topic", "part")
+
+    def roll_up(self) -> None:
+        """Each hour that has new windows is worked out afresh from all of them."""
+        for row in self.db.rows("SELECT DISTINCT cluster, time AS hour FROM unrolled ORDER BY hour"):
+            with self.db.transaction() as change:
+                for table in ("hours", "unrolled"):
+                    change.rows(f"DELETE FROM {table} WHERE cluster = $cluster AND time = $hour", **row)
+                change.rows(_ROLL_UP, **row)
+
+    def expire(self) -> None:
+        """Age counts from a cluster's newest data, so a recording of long ago is kept too."""
+        self.roll_up()
+        for row in self.db.rows("SELECT cluster, max(last_at) AS newest FROM hours GROUP BY cluster"):
+            cluster, newest = row["cluster"], min(row["newest"], time.time())
+            days = self.settings.keep_windows_days, self.settings.keep_hours_days
+            short, long = ((newest - each * DAY_S) // HOUR_S * HOUR_S for each in days)
+            with self.db.transaction() as change:
+                old = "WHERE cluster = $cluster AND time < $before"
+                gone = {
+                    table: change.row(f"DELETE FROM {table} {old}", cluster=cluster, before=before)["Count"]
+                    for table, before in (("windows", short), ("steps", short), ("hours", long), ("alerts", long))
+                }
+                if gone["windows"]:
+                    change.replace("expired", [{"cluster": cluster, "time": short}], "cluster")
+                    self.expired[cluster] = short
+
+    def _add_windows(self, change: Database, windows: Sequence[Seen]) -> None:
+        nodes, latest = self.present.nodes, {}
+        by_key = {(seen.summary.cluster, seen.summary.node, seen.summary.start.timestamp()): seen for seen in windows}
+        for key in self._already_here(change, [key for key, seen in by_key.items() if not self._is_surely_new(seen)]):
+            del by_key[key]
+        for seen in windows:
+            node = seen.summary.cluster, seen.summary.node
+            if node not in nodes or seen.follows(nodes[node]):
+                nodes[node] = latest[node] = seen
+        # Behind what has expired a repeat could not be told, and its hour could not be worked out again.
+        fresh = [seen.summary for (cluster, _, start), seen in by_key.items() if start >= self.expired.get(cluster, 0)]
+        change.insert("windows", [row for summary in fresh for row in window_rows(summary)])
+        change.insert("steps", [row for summary in fresh for row in step_rows(summary)])
+        hours = {(summary.cluster, summary.start.timestamp() // HOUR_S * HOUR_S) for summary in fresh}
+        change.insert("unrolled", [{"cluster": cluster, "time": hour} for cluster, hour in hours])
+        rows = [
+            {"cluster": cluster, "node": node, "record": seen.summary.encode().decode(), "written_at": seen.written_at}
+            for (cluster, node), seen in latest.items()
+        ]
+        change.replace("nodes", rows, "cluster", "node")
+
+    def _is_surely_new(self, seen: Seen) -> bool:
+        summary, last = seen.summary, self.present.nodes.get((seen.summary.cluster, seen.summary.node))
+        return bool(last and not (summary.recording or last.summary.recording) and summary.start > last.summary.start)
+
+    @staticmethod
+    def _already_here(change: Database, keys: Sequence[tuple[str, str, float]]) -> list[tuple[str, str, float]]:
+        if not keys:
+            return []
+        found = change.rows(
+            f"""SELECT DISTINCT cluster, node, time FROM windows SEMI JOIN ({given("windows")})
+            USING (cluster, node, time) WHERE time BETWEEN $first AND $last""",
+            rows=as_json([{"cluster": cluster, "node": node, "time": start} for cluster, node, start in keys]),
+            first=min(key[2] for key in keys),
+            last=max(key[2] for key in keys),
+        )
+        return [(row["cluster"], row["node"], row["time"]) for row in found]
+
+    def _add_alerts(self, change: Database, alerts: Iterable[Alert]) -> None:
+        latest = {alert.id: alert for alert in sorted(alerts, key=lambda alert: alert.revision)}
+        known = (
+            change.rows("SELECT id, revision FROM alerts WHERE id IN (SELECT unnest($ids))", ids=[*latest])
+            if latest
+            else []
+        )
+        for row in known:
+            if row["revision"] >= latest[row["id"]].revision:
+                del latest[row["id"]]
+        change.replace("alerts", list(map(alert_row, latest.values())), "id")
+        for alert in latest.values():
+            if alert.state == "firing":
+                self.present.open_alerts[alert.id] = alert
+            else:
+                self.present.open_alerts.pop(alert.id, None)
+
+    def _add_health(self, change: Database, entries: Iterable[HealthEntry]) -> None:
+        rankings, heartbeats, rows = self.present.rankings, self.present.heartbeats, {}
+        for entry in entries:
+            if isinstance(entry, Heartbeat):
+                if entry.time >= heartbeats.get(entry.partition, entry).time:
+                    heartbeats[entry.partition] = entry
+            elif entry.time >= rankings.get(entry.cluster, entry).time:
+                rankings[entry.cluster] = entry
+                rows[entry.cluster] = {"cluster": entry.cluster, "record": entry.encode().decode()}
+        change.replace("rankings", [*rows.values()], "cluster")
+
+    def _retire(self, change: Database, retired: Iterable[Facts]) -> None:
+        for facts in retired:
+            seen = self.present.nodes.get((facts.cluster, facts.node))
+            if seen and seen.summary.time <= facts.time:
+                del self.present.nodes[facts.cluster, facts.node]
+                change.delete("nodes", [{"cluster": facts.cluster, "node": facts.node}], "cluster", "node")

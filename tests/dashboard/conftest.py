@@ -1,0 +1,101 @@
+import re
+import shutil
+from datetime import UTC, datetime, timedelta
+
+import pytest
+import requests
+from playwright.sync_api import sync_playwright
+
+from gpuvigil.broker.settings import KafkaSettings
+from gpuvigil.collectors.feed import Feed
+from gpuvigil.simulator.faults import Fault
+from gpuvigil.simulator.fleet import Fleet
+from gpuvigil.simulator.story import DEMO_FAULTS
+from tests.support.commands import Background, run
+from tests.support.inbox import Inbox
+from tests.support.servers import require
+from tests.support.topics import wait_until_processed
+
+HOSTILE = "<img src=x onerror=window.hit=1>'\";-- {x} </script>&ü"
+SECONDS = 1500
+
+
+def renamed(record):
+    """The node that runs hot has a hostile name, and so have its job and that job's owner."""
+    if record.node != "sim-002":
+        return record
+    gpus = [gpu.model_copy(update={"jobs": [HOSTILE]}) for gpu in record.gpus]
+    about = {"jobs": [{"id": HOSTILE, "user": f"={HOSTILE}"}], "processes": [{"gpu": 5, "pid": 7, "name": HOSTILE}]}
+    return record.model_validate(record.model_dump() | {"node": HOSTILE, "gpus": gpus} | about)
+
+
+class Served:
+    def __init__(self, command, env, collector):
+        self.command, self.env, self.collector = command, env, collector
+        self.url = command.wait_for(lambda: re.search(r"dashboard is at (\S+)\.", command.stderr))[1]
+
+    def get(self, path, **query):
+        return requests.get(self.url + path, query, timeout=60)
+
+
+@pytest.fixture(scope="session")
+def served(kafka, tmp_path_factory):
+    """`serve`, on a simulated fleet that has been through a worker. Its last four nodes train together."""
+    env = {
+        "GPUVIGIL_BROKERS": kafka.plain,
+        "GPUVIGIL_TOPIC_PREFIX": "served",
+        "GPUVIGIL_PARTITIONS": 3,
+        "GPUVIGIL_CHECKPOINT_INTERVAL_S": 0.5,
+        "GPUVIGIL_STATE_DIR": tmp_path_factory.mktemp("state"),
+        "GPUVIGIL_GPU_HOUR_PRICES": '{"*": 2}',
+        "GPUVIGIL_OTLP_INTERVAL_S": 2,
+    }
+    faults = [*DEMO_FAULTS, Fault("clock_lock", node=8, gpus=[1], start_s=600, seconds=3600, size=0.3)]
+    start = datetime.now(UTC).replace(microsecond=0) - timedelta(seconds=SECONDS)
+    fleet = Fleet(80, 3, faults, start=start, gangs=[[6, 7, 8, 9]])
+    run("topics", env=env)
+    with Inbox() as collector:
+        commands = [("process",), ("serve", "--port", 0, "--otlp", collector.url)]
+        worker, server = (Background(tmp_path_factory.mktemp("command"), each, env) for each in commands)
+        try:
+            feed = Feed(KafkaSettings(brokers=kafka.plain, topic_prefix="served"))
+            feed.publish_recording(map(renamed, fleet.records(SECONDS)), 3)
+            feed.finish()
+            wait_until_processed(kafka.plain, "served")
+            worker.kill()
+            site = Served(server, env, collector)
+            whole = pytest.approx(80 * SECONDS / 3600, rel=0.01)
+            server.wait_for(lambda: site.get("/page/fleet").json()["page"]["risks"])
+            server.wait_for(lambda: site.get("/page/capacity").json()["page"]["total"]["gpu_hours"]["total"] == whole)
+            yield site
+        finally:
+            worker.kill()
+            server.kill()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    require("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def page(browser):
+    """It fails its test on a script's error, on markup that came alive, and on a request to another host."""
+    page, troubles = browser.new_page(), []
+    page.on("pageerror", troubles.append)
+    page.on(
+        "console",
+        lambda message: (
+            message.type in ("error", "warning") and "ERR_" not in message.text and troubles.append(message.text)
+        ),
+    )
+    page.on(
+        "request",
+        lambda request: request.url.startswith(("http://127.0.0.1:", "file:")) or troubles.append(request.url),
+    )
+    yield page
+    assert (page.evaluate("window.hit"), page.locator("img").count()) == (None, 0)
+    assert [each for each in troubles if "Failed to fetch" not in str(each)] == []
+    page.close()

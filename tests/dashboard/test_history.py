@@ -1,0 +1,175 @@
+import json
+import time
+from contextlib import closing
+
+import duckdb
+import pytest
+
+from gpuvigil import GpuvigilError
+from gpuvigil.dashboard.database import Database
+from gpuvigil.dashboard.present import Seen
+from gpuvigil.dashboard.report import report
+from gpuvigil.dashboard.settings import DashboardSettings
+from gpuvigil.dashboard.site import Site
+from gpuvigil.dashboard.store import Store
+from gpuvigil.schemas.base import utc
+from gpuvigil.schemas.summaries import Summary
+from tests.support.scenes import DAY, HOUR, START, alerts_of, scene
+
+T0 = START.timestamp()
+
+
+def window(start, gpus, node="n1", seconds=1800, **fields):
+    """Each GPU is its model, jobs, utilisation, watts, and the kind of any finding."""
+    finding = {"since": START, "severity": "info", "action": "check_job", "text": ""}
+    summary = Summary(
+        origin={"partition": 0, "offset": 0, "sequence": 0},
+        cluster="default",
+        node=node,
+        start=utc(start),
+        time=utc(start + seconds),
+        seconds=seconds,
+        samples=3,
+        jobs=[{"id": "a", "user": "vision"}, {"id": "b", "user": "speech"}],
+        gpus=[{"index": index, "model": gpu[0], "jobs": gpu[1]} for index, gpu in enumerate(gpus)],
+        features={"utilization_pct.mean": [gpu[2] for gpu in gpus], "power_w.mean": [gpu[3] for gpu in gpus]},
+        findings=[
+            finding | {"kind": gpu[4], "subject": {"node": node, "gpu": index}}
+            for index, gpu in enumerate(gpus)
+            if gpu[4:]
+        ],
+        **fields,
+    )
+    return Seen(summary, time.time())
+
+
+def opened(path=None, **settings):
+    return Store(Database.open(path), DashboardSettings(**settings))
+
+
+def figures(store, start, end, which="value"):
+    store.roll_up()
+    return {(each.section, each.name, each.measure): getattr(each, which) for each in report(store, None, start, end)}
+
+
+def page(store, name, **query):
+    return json.loads(Site(store).answer(f"/page/{name}", query).body)
+
+
+def test_costs_match_a_case_worked_out_on_paper():
+    """Two hours. An H100 costs 3 an hour and an A100 costs 1; a T4 has no price.
+
+    GPU 0, H100: job a works for 1 h at 600 W, is starved for 0.5 h at 200 W, and idles for 0.5 h at 100 W.
+    GPU 1, A100: jobs a and b share it for 2 h at 300 W.
+    GPU 2, A100: no job, idle for 2 h at 50 W.
+    GPU 3, T4:   job b works for 2 h at 70 W.
+
+    vision (a): used 1 + 1 = 2 h, starved 0.5 h, idle 0.5 h; 3 + 1 + 1.5 + 1.5 = 7; 0.6 + 0.3 + 0.1 + 0.05 = 1.05 kWh.
+    speech (b): used 1 + 2 = 3 h, of which 2 h have no price; 1; 0.3 + 0.14 = 0.44 kWh.
+    nobody:     idle 2 h; 2; 0.1 kWh.
+    """
+    store = opened(gpu_hour_prices={"*H100*": 3, "A100": 1})
+    phases = [(100, 600), (100, 600), (30, 200, "input_bound"), (0, 100)]
+    others = [("A100", ["a", "b"], 90, 300), ("A100", None, 0, 50), ("T4", ["b"], 80, 70)]
+    store.add(
+        [window(T0 + 1800 * place, [("NVIDIA H100", ["a"], *phase), *others]) for place, phase in enumerate(phases)]
+    )
+
+    found = figures(store, T0, T0 + 2 * HOUR)
+
+    measures = (
+        "gpu_hours",
+        "gpu_hours_used",
+        "gpu_hours_starved",
+        "gpu_hours_idle",
+        "money",
+        "money_idle",
+        "energy_kwh",
+    )
+    assert [found["user", "vision", each] for each in measures] == [3, 2, 0.5, 0.5, 7, 1.5, 1.05]
+    assert [found["job", "b", each] for each in measures] == [3, 3, 0, 0, 1, 0, 0.44]
+    assert [found["cost", "", each] for each in measures] == [8, 5, 0.5, 2.5, 10, 3.5, 1.59]
+    assert (found["model", "T4", "money"], found["cost", "", "gpu_hours_unpriced"]) == (None, 2)
+    assert page(store, "job", job="a")["page"]["cost"]["money"] == {"total": 7, "used": 4, "starved": 1.5, "idle": 1.5}
+    assert page(store, "capacity")["page"]["total"]["money"]["total"] == 10
+    assert figures(store, T0 + 2 * HOUR, T0 + 4 * HOUR, "previous") == found
+
+
+def test_a_record_that_comes_again_counts_once_whenever_it_comes(tmp_path):
+    windows = [window(T0 + 1800 * place, [("A100", ["a"], 90, 300)]) for place in range(4)]
+    (firing,) = alerts_of(scene(2, xids={1: [(0, 48)]}))
+    closed = firing.model_copy(update={"revision": 1, "state": "resolved", "resolution": "false_alarm"})
+    first = opened(tmp_path / "history")
+    first.add([windows[2], windows[0], windows[2]], [firing, closed])
+    first.roll_up()
+    first.db.close()
+
+    second = opened(tmp_path / "history")
+    second.add(windows, [firing])
+    second.add(windows, [closed, firing])
+
+    found = figures(second, T0, T0 + DAY)
+    assert [
+        found["cost", "", "gpu_hours"],
+        found["alerts", "xid", "fired"],
+        found["alerts", "xid", "marked_false"],
+    ] == [2, 1, 1]
+    assert second.present.open_alerts == {}
+
+
+def test_windows_expire_into_hours_and_those_expire_too_and_a_trend_is_projected():
+    store = opened(keep_windows_days=2, keep_hours_days=10)
+    windows = [window(T0 + HOUR * hour, [("A100", None, 30 + hour / 24, 100)], seconds=HOUR) for hour in range(12 * 24)]
+    store.add(windows)
+
+    store.expire()
+    store.add(windows)
+
+    assert store.db.row("SELECT count() AS count FROM windows")["count"] == 2 * 24
+    assert figures(store, T0, T0 + 12 * DAY)["cost", "", "gpu_hours"] == 10 * 24
+    assert (
+        len(
+            [
+                *filter(
+                    None,
+                    page(store, "gpu", node="n1", gpu="0", span=str(9 * DAY))["page"]["charts"][0]["lines"][0][
+                        "values"
+                    ],
+                )
+            ]
+        )
+        == 9 * 24
+    )
+    projection = page(store, "capacity")["page"]["projection"]
+    assert (projection["points_per_week"], projection["full_in_days"]) == pytest.approx((7, 48), abs=0.1)
+
+
+def test_silence_is_never_shown_as_health():
+    store, now, gpus = opened(), time.time(), [("A100", None, 0, 50)]
+    store.add([window(now - 40, gpus, "fresh", 30), window(now - 900, gpus, "silent", 30)])
+
+    fleet = page(store, "fleet")
+
+    assert {node["name"]: node["is_stale"] for node in fleet["page"]["racks"][0]["nodes"]} == {
+        "fresh": False,
+        "silent": True,
+    }
+    assert fleet["freshness"]["heartbeat_is_late"]
+    assert [each["node"] for each in json.loads(Site(store).answer("/api/v1/gpus/free", {}).body)["gpus"]] == ["fresh"]
+
+
+def test_an_empty_history_answers_every_page():
+    assert [page(opened(), name)["page"] is not None for name in ("fleet", "capacity")] == [True, True]
+
+
+def test_a_file_of_a_later_release_or_of_something_else_is_refused_and_left_alone(tmp_path):
+    opened(tmp_path / "later").db.close()
+    for name, change in (("later", "UPDATE gpuvigil SET version = 2"), ("other", "CREATE TABLE theirs (x INT)")):
+        with closing(duckdb.connect(tmp_path / name)) as connection:
+            connection.execute(change)
+    (tmp_path / "damaged").write_bytes(b"x" * 20_000)
+
+    for name, cause in (("later", "Upgrade"), ("other", "not a history"), ("damaged", "Cannot open")):
+        with pytest.raises(GpuvigilError, match=cause):
+            Database.open(tmp_path / name)
+    assert (tmp_path / "damaged").read_bytes() == b"x" * 20_000
