@@ -23,7 +23,7 @@ class Signal(NamedTuple):
     unit: str
     sql: str
     expected_sql: str | None = None
-    bounds: tuple[float, float] | None = None
+    bounds: tuple[float, float | None] | None = None
 
 
 SIGNALS = {

@@ -2,20 +2,28 @@
 
 import base64
 import json
+import lzma
 from pathlib import Path
 
 import pytest
 
 from gpuvigil import Alert
+from gpuvigil.collectors.spool import Spool
+from gpuvigil.dashboard.database import Database
+from gpuvigil.dashboard.report import report
+from gpuvigil.dashboard.settings import DashboardSettings
+from gpuvigil.dashboard.store import Store
 from gpuvigil.models.fleet_stage import FleetStage
 from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.schemas.actions import ActionRecord
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY
 from gpuvigil.schemas.telemetry import decode_telemetry
 from gpuvigil.schemas.timeline import as_recording
 from gpuvigil.streams.checkpoints import restore_latest
-from tests.support.scenes import HOUR, between, heated, scene, story
+from tests.support.scenes import HOUR, at, between, heated, scene, story
 
-V1 = Path(__file__).with_name("stored") / "v1"
+STORED = Path(__file__).with_name("stored")
+V1 = STORED / "v1"
 
 
 @pytest.mark.parametrize(
@@ -24,6 +32,7 @@ V1 = Path(__file__).with_name("stored") / "v1"
         ("telemetry", decode_telemetry),
         ("summaries", SUMMARY_ENTRY.validate_json),
         ("alerts", Alert.model_validate_json),
+        ("actions", ActionRecord.model_validate_json),
     ],
 )
 def test_records_of_version_1_lose_nothing(topic, decode):
@@ -48,3 +57,38 @@ def test_a_checkpoint_of_version_1_keeps_its_open_alerts_and_its_baselines():
     opened_before = {json.loads(line)["id"] for line in (V1 / "alerts.jsonl").read_text("utf-8").splitlines()}
     assert opened_before == {alert.id for alert in alerts if alert.kind != "cooling_degraded" and alert.resolution}
     assert ("cooling_degraded", "warning", [0]) in story(alerts)
+
+
+def test_a_checkpoint_of_version_2_keeps_its_open_alert_and_its_open_window():
+    """It holds 65 s of two GPUs, of which GPU 0 logged an Xid."""
+    node, fleet = ((STORED / "v2" / f"{name}.snapshot").read_bytes() for name in ("node", "fleet"))
+    later = scene(1.1 * HOUR, gpus=2, step=5, start=65)
+    summaries = NodeStage(snapshot=node).process(
+        Logged(*each) for each in enumerate(as_recording(later, "stored"), 100)
+    )
+
+    (alert,) = FleetStage(fleet).process(summaries)
+
+    assert at(60) in [each.start for each in summaries if each.type == "summary"]
+    assert (alert.kind, alert.revision, alert.resolution) == ("xid", 1, "recovered")
+
+
+def test_a_spool_of_version_1_gives_its_records_and_its_count_of_losses(tmp_path):
+    (tmp_path / "spool.gpu.1.db").write_bytes(lzma.decompress((V1 / "spool.db.xz").read_bytes()))
+
+    spool = Spool(tmp_path, "gpu", 10**6)
+
+    first, *rest = (decode_telemetry(value) for _, value in spool.take(100))
+    assert (first.events[0].code, spool.dropped + len(rest), rest[-1].time) == (48, 13, at(60))
+
+
+def test_a_history_of_version_1_keeps_its_windows_and_alerts(tmp_path):
+    (tmp_path / "history").write_bytes(lzma.decompress((V1 / "history.duckdb.xz").read_bytes()))
+
+    store = Store(Database.open(tmp_path / "history"), DashboardSettings())
+
+    figures = {
+        (each.section, each.name, each.measure): each.value for each in report(store, None, 0, at(HOUR).timestamp())
+    }
+    assert figures["cost", "", "gpu_hours"] == pytest.approx(2 * 60 / HOUR, abs=1e-4)
+    assert [(each.gpu.index, each.health) for each in store.present.gpus_of("default")] == [(0, 3), (1, 0)]

@@ -35,8 +35,8 @@ _PICTURES: dict[str, tuple[str, ...]] = {
 }
 # Levels from an alert's evidence that are worth a line: its name there, the line's label, and its scale.
 _LEVELS: dict[str, tuple[tuple[str, str, Role, float], ...]] = {
-    "temperature": (("limit_c", "Limit", "limit", 1), ("expected_c", "Expected", "expected", 1)),
-    "clock": (("expected_clock_mhz", "Expected", "expected", 1),),
+    "temperature": (("limit_c", "Limit", "limit", 1), ("expected_c", "Expected at first", "expected", 1)),
+    "clock": (("expected_clock_mhz", "Expected at first", "expected", 1),),
     "power": (("working_power_w", "When it worked", "expected", 1),),
     "memory": (("memory_total_bytes", "All memory", "limit", GIB),),
     "errors": (("usual_corrected_per_hour", "Usual", "expected", 1),),
@@ -89,7 +89,7 @@ def _pictures(store: Store, grid: Grid, alert: Alert, lead: Subject, marks: list
             SIGNALS[name],
             [
                 (label, "subject", own[name]),
-                *_references(name, own, alert),
+                *_references(name, own, alert, grid),
                 (whose, "peers", peers.get(f"{name}.median", [])),
                 ("10 %", "low", peers.get(f"{name}.low", [])),
                 ("90 %", "high", peers.get(f"{name}.high", [])),
@@ -112,12 +112,14 @@ def _spread_of_peers(grid: Grid, names: tuple[str, ...], nodes: list[str], alert
     return grid.lines(quantiles, where, faulty=faulty or [""], **named)
 
 
-def _references(name: str, own: dict[str, Values], alert: Alert) -> list[tuple[str, Role, Values]]:
+def _references(name: str, own: dict[str, Values], alert: Alert, grid: Grid) -> list[tuple[str, Role, Values]]:
     """A GPU that was always sick matches its own past, so then the level in the evidence is what was expected."""
     lines: dict[Role, tuple[str, Role, Values]] = {}
     for key, label, role, scale in _LEVELS.get(name, ()):
         if isinstance(level := alert.evidence.get(key), int | float):
-            lines[role] = label, role, [round(level / scale, 1)] * len(own[name])
+            # What was expected is for the load at the time, and says nothing of what came before.
+            since = alert.started_at.timestamp() - grid.step_s if role == "expected" else 0
+            lines[role] = label, role, [round(level / scale, 1) if time > since else None for time in grid.times]
     learned = own.get(f"{name}.expected", [])
     if any(learned) and ("expected" not in lines or alert.evidence.get("compared_with", "own_past") == "own_past"):
         lines["expected"] = "Expected", "expected", learned

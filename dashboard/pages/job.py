@@ -16,9 +16,9 @@ SLOWER_BY = 0.05
 
 _MEMORY_PCT = "100 * memory_used_bytes / memory_total_bytes"
 _PROGRESS = {
-    "tokens_per_s": Signal("Throughput", "tokens/s", "sum"),
-    "samples_per_s": Signal("Throughput", "samples/s", "sum"),
-    "step_s": Signal("Step time", "s", "median"),
+    "tokens_per_s": Signal("Throughput", "tokens/s", "sum", bounds=(0, None)),
+    "samples_per_s": Signal("Throughput", "samples/s", "sum", bounds=(0, None)),
+    "step_s": Signal("Step time", "s", "median", bounds=(0, None)),
     "loss": Signal("Loss", "", "avg"),
 }
 

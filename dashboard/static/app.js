@@ -47,7 +47,10 @@ function show(name, query, answer) {
   byId("cluster").hidden = clusters.length < 2;
   for (const page of ["fleet", "capacity"]) byId(`to-${page}`).href = addressOf(page, {});
   warn(staleness(freshness));
+  const lists = () => [...document.querySelectorAll(".scrolls, .alerts")];
+  const scrolled = shown ? lists().map((list) => [list.scrollLeft, list.scrollTop]) : [];
   byId("page").replaceChildren(h("div", PAGES[name](answer.page, answer)));
+  lists().forEach((list, at) => list.scrollTo(...(scrolled[at] ?? [0, 0])));
   byId("footer").textContent = freshness.newest ? `Cluster ${cluster}${freshness.is_recording ? ", a recording" : ""}. Data until ${when(freshness.newest)}.` : "";
   document.title = `${document.querySelector("h1").textContent.slice(0, 80)} · gpuvigil`;
 }

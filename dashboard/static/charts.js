@@ -48,8 +48,9 @@ function plotOptions({ times, lines, marks, unit, bounds }) {
     tzDate: (seconds) => uPlot.tzDate(new Date(seconds * 1000), "Etc/UTC"),
     scales: {
       x: { range: [Math.min(first, ...onsets) - margin, times.at(-1) + margin] },
-      y: bounds ? { range: [bounds[0], bounds[1] * 1.03] } : {},
+      y: bounds ? { range: (_, least, most) => [bounds[0], bounds[1] === null ? most * 1.15 : bounds[1] * 1.03] } : {},
     },
+    legend: { markers: { dash: (plot, at) => (plot.series[at].dash ? (plot.series[at].dash[0] > 4 ? "dashed" : "dotted") : "solid") } },
     cursor: { drag: { x: false }, sync: { key: "page" }, y: false },
     axes: [{ ...axis, values: TIME_LABELS, space: 70 }, { ...axis, size: 58, values: (_, ticks) => ticks.map(tick) }],
     series: [
