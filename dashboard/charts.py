@@ -54,7 +54,7 @@ class Grid:
         self.table = "hours" if hourly or windows * fleet > MOST_SEARCHED or windows * gpus > MOST_SUMMED else "windows"
         finest_s = HOUR_S if self.table == "hours" else window_s
         self.step_s = finest_s * max(math.ceil((end - start) / POINTS / finest_s), 1)
-        self.start = start // finest_s * finest_s
+        self.start = min(start, end) // finest_s * finest_s
         self.times = [self.start + place * self.step_s for place in range(int((end - self.start) // self.step_s) + 1)]
         self._store, self._within = (
             store,

@@ -31,13 +31,7 @@ from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records
 from gpuvigil.streams.faust_app import build_app
 from gpuvigil.streams.metrics import WorkerMetrics
 from gpuvigil.streams.partition import Partition, restore
-from gpuvigil.streams.stages import (
-    Incoming,
-    Outgoing,
-    Place,
-    SummariesToAlerts,
-    TelemetryToSummaries,
-)
+from gpuvigil.streams.stages import Incoming, Outgoing, Place, SummariesToAlerts, TelemetryToSummaries
 from gpuvigil.streams.watchdog import Watchdog
 
 log = logging.getLogger(__name__)

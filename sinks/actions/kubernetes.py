@@ -9,7 +9,7 @@ from gpuvigil.broker.settings import read_secret
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.sinks.actions.scheduler import Nodes, Scheduler
 from gpuvigil.sinks.actions.settings import KubernetesSettings
-from gpuvigil.sinks.http import Http
+from gpuvigil.sinks.http import Http, UnavailableError
 from gpuvigil.sinks.text import one_line
 
 CONDITION = "GPUFault"
@@ -33,7 +33,7 @@ class Kubernetes(Scheduler):
 
     def nodes(self) -> Nodes:
         query = urlencode({"labelSelector": self._settings.node_selector, "includeObject": "None"})
-        rows = (row["cells"] for row in self._call("GET", f"?{query}", accept=_AS_TABLE)["rows"] or ())
+        rows = (row["cells"] for row in self._call("GET", f"?{query}", accept=_AS_TABLE).get("rows") or ())
         return Nodes({name: "SchedulingDisabled" in status or "NotReady" in status for name, status, *_ in rows}, {})
 
     def take_out(self, node: str, reason: str) -> str | None:
@@ -74,7 +74,11 @@ class Kubernetes(Scheduler):
             "Accept": accept,
             "Content-Type": "application/strategic-merge-patch+json",
         }
-        return json.loads(self._http.request(method, f"/api/v1/nodes{path}", body, headers))
+        answer = self._http.request(method, f"/api/v1/nodes{path}", body, headers)
+        try:
+            return json.loads(answer)
+        except ValueError:
+            raise UnavailableError("what answers is no API server; check its url") from None
 
 
 def _is_ours(node: Any) -> bool:

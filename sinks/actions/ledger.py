@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from gpuvigil.broker.reader import TopicReader
 from gpuvigil.broker.topics import Topics
 from gpuvigil.schemas.actions import ActionRecord, Outcome
+from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.sinks.shared import Shared
@@ -24,6 +25,10 @@ AT_THE_CAP = "the cap is reached"
 class Cause(NamedTuple):
     alert_id: str
     revision: int
+
+    @classmethod
+    def of(cls, alert: Alert) -> "Cause":
+        return cls(alert.id, alert.revision)
 
 
 @dataclass
@@ -40,7 +45,7 @@ class Ledger:
     """A dry run and the real thing keep apart, so that neither takes the other's word for what was done."""
 
     def __init__(self, shared: Shared, cluster: str, *, dry_run: bool) -> None:
-        self._shared, self._cluster, self._dry_run = shared, cluster, dry_run
+        self._shared, self._cluster, self.dry_run = shared, cluster, dry_run
         self._topic = Topics(shared.kafka.topic_prefix).actions
         self.holds: dict[str, Hold] = {}
         # By alert: the nodes that have been held for it, and the jobs that have been seen to.
@@ -65,7 +70,7 @@ class Ledger:
             cluster=self._cluster,
             action=action,
             outcome=outcome,
-            dry_run=self._dry_run,
+            dry_run=self.dry_run,
             reason=reason,
             node=node,
             job=job,
@@ -74,7 +79,7 @@ class Ledger:
         self._shared.publisher.deliver(self._topic, record.encode(), self._cluster, self._shared.stop)
         self._shared.metrics.actions.labels(action, outcome).inc()
         self._apply(record)
-        subject = " ".join(filter(None, ("Dry run:" * self._dry_run, action, job or node, outcome)))
+        subject = " ".join(filter(None, ("Dry run:" * self.dry_run, action, job or node, outcome)))
         if outcome == "failed" or reason.startswith(AT_THE_CAP):
             log.warning("%s: %s.", subject, reason)
         elif outcome == "done" or (outcome == "refused" and (node or job)):
@@ -88,7 +93,7 @@ class Ledger:
                 except ValidationError as error:
                     self._pass_over(stored.offset, first_problem(error))
                     continue
-                if (record.cluster, record.dry_run) == (self._cluster, self._dry_run):
+                if (record.cluster, record.dry_run) == (self._cluster, self.dry_run):
                     self._apply(record)
 
     def _pass_over(self, offset: int, problem: str) -> None:

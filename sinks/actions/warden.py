@@ -15,9 +15,10 @@ from gpuvigil.schemas.alerts import Alert
 from gpuvigil.sinks.actions import guards
 from gpuvigil.sinks.actions.command import RunningCommand, require_command
 from gpuvigil.sinks.actions.kubernetes import Kubernetes
-from gpuvigil.sinks.actions.ledger import AT_THE_CAP, COMMAND, HOLD, RELEASE, SIGNAL, Cause, Hold, Ledger
+from gpuvigil.sinks.actions.ledger import AT_THE_CAP, COMMAND, HOLD, RELEASE, Cause, Hold, Ledger
 from gpuvigil.sinks.actions.scheduler import Nodes, Scheduler
 from gpuvigil.sinks.actions.settings import ActionSettings
+from gpuvigil.sinks.actions.signals import signal_jobs
 from gpuvigil.sinks.actions.slurm import Slurm
 from gpuvigil.sinks.actions.troubles import Troubles
 from gpuvigil.sinks.history import read_alert
@@ -69,24 +70,21 @@ class Warden:
         self._nodes_of.cache_clear()
         # The oldest first, so that at the cap it is the later ones that are left.
         for alert in sorted(self._troubles.open.values(), key=lambda each: (each.time, each.id)):
-            self._signal_jobs(alert)
+            if self._settings.slurm:
+                signal_jobs(alert, self._settings.slurm, ledger, self._against_any_action(alert))
             self._consider(alert)
         for node, hold in list(ledger.holds.items()):
             self._attend_to(node, hold)
-        refusals = (ledger.refusals.get(_cause(alert), {}) for alert in self._troubles.open.values())
+        refusals = (ledger.refusals.get(Cause.of(alert), {}) for alert in self._troubles.open.values())
         over_cap = {node for each in refusals for node, why in each.items() if why.startswith(AT_THE_CAP)}
         self._shared.metrics.nodes_over_cap.set(len(over_cap - ledger.holds.keys()))
         self._shared.metrics.nodes_held.set(len(ledger.holds))
 
     def _consider(self, alert: Alert) -> None:
-        settings, ledger, cause = self._settings, self._ledger, _cause(alert)
+        settings, ledger, cause = self._settings, self._ledger, Cause.of(alert)
         refused, served = ledger.refusals.get(cause, {}), ledger.served.get(alert.id, ())
-        nodes = (
-            []
-            if None in refused
-            else [each for each in nodes_of(alert) if each not in refused and (HOLD, each) not in served]
-        )
-        if not nodes or not (self._schedulers or settings.command):
+        nodes = [each for each in nodes_of(alert) if each not in refused and (HOLD, each) not in served]
+        if None in refused or not nodes or not (self._schedulers or settings.command):
             return
         if why := guards.against_holding(alert, settings) or self._against_any_action(alert):
             ledger.write(HOLD, "refused", cause, why)
@@ -108,16 +106,20 @@ class Warden:
         if self._command_runs(node, hold):
             return
         quiet_since = self._troubles.quiet_since(node, unknown=hold.since)
-        if quiet_since is not None and time.time() - quiet_since >= self._settings.quiet_s:
-            why = (
-                f"it has been quiet for {self._settings.quiet_s:g} s" if quiet_since else "its alert was closed by hand"
-            )
-            touched = [each for each in self._schedulers if each.taking_out in hold.steps]
-            steps = [self._step(each, each.putting_back, each.put_back, node, hold, why) for each in touched]
-            if all(steps):
-                self._ledger.write(RELEASE, "done", hold.cause, why, node=node)
-        if quiet_since is not None:
-            return
+        if quiet_since is None:
+            self._take_out(node, hold)
+        elif not quiet_since:
+            self._release(node, hold, "its alert was closed by hand")
+        elif time.time() - quiet_since >= self._settings.quiet_s:
+            self._release(node, hold, f"it has been quiet for {self._settings.quiet_s:g} s")
+
+    def _release(self, node: str, hold: Hold, why: str) -> None:
+        touched = [each for each in self._schedulers if each.taking_out in hold.steps]
+        steps = [self._step(each, each.putting_back, each.put_back, node, hold, why) for each in touched]
+        if all(steps):
+            self._ledger.write(RELEASE, "done", hold.cause, why, node=node)
+
+    def _take_out(self, node: str, hold: Hold) -> None:
         for each in self._schedulers:
             # A fault that returns while a release is half done takes the node out again.
             if hold.steps.pop(each.putting_back, None):
@@ -182,25 +184,6 @@ class Warden:
             self._ledger.write(COMMAND, "done" if result[0] else "failed", hold.cause, result[1], node=node)
         return not result
 
-    def _signal_jobs(self, alert: Alert) -> None:
-        """At most once for each job of an alert."""
-        settings = self._settings.slurm
-        if not settings or alert.kind not in settings.checkpoint_kinds:
-            return
-        slurm = Slurm(settings)
-        for job in (each for each in alert.jobs if (SIGNAL, each) not in self._ledger.served.get(alert.id, ())):
-            write = partial(self._ledger.write, SIGNAL, cause=_cause(alert), job=job)
-            try:
-                if why := self._against_any_action(alert) or slurm.why_not_signal(job, nodes_of(alert)):
-                    write("refused", reason=why)
-                    continue
-                if not self._settings.dry_run:
-                    write("started", reason=alert.summary)
-                    slurm.signal(job)
-                write("done", reason=alert.summary)
-            except _FAILURES as error:
-                write("failed", reason=str(error))
-
 
 def _ask_for_nodes(scheduler: Scheduler) -> Nodes | RefusedError | UnavailableError:
     """A failure is kept like an answer, so that a scheduler that is away costs a round one wait."""
@@ -209,7 +192,3 @@ def _ask_for_nodes(scheduler: Scheduler) -> Nodes | RefusedError | UnavailableEr
     except _FAILURES as error:
         log.warning("Cannot list the nodes of %s: %s. Actions wait for it.", scheduler.name, error)
         return error
-
-
-def _cause(alert: Alert) -> Cause:
-    return Cause(alert.id, alert.revision)

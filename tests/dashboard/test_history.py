@@ -173,3 +173,16 @@ def test_a_file_of_a_later_release_or_of_something_else_is_refused_and_left_alon
         with pytest.raises(GpuvigilError, match=cause):
             Database.open(tmp_path / name)
     assert (tmp_path / "damaged").read_bytes() == b"x" * 20_000
+
+
+def test_a_jobs_own_numbers_and_names_cannot_stop_the_history():
+    store, name = opened(), "nul\0 \\ \U0001f600"
+    steps = [
+        {"job": name, "count": 1, "step_s": 1e-300, "loss": loss, "tokens_per_s": 9e17} for loss in (1e308, 1.7e308)
+    ]
+    store.add([window(T0, [("A100", [name], 90, 300)], node=name, steps=steps)])
+    store.roll_up()
+
+    job = page(store, "job", job=name)["page"]
+
+    assert (job["job"], job["gpus"][0]["node"]) == (name, name)
