@@ -24,7 +24,7 @@ class CollectorSettings(BaseModel):
     sources_off: list[SourceName] = []
     host_root: Path = Path("/")
     state_dir: Path = Field(default_factory=_usual_state_dir)
-    spool_mb: float = Field(256, ge=1, le=1e6)
+    spool_mb: float = Field(256, ge=0.1, le=1e6)
     step_socket: str = Field("@gpuvigil", min_length=2, max_length=100)
     release_s: float = Field(300, gt=0, le=86_400)
 

@@ -23,6 +23,7 @@ from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, WINDOW_S, fleet_win
 
 RESEND_WINDOWS = round(3600 / WINDOW_S)
 ABANDONED_WINDOWS = round(ABANDONED_RECORDING_S / WINDOW_S)
+RANKING_WINDOWS = round(300 / WINDOW_S)
 ENDED = 2**62
 
 
@@ -56,7 +57,7 @@ class FleetStage:
         return [alert for entry in batch if self._is_new(entry) for alert in self._take(entry)]
 
     def take_rankings(self) -> list[Ranking]:
-        """Those made since the last call: one an hour for a live cluster, and one at the end of a recording."""
+        """Those made since the last call: one every five minutes for each cluster, and one at the end of a recording."""
         rankings, self._rankings = self._rankings, []
         return rankings
 
@@ -104,11 +105,13 @@ class FleetStage:
     def _advance_recording(self, mark: Watermark) -> list[Alert]:
         name = mark.cluster or "default"
         cluster = self._cluster(name, mark.recording)
-        passed = _passed_by_all(cluster.marks, mark)
+        before, passed = min(cluster.marks.values(), default=None), _passed_by_all(cluster.marks, mark)
         alerts = [] if passed is None else cluster.decide_before(passed, self._policy)
         if passed == ENDED:
             self._rank(name, mark.recording, mark.time.timestamp())
             del self._state.clusters[name, mark.recording]
+        elif before is not None and passed is not None and _is_time_to_rank(before, passed):
+            self._rank(name, mark.recording, fleet_window_start(passed))
         return alerts
 
     def _rank(self, name: str, recording: str | None, time: float) -> None:
@@ -120,12 +123,15 @@ class FleetStage:
         passed = _passed_by_all(state.live_marks, mark)
         if passed is None or passed <= state.live_window:
             return []
+        ranks = _is_time_to_rank(state.live_window, passed)
         state.live_window, state.resent_in = passed, state.resent_in or passed
         alerts = []
         for (name, recording), cluster in list(state.clusters.items()):
             cluster.heard_in = cluster.heard_in or passed
             if not recording:
                 alerts += cluster.decide_before(passed, self._policy)
+                if ranks:
+                    self._rank(name, None, fleet_window_start(passed))
             elif passed - cluster.heard_in > ABANDONED_WINDOWS:
                 del state.clusters[name, recording]
         if passed - state.resent_in >= RESEND_WINDOWS:
@@ -134,9 +140,13 @@ class FleetStage:
                 if not recording and cluster.is_empty():
                     del state.clusters[name, recording]
                 elif not recording:
-                    self._rank(name, None, fleet_window_start(passed))
+                    cluster.risks.tidy(fleet_window_start(passed))
             alerts += [alert for cluster in state.clusters.values() for alert in cluster.lifecycle.open_alerts()]
         return alerts
+
+
+def _is_time_to_rank(before: int, passed: int) -> bool:
+    return passed // RANKING_WINDOWS > before // RANKING_WINDOWS
 
 
 def _passed_by_all(marks: Marks, mark: Watermark) -> int | None:

@@ -128,17 +128,19 @@ class Risks:
     def forget(self, subject: Subject) -> None:
         self.histories.pop(_key(subject.node, subject.uuid, subject.gpu), None)
 
-    def ranking(self, now: float) -> list[Risk]:
+    def tidy(self, now: float) -> None:
         self.histories = {
             key: each
             for key, each in self.histories.items()
             if now - each.heard_at < REMEMBERED_S and each.score(now) > 1
         }
+
+    def ranking(self, now: float) -> list[Risk]:
         # One that was taken out keeps its history, in case it is put into another node.
         present = [
-            (-each.score(now), key)
+            (-score, key)
             for key, each in self.histories.items()
-            if now - max(each.heard_at, each.faulty_at) < 7 * DAY_S
+            if now - max(each.heard_at, each.faulty_at) < 7 * DAY_S and (score := each.score(now)) > 1
         ]
         worst = [(self.histories[key], -score) for score, key in nsmallest(RANKED, present)]
         return [

@@ -9,7 +9,7 @@ def test_the_spool_outlives_the_broker_and_the_collector_and_keeps_every_event(
     kafka, prefix, pipeline, start, fake_nvml
 ):
     def collect():
-        collector = start("collect", "--interval", 0.01, env=pipeline | fake_nvml.env | {"GPUVIGIL_SPOOL_MB": 1})
+        collector = start("collect", "--interval", 0.01, env=pipeline | fake_nvml.env | {"GPUVIGIL_SPOOL_MB": 0.2})
         collector.wait_for_log("Publishing")
         return collector
 
@@ -31,7 +31,7 @@ def test_the_spool_outlives_the_broker_and_the_collector_and_keeps_every_event(
     waited = Metrics(second)
     assert waited.sum("spool_records") > waited.sum("records_collected_total") + 20
     second.wait_for(lambda: Metrics(second).sum("spool_dropped_total") > waited.sum("spool_records"))
-    assert Metrics(second).sum("spool_bytes") <= 1_010_000
+    assert Metrics(second).sum("spool_bytes") <= 202_000
     kafka.start()
     second.wait_for(lambda: Metrics(second).sum("spool_records") < 10)
     assert second.interrupt() == 0

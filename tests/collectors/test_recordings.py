@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 import pytest
 import zstandard
 
-from gpuvigil.collectors.recordings import ordering
+from gpuvigil.collectors.recordings import ordering, parse
 from gpuvigil.collectors.recordings.options import DateOrder, ReadOptions
 from gpuvigil.collectors.recordings.recording import Recording
 from gpuvigil.schemas.errors import InputError
@@ -300,6 +300,7 @@ def test_a_header_that_changes_takes_effect_and_a_stray_line_like_one_does_not(r
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, in_order):
     monkeypatch.setattr(ordering, "RUN_BYTES", 50_000)
     monkeypatch.setattr(ordering, "BLOCK_BYTES", 5000)
+    monkeypatch.setattr(parse, "BLOCK_LINES", 100)
 
     def peak(seconds):
         times = range(seconds) if in_order else reversed(range(seconds))

@@ -214,14 +214,15 @@ class TestFailureRisk:
         assert (risk.subjects[0].node, risk.subjects[0].gpu) == ("sim-001", 2)
         assert risk.evidence["limit_soonest_h"] < left_h < risk.evidence["limit_latest_h"]
 
-    def test_a_live_cluster_gets_a_ranking_each_hour(self):
+    def test_a_live_cluster_gets_a_ranking_every_five_minutes(self):
         live = Live()
         live.run(scene(2 * HOUR + 120, step=30, xids={30: [(1, 48)]}))
 
-        first, second = live.fleet.take_rankings()
+        rankings = live.fleet.take_rankings()
 
-        assert [each.subject.gpu for each in second.gpus] == [1]
-        assert first.gpus[0].score > second.gpus[0].score > 1
+        assert len(rankings) == 24
+        assert [each.subject.gpu for each in rankings[-1].gpus] == [1]
+        assert rankings[12].gpus[0].score > rankings[-1].gpus[0].score > 1
 
     def test_the_hazard_is_the_one_that_the_public_record_gives(self, traces):
         assert pytest.approx(FITTED, rel=0.03) == repeat_faults.fit(repeat_faults.read(traces))

@@ -48,7 +48,7 @@ def test_a_simulated_fleet_published_before_any_worker_matches_replay_and_the_sc
     replayed = json_lines(run("replay", tmp_path / "fleet.jsonl", "--json").stdout)
     assert len({alert["kind"] for alert in replayed}) >= 3
     assert in_order(read_json(kafka.plain, f"{prefix}.alerts")) == in_order(replayed)
-    (ranking,) = (each for each in read_json(kafka.plain, f"{prefix}.health") if each["type"] == "ranking")
+    *_, ranking = (each for each in read_json(kafka.plain, f"{prefix}.health") if each["type"] == "ranking")
     assert ranking["gpus"][0]["subject"]["node"] in {alert["subjects"][0]["node"] for alert in replayed}
     for topic, name in {
         "telemetry": "telemetry",
