@@ -57,7 +57,7 @@ class FleetStage:
         return [alert for entry in batch if self._is_new(entry) for alert in self._take(entry)]
 
     def take_rankings(self) -> list[Ranking]:
-        """Those made since the last call: one every five minutes for each cluster, and one at the end of a recording."""
+        """Those made since the last call: for each cluster, one every five minutes, and one at a recording's end."""
         rankings, self._rankings = self._rankings, []
         return rankings
 

@@ -48,7 +48,7 @@ function plotOptions({ times, lines, marks, unit, bounds }) {
     tzDate: (seconds) => uPlot.tzDate(new Date(seconds * 1000), "Etc/UTC"),
     scales: {
       x: { range: [Math.min(first, ...onsets) - margin, times.at(-1) + margin] },
-      y: bounds ? { range: (_, least, most) => [bounds[0], bounds[1] === null ? most * 1.15 : bounds[1] * 1.03] } : {},
+      y: bounds ? { range: (_, least, most) => [bounds[0], bounds[1] === null ? most * 1.15 : bounds[1] * 1.03] } : { range: calmRange },
     },
     legend: { markers: { dash: (plot, at) => (plot.series[at].dash ? (plot.series[at].dash[0] > 4 ? "dashed" : "dotted") : "solid") } },
     cursor: { drag: { x: false }, sync: { key: "page" }, y: false },
@@ -65,6 +65,12 @@ function plotOptions({ times, lines, marks, unit, bounds }) {
     bands: place("low") ? [{ series: [place("high"), place("low")], fill: "#7d879430" }] : [],
     hooks: { draw: [(plot) => marks.forEach((mark, row) => drawMark(plot, mark, row))] },
   };
+}
+
+// At least a tenth of the values' size, so that noise does not look like an event.
+function calmRange(_, least, most) {
+  const slack = Math.max((most - least) * 0.1, (Math.abs(most) * 0.1 - (most - least)) / 2) || 1;
+  return [least >= 0 ? Math.max(least - slack, 0) : least - slack, most + slack];
 }
 
 const tick = (value) => value.toLocaleString("en", { notation: value >= 1e4 ? "compact" : "standard", maximumSignificantDigits: 4 });

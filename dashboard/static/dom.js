@@ -27,7 +27,7 @@ function subjectLink({ node, gpu, pci }) {
 const jobLink = (job) => link("job", { job }, job);
 const withCommas = (items) => items.flatMap((item, place) => (place ? [", ", item] : [item]));
 const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-const words = (name) => name.replaceAll("_", " ");
+const words = (name) => name.replaceAll("_", " ").replace("gpu", "GPU");
 
 function number(value, unit = "") {
   if (value === null || value === undefined) return "–";

@@ -220,7 +220,7 @@ class TestFailureRisk:
 
         rankings = live.fleet.take_rankings()
 
-        assert len(rankings) == 24
+        assert [each.time for each in rankings] == [at(5 + 300 * number) for number in range(25)]
         assert [each.subject.gpu for each in rankings[-1].gpus] == [1]
         assert rankings[12].gpus[0].score > rankings[-1].gpus[0].score > 1
 

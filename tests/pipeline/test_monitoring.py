@@ -45,7 +45,9 @@ def test_each_command_tells_of_its_health_and_the_heartbeat_comes_through(
     assert listening_on(quiet) == []
 
     worker.wait_for(lambda: min(Metrics(worker).all("heartbeat_timestamp_seconds")) > time.time() - 60)
-    beats = worker.wait_for(lambda: [each for each in read_json(kafka.plain, f"{prefix}.health") if each["type"] == "heartbeat"][2:])
+    beats = worker.wait_for(
+        lambda: [each for each in read_json(kafka.plain, f"{prefix}.health") if each["type"] == "heartbeat"][2:]
+    )
     assert {beat["partitions"] for beat in beats} == {3}
     assert worker.wait_for(inbox.bodies)[0]["type"] == "heartbeat"
     assert Metrics(worker).sum("nodes_reporting") == 2
