@@ -38,7 +38,7 @@ class Served:
         return requests.get(self.url + path, query, timeout=60)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def served(kafka, tmp_path_factory):
     """`serve`, on a simulated fleet that has been through a worker. Its last four nodes train together."""
     env = {
