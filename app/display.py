@@ -23,6 +23,10 @@ _NARROW = 100
 _UNWRAPPED = 10_000
 
 
+def stdout_console() -> Console:
+    return Console(highlight=False, width=None if sys.stdout.isatty() else _UNWRAPPED)
+
+
 def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
@@ -36,7 +40,7 @@ class AlertPrinter:
 
     def __init__(self, *, as_json: bool) -> None:
         self._as_json = as_json
-        self._console = Console(highlight=False, width=None if sys.stdout.isatty() else _UNWRAPPED)
+        self._console = stdout_console()
         self._kinds: dict[str, str] = {}
         self._explained: set[str] = set()
 

@@ -1,7 +1,8 @@
 """Reads all partitions of a topic, from offsets that the caller chooses."""
 
+import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 from confluent_kafka import (
@@ -12,9 +13,13 @@ from confluent_kafka import (
     KafkaException,
     TopicPartition,
 )
+from pydantic import ValidationError
 
 from gpuvigil.broker.connection import Connection, StoppedError, raise_denial
 from gpuvigil.broker.settings import KafkaSettings
+from gpuvigil.schemas.base import first_problem
+
+log = logging.getLogger(__name__)
 
 TIMEOUT_S = 5.0
 
@@ -140,6 +145,17 @@ class TopicReader:
                 raise_denial(failure.args[0], in_group=self._has_group)
             if self._stop.wait(0.5):
                 raise StoppedError
+
+
+def decoded(batch: Iterable[Stored], decode: Callable[[bytes], Result]) -> Iterator[tuple[Stored, Result]]:
+    """A record that does not parse is left out, with a warning."""
+    for stored in batch:
+        try:
+            entry = decode(stored.value)
+        except ValidationError as error:
+            log.warning("Skipped a record of %s at offset %d: %s", stored.topic, stored.offset, first_problem(error))
+        else:
+            yield stored, entry
 
 
 def _checked(answers: list[TopicPartition]) -> list[TopicPartition]:

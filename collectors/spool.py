@@ -94,8 +94,8 @@ class Spool:
                 events = [each for each in dict.fromkeys(events) if (record.node, each) not in self._events_held]
         if has_room or events:
             self._events_held.update((record.node, each) for each in events)
-            bare = record.model_copy(update={"gpus": [], "metrics": {}, "events": events} | dict.fromkeys(_DETAILS))
-            row = record.node, whole if has_room else None, self._compress(bare.encode()) if events else None
+            bare = self._compress(_only_events(record, events).encode()) if events else None
+            row = record.node, whole if has_room else None, bare
             self._db.execute("INSERT INTO records (node, whole, events) VALUES (?, ?, ?)", row)
             self.records += 1
             self.size_bytes += sum(len(part or "") for part in row) + ROW_OVERHEAD_BYTES
@@ -136,3 +136,7 @@ class Spool:
         self._db.execute(f"DELETE {sent}", (self._taken_until,))
         self.records, self.size_bytes, self._taken_until = self.records - records, self.size_bytes - int(size), 0
         self._events_held.clear()
+
+
+def _only_events(record: Telemetry, events: list[Event]) -> Telemetry:
+    return record.model_copy(update={"gpus": [], "metrics": {}, "events": events} | dict.fromkeys(_DETAILS))

@@ -42,15 +42,13 @@ SIGNALS = {
 
 
 class Grid:
-    def __init__(
-        self, store: Store, cluster: str, start: float, end: float, gpus: int = 1, *, hourly: bool = False
-    ) -> None:
+    def __init__(self, store: Store, cluster: str, start: float, end: float, gpus: int = 1) -> None:
         """`gpus` is how many a query adds up."""
         nodes = store.present.nodes_of(cluster)
         # Sparse samples make long windows, and a finer grid would show gaps between them.
         window_s = WINDOW_S * max((round(seen.summary.seconds / WINDOW_S) for seen in nodes), default=1) or WINDOW_S
         windows, fleet = (end - start) / window_s, sum(len(seen.summary.gpus) for seen in nodes)
-        hourly = hourly or start < store.expired.get(cluster, 0)
+        hourly = start < store.expired.get(cluster, 0)
         self.table = "hours" if hourly or windows * fleet > MOST_SEARCHED or windows * gpus > MOST_SUMMED else "windows"
         finest_s = HOUR_S if self.table == "hours" else window_s
         self.step_s = finest_s * max(math.ceil((end - start) / POINTS / finest_s), 1)

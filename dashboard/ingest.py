@@ -1,27 +1,22 @@
 """Reads summaries, alerts and health from Kafka into the store, which keeps the positions with them."""
 
-import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
-from pydantic import ValidationError
 
 from gpuvigil.broker.connection import StoppedError
-from gpuvigil.broker.reader import Stored, TopicReader
+from gpuvigil.broker.reader import Stored, TopicReader, decoded
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import Topics
 from gpuvigil.dashboard.present import Seen
 from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.alerts import Alert
-from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.health import HEALTH_ENTRY
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY, Facts, Summary
-
-log = logging.getLogger(__name__)
 
 BATCH = 2000
 PAUSE_S = 1.0
@@ -61,7 +56,7 @@ class Ingest:
         return reader
 
     def _take(self, summaries: list[Stored], alerts: list[Stored], health: list[Stored]) -> None:
-        reports = list(self._decoded(summaries, SUMMARY_ENTRY.validate_json))
+        reports = self._decoded(summaries, SUMMARY_ENTRY.validate_json)
         self._store.add(
             windows=[Seen(each, stored.written_at) for stored, each in reports if isinstance(each, Summary)],
             retired=[each for _, each in reports if isinstance(each, Facts) and each.retired],
@@ -70,16 +65,11 @@ class Ingest:
             positions={(each.topic, each.partition): each.offset + 1 for each in (*summaries, *alerts, *health)},
         )
 
-    def _decoded(self, batch: Sequence[Stored], decode: Callable[[bytes], Entry]) -> Iterator[tuple[Stored, Entry]]:
+    def _decoded(self, batch: Sequence[Stored], decode: Callable[[bytes], Entry]) -> list[tuple[Stored, Entry]]:
+        entries = list(decoded(batch, decode))
         self._read.inc(len(batch))
-        for stored in batch:
-            try:
-                yield stored, decode(stored.value)
-            except ValidationError as error:
-                self._skipped.inc()
-                log.warning(
-                    "Skipped a record of %s at offset %d: %s", stored.topic, stored.offset, first_problem(error)
-                )
+        self._skipped.inc(len(batch) - len(entries))
+        return entries
 
     def _tidy(self, *, has_caught_up: bool) -> None:
         if (began_at := time.monotonic()) >= self._roll_up_at:

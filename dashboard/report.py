@@ -31,7 +31,7 @@ class Figure(Record):
 
 def report(store: Store, cluster: str | None, start: float, end: float) -> list[Figure]:
     """In whole hours. With no cluster, for each."""
-    end = math.ceil(end / HOUR_S) * HOUR_S if end % HOUR_S else end
+    end = math.ceil(end / HOUR_S) * HOUR_S
     start = min(math.ceil(start / HOUR_S) * HOUR_S, end - HOUR_S)
     names = [
         row["cluster"] for row in store.db.rows("SELECT cluster FROM hours UNION SELECT cluster FROM alerts ORDER BY 1")

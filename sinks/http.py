@@ -21,10 +21,6 @@ _PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_EARLY, HTTPStatus.TOO_MAN
 class RefusedError(GpuvigilError):
     """Asking again would change nothing."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-
 
 class UnavailableError(GpuvigilError):
     def __init__(self, message: str, retry_after_s: float = 0.0) -> None:
@@ -73,7 +69,7 @@ class Http:
         answer = f"it answers {status} {response.reason}{f' ({detail})' if detail[:1] not in ('', '<') else ''}"
         if status >= 500 or status in _PASSING:
             raise UnavailableError(answer, _pause_asked(response.headers.get("Retry-After", "")))
-        raise RefusedError(answer, status)
+        raise RefusedError(answer)
 
 
 def _cause(error: requests.RequestException) -> str:

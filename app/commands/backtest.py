@@ -1,27 +1,22 @@
 """`replay` of the telemetry that Kafka still holds: the workers' own log, under the present config."""
 
-import logging
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from gpuvigil.broker.reader import Stored, TopicReader
+from gpuvigil.broker.reader import Stored, TopicReader, decoded
 from gpuvigil.broker.topics import TopicAdmin
 from gpuvigil.commands.local_engine import LocalRun
 from gpuvigil.config import Settings
 from gpuvigil.display import progress_bar
 from gpuvigil.models.node_stage import LATENESS_S, Logged
-from gpuvigil.schemas.base import first_problem, utc
+from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.decoder import TelemetryDecoder
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import Resolve, Telemetry, Tick
 from gpuvigil.schemas.timeline import WINDOW_S
-
-log = logging.getLogger(__name__)
 
 BATCH = 4096
 
@@ -57,12 +52,7 @@ def back_test(settings: Settings, start: float, end: float, *, as_json: bool, ht
 
 def _logged(batch: Iterable[Stored], decoder: TelemetryDecoder, run: LocalRun) -> Iterator[Logged]:
     """Operators' commands are left out, since they were about the alerts of another config."""
-    for stored in batch:
-        try:
-            entry = decoder.decode(stored.value)
-        except ValidationError as error:
-            log.warning("Skipped a record of %s at offset %d: %s", stored.topic, stored.offset, first_problem(error))
-            continue
+    for stored, entry in decoded(batch, decoder.decode):
         if isinstance(entry, Telemetry):
             run.coverage.count(entry)
         if not isinstance(entry, Resolve):

@@ -7,7 +7,6 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
 from urllib.parse import parse_qs, urlencode
 
-from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 from typer import Option
@@ -16,7 +15,7 @@ from gpuvigil.commands import options
 from gpuvigil.commands.recorded import period, read_options
 from gpuvigil.commands.serve import address_file, token_of
 from gpuvigil.config import Settings, load_settings
-from gpuvigil.display import say
+from gpuvigil.display import say, stdout_console
 from gpuvigil.logs import printable
 from gpuvigil.schemas.errors import GpuvigilError, InputError
 
@@ -106,7 +105,7 @@ def _as_text(cell: object) -> object:
 
 
 def _print_tables(figures: Sequence["Figure"], currency: str) -> None:
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
+    console = stdout_console()
     for cluster, grouped in groupby(figures, lambda figure: figure.cluster):
         own = list(grouped)
         span = f"{own[0].start:%Y-%m-%d %H:%M} to {own[0].end:%Y-%m-%d %H:%M} UTC"
