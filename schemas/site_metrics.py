@@ -1,0 +1,48 @@
+"""A site's own per-GPU metrics, which it declares in the config file."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from gpuvigil.schemas.metrics import METRICS, Metric, Shape
+
+MAX_SITE_METRICS = 64
+
+
+class SiteMetric(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    series: str | None = Field(None, min_length=1, description="The exporter's name for it, if that differs.")
+    column: str | None = Field(None, min_length=1, description="Its CSV heading, if that differs.")
+    low: float = Field(-1e18, description="A lower reading is a glitch, and is treated as missing.")
+    high: float = Field(1e18, description="Likewise a higher one.")
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError("low must be less than high")
+        return self
+
+
+def _check_names(metrics: dict[str, SiteMetric]) -> dict[str, SiteMetric]:
+    for name in metrics:
+        if name in METRICS:
+            raise ValueError(f"{name} is built in, and needs no declaration")
+        if not re.fullmatch(r"[a-z][a-z0-9_]{0,62}", name):
+            raise ValueError(f"{name[:63]} is no metric name: use lower-case letters, digits and underscores")
+    return metrics
+
+
+SiteMetrics = Annotated[dict[str, SiteMetric], Field(max_length=MAX_SITE_METRICS), AfterValidator(_check_names)]
+
+
+class MetricSettings(BaseModel):
+    """Collectors and workers both need these."""
+
+    metrics: SiteMetrics = {}
+
+
+def all_metrics(site: Mapping[str, SiteMetric]) -> dict[str, Metric]:
+    return METRICS | {name: Metric(Shape.SERIES, each.low, each.high, name) for name, each in site.items()}
