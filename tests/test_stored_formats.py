@@ -20,6 +20,7 @@ from gpuvigil.schemas.summaries import SUMMARY_ENTRY
 from gpuvigil.schemas.telemetry import decode_telemetry
 from gpuvigil.schemas.timeline import as_recording
 from gpuvigil.streams.checkpoints import restore_latest
+from tests.support import busy_cluster
 from tests.support.scenes import HOUR, at, between, heated, scene, story
 
 STORED = Path(__file__).with_name("stored")
@@ -71,6 +72,19 @@ def test_a_checkpoint_of_version_2_keeps_its_open_alert_and_its_open_window():
 
     assert at(60) in [each.start for each in summaries if each.type == "summary"]
     assert (alert.kind, alert.revision, alert.resolution) == ("xid", 1, "recovered")
+
+
+@pytest.mark.parametrize("name", ["live", "recording"])
+def test_a_run_that_goes_on_from_a_checkpoint_of_version_2_gives_the_alerts_of_an_unbroken_run(name):
+    before, after = busy_cluster.before_and_after(live=name == "live")
+    unbroken = NodeStage(), FleetStage()
+    _, offset = busy_cluster.run(before, *unbroken)
+    node, fleet = ((STORED / "v2" / f"{name}.{stage}.snapshot").read_bytes() for stage in ("node", "fleet"))
+
+    alerts, _ = busy_cluster.run(after, NodeStage(snapshot=node), FleetStage(fleet), offset)
+
+    assert alerts == busy_cluster.run(after, *unbroken, offset)[0]
+    assert len({alert.kind for alert in alerts}) >= 10
 
 
 def test_a_spool_of_version_1_gives_its_records_and_its_count_of_losses(tmp_path):
