@@ -4,8 +4,8 @@ import gc
 from collections.abc import Iterable
 from itertools import count
 
-from gpuvigil.models.fleet_stage import FleetStage
-from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.models.fleet.stage import FleetStage
+from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.health import Risk

@@ -3,8 +3,8 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpuvigil.models.anomaly.river_model import check_model
-from gpuvigil.models.facts.xid_table import UNKNOWN, XIDS, Xid
+from gpuvigil.models.detectors.facts.xid_table import UNKNOWN, XIDS, Xid
+from gpuvigil.models.online.river_model import check_model
 from gpuvigil.models.settings import AnomalySettings, DetectionSettings, XidOverride
 from gpuvigil.schemas.kinds import Kind, Severity
 from gpuvigil.schemas.summaries import Finding, NodeReport

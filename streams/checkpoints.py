@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from pydantic import Field, ValidationError
 
-from gpuvigil.models.snapshot import DamagedSnapshotError
+from gpuvigil.models.core.snapshot import DamagedSnapshotError
 from gpuvigil.schemas.base import Model
 from gpuvigil.schemas.errors import GpuvigilError
 

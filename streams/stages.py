@@ -8,8 +8,8 @@ from typing import ClassVar, NamedTuple, Protocol, TypeVar
 from pydantic import ValidationError
 
 from gpuvigil.broker.topics import Topics
-from gpuvigil.models.fleet_stage import FleetStage
-from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.models.fleet.stage import FleetStage
+from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import MAX_RECORD_BYTES, first_problem, utc

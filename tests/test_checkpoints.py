@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from gpuvigil.models.node_stage import NodeStage
+from gpuvigil.models.node.stage import NodeStage
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records, restore_latest
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gpuvigil.config import Settings, load_settings
-from gpuvigil.models.anomaly.signals import SIGNALS
+from gpuvigil.models.features.signals import SIGNALS
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Action, Kind, Resolution

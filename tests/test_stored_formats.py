@@ -13,8 +13,8 @@ from gpuvigil.dashboard.database import Database
 from gpuvigil.dashboard.report import report
 from gpuvigil.dashboard.settings import DashboardSettings
 from gpuvigil.dashboard.store import Store
-from gpuvigil.models.fleet_stage import FleetStage
-from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.models.fleet.stage import FleetStage
+from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.schemas.actions import ActionRecord
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY
 from gpuvigil.schemas.telemetry import decode_telemetry

@@ -11,7 +11,7 @@ from gpuvigil.broker.topics import TopicAdmin
 from gpuvigil.commands.local_engine import LocalRun
 from gpuvigil.config import Settings
 from gpuvigil.display import progress_bar
-from gpuvigil.models.node_stage import LATENESS_S, Logged
+from gpuvigil.models.node.stage import LATENESS_S, Logged
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.decoder import TelemetryDecoder
 from gpuvigil.schemas.errors import InputError

@@ -135,7 +135,7 @@ def _sentence(text: str) -> str:
 
 
 def _check_sight(records: Sequence[Telemetry]) -> Iterator[Check]:
-    from gpuvigil.models.detectors import DETECTORS
+    from gpuvigil.models.detectors.registry import DETECTORS
 
     present = {name for record in records for name in record.metrics}
     missing = [name for name in METRICS if name not in present]

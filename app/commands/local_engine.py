@@ -54,7 +54,7 @@ class LocalRun:
             self._page.write(notes)
 
     def _notes(self) -> Iterator[str]:
-        from gpuvigil.models.composition import name_of
+        from gpuvigil.models.alerts.composition import name_of
 
         yield f"{self.coverage}; {self._printer.tally()}."
         for place, risk in enumerate(self.engine.riskiest[:RISKS_SHOWN], 1):

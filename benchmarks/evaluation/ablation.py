@@ -17,13 +17,13 @@ from benchmarks.evaluation.cases import Case
 from benchmarks.evaluation.contenders import ANOMALY_ALONE, SETTINGS, Outcome, calls_of
 from benchmarks.evaluation.report import THERMAL_CLOCK_AND_POWER
 from benchmarks.evaluation.scoring import score
-from gpuvigil.models.anomaly.signals import SIGNALS, load_adjusted_signals
-from gpuvigil.models.arrays import Floats, among, centred, mean, only, otherwise
-from gpuvigil.models.baselines import Expected
-from gpuvigil.models.fleet_stage import FleetStage
-from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.models.core.arrays import Floats, among, centred, mean, only, otherwise
+from gpuvigil.models.core.window import Window
+from gpuvigil.models.features.baselines import Expected
+from gpuvigil.models.features.signals import SIGNALS, load_adjusted_signals
+from gpuvigil.models.fleet.stage import FleetStage
+from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.models.policy import Policy
-from gpuvigil.models.window import Window
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.timeline import as_recording
 
@@ -74,7 +74,7 @@ def _run(case: Case) -> dict[str, Outcome]:
     alerts = {name: [] for name in VARIANTS}
     log = (Logged(*each) for each in enumerate(as_recording(records, "ablation")))
     while batch := list(islice(log, 8192)):
-        with patch("gpuvigil.models.judge.load_adjusted_signals", _with_candidates):
+        with patch("gpuvigil.models.node.evaluation.load_adjusted_signals", _with_candidates):
             summaries = node_stage.process(batch)
         for name, signals in VARIANTS.items():
             with patch.dict(SIGNALS, dict.fromkeys(signals, ("high", "low")), clear=True):

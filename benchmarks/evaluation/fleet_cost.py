@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 
 from gpuvigil.models.engine import collect_garbage_rarely
-from gpuvigil.models.fleet_stage import FleetStage
-from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.models.fleet.stage import FleetStage
+from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY, Watermark
 from gpuvigil.schemas.timeline import WINDOW_S, as_recording
 from gpuvigil.simulator.faults import Fault

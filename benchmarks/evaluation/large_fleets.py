@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.fleet_stage import FleetStage
-from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.models.fleet.stage import FleetStage
+from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.summaries import NodeReport

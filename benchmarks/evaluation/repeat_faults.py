@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import minimize
 
-from gpuvigil.models.fleet.hazard import Hazard
+from gpuvigil.models.online.hazard import Hazard
 
 NODES = 400  # the file names only those that had a fault
 TOP = NODES // 20

@@ -6,7 +6,7 @@ from statistics import median
 
 from benchmarks.evaluation.contenders import ANOMALY_ALONE, GPUVIGIL, Outcome
 from benchmarks.evaluation.scoring import Result, Score, score
-from gpuvigil.models.diagnosis import duration
+from gpuvigil.models.core.diagnosis import duration
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Kind
 

@@ -6,11 +6,11 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.arrays import Floats, Mask
-from gpuvigil.models.baselines import Expected
-from gpuvigil.models.diagnosis import Diagnosis
-from gpuvigil.models.memory import Declaration, Memory
-from gpuvigil.models.window import Window
+from gpuvigil.models.core.arrays import Floats, Mask
+from gpuvigil.models.core.diagnosis import Diagnosis
+from gpuvigil.models.core.gpu_state import Declaration, Memory
+from gpuvigil.models.core.window import Window
+from gpuvigil.models.features.baselines import Expected
 from gpuvigil.schemas.kinds import Kind
 
 At = tuple[int, int]  # a GPU's place in a window's arrays

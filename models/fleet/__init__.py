@@ -1,1 +1,1 @@
-"""The detectors that need many nodes, or a long memory."""
+"""The fleet stage, which turns facts and window summaries into alerts."""

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from gpuvigil.models.fleet import imbalance
-from gpuvigil.models.fleet.imbalance import Explain, Imbalance
-from gpuvigil.models.fleet.loads import Load, loads_of
-from gpuvigil.models.fleet.peers import Fleet
-from gpuvigil.models.fleet.throughput import Throughput
-from gpuvigil.models.fleet.unlike_peers import compare
-from gpuvigil.models.fleet.watches import Watches
+from gpuvigil.models.detectors.fleet import load_imbalance as imbalance
+from gpuvigil.models.detectors.fleet.load_imbalance import Explain, Imbalance
+from gpuvigil.models.detectors.fleet.suspects import Watches
+from gpuvigil.models.detectors.fleet.throughput_drop import Throughput
+from gpuvigil.models.detectors.fleet.unlike_peers import compare
+from gpuvigil.models.features.gpu_groups import Load, loads_of
+from gpuvigil.models.features.peers import Fleet
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.summaries import Finding, Summary
 

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuvigil.models import learned
-from gpuvigil.models.detectors import DETECTORS
+from gpuvigil.models.core.gpu_state import Layout, Remember
+from gpuvigil.models.detectors.registry import DETECTORS
 from gpuvigil.models.engine import Engine
-from gpuvigil.models.fleet_stage import FleetStage
-from gpuvigil.models.memory import Layout, Remember
-from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.models.fleet.stage import FleetStage
+from gpuvigil.models.node import window_state as learned
+from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.metrics import METRICS
@@ -136,7 +136,7 @@ def test_a_new_detector_keeps_what_the_others_have_learned(log, undisturbed, mon
     before = NodeStage()
     first_half = before.process(log[: len(log) // 2])
     owners = {"newcomer": {"field": Remember(0, 3)}} | learned.OWNERS
-    for module in ("judge", "learned", "node_stage"):
+    for module in ("node.evaluation", "node.window_state", "node.stage"):
         monkeypatch.setattr(f"gpuvigil.models.{module}.LAYOUT", Layout(owners))
 
     second_half = NodeStage(snapshot=before.snapshot()).process(log[len(log) // 2 :])

@@ -3,8 +3,8 @@
 import pytest
 
 from gpuvigil.models.engine import Engine
-from gpuvigil.models.fleet_stage import FleetStage
-from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.models.fleet.stage import FleetStage
+from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.telemetry import Resolve

@@ -59,7 +59,7 @@ class TestJobHung:
         assert (alert.kind, alert.jobs, len(alert.subjects)) == ("job_hung", ["7"], 8)
 
     def test_a_job_of_any_size_fits_in_one_record(self, monkeypatch):
-        monkeypatch.setattr("gpuvigil.models.composition.MAX_SUBJECTS", 5)
+        monkeypatch.setattr("gpuvigil.models.alerts.composition.MAX_SUBJECTS", 5)
         script = trains_then(lambda t: SPINNING)
 
         (alert,) = alerts_of(*(scene(20 * MINUTE, script, node=node, step=10) for node in "abc"))

@@ -1,7 +1,7 @@
 from itertools import count
 
-from gpuvigil.models.fleet_stage import FleetStage
-from gpuvigil.models.node_stage import Logged, NodeStage
+from gpuvigil.models.fleet.stage import FleetStage
+from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.telemetry import Tick

@@ -1,0 +1,1 @@
+"""Turns findings into alerts, and groups, inhibits and resolves them."""

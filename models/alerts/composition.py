@@ -1,0 +1,112 @@
+"""An episode's findings, as the alert that people read."""
+
+import hashlib
+from collections import defaultdict
+from datetime import UTC, datetime
+
+from gpuvigil.models.alerts.episodes import Episode
+from gpuvigil.models.features.node_traits import Census
+from gpuvigil.schemas.alerts import Alert, Evidence, Subject
+from gpuvigil.schemas.jobs import workload_of
+from gpuvigil.schemas.kinds import Kind, Resolution
+from gpuvigil.schemas.summaries import Finding
+
+NAMED_SUBJECTS = 8
+# An incident can have more than fit in one Kafka record. The summary still counts them all.
+MAX_SUBJECTS = 2048
+MAX_JOBS = 256
+MAX_LABEL_VALUES = 32
+
+
+def compose(cluster: str, episode: Episode, time: datetime, census: Census) -> Alert:
+    findings = sorted(episode.findings(), key=_place)
+    lead = min(findings, key=lambda finding: (-finding.severity.rank, finding.since))
+    earlier = episode.alert
+    started_at = earlier.started_at if earlier else min(finding.since for finding in findings)
+    subjects = list(dict.fromkeys(finding.subject for finding in findings))
+    jobs = sorted({job for finding in findings for job in finding.jobs})
+    shared = _shared(episode, census) if len(episode.members) > 1 else {}
+    about_nodes: Evidence = {"nodes": len(episode.members)} if len(episode.members) > 1 else {}
+    return Alert(
+        id=earlier.id if earlier else _alert_id(cluster, lead.kind, subjects[0], started_at),
+        revision=earlier.revision + 1 if earlier else 0,
+        state="firing",
+        kind=lead.kind,
+        category=lead.kind.category,
+        severity=lead.severity,
+        time=max(time, earlier.time) if earlier else time,
+        started_at=started_at,
+        cluster=cluster,
+        subjects=subjects[:MAX_SUBJECTS],
+        jobs=jobs[:MAX_JOBS],
+        users=sorted({episode.users[job] for job in jobs if job in episode.users})[:MAX_JOBS],
+        labels=_labels(episode),
+        summary=_summary(lead, subjects, shared),
+        evidence=_evidence(lead, findings) | about_nodes | {f"shared_{name}": each for name, each in shared.items()},
+        action=lead.action,
+        runbook=lead.kind.runbook,
+        suppressed=all(episode.suppressed.values()),
+        group=earlier.group if earlier else None,
+    )
+
+
+def resolved(alert: Alert, time: datetime, resolution: Resolution, merged_into: str | None = None) -> Alert:
+    change = {"state": "resolved", "revision": alert.revision + 1, "resolution": resolution.value}
+    return alert.model_copy(update=change | {"time": max(time, alert.time), "merged_into": merged_into})
+
+
+def substance(alert: Alert) -> tuple[object, ...]:
+    """What makes a revision. Evidence that merely moves does not."""
+    counted = (alert.evidence.get(name) for name in ("xids", "nodes"))
+    return alert.severity, alert.subjects, alert.action, alert.suppressed, *counted
+
+
+def name_of(subject: Subject) -> str:
+    gpu = subject.pci if subject.gpu is None else subject.gpu
+    return subject.node if gpu is None else f"GPU {gpu} on {subject.node}"
+
+
+def _shared(episode: Episode, census: Census) -> dict[str, str]:
+    per_node = ({workload_of(job) for each in own for job in each.jobs} for own in episode.members.values())
+    jobs = set.intersection(*per_node)
+    return census.shared_by(episode.members) | ({"job": min(jobs)} if jobs else {})
+
+
+def _labels(episode: Episode) -> dict[str, list[str]]:
+    values: dict[str, set[str]] = defaultdict(set)
+    for labels in episode.labels.values():
+        for name, value in labels.items():
+            values[name].add(value)
+    return {name: sorted(values[name])[:MAX_LABEL_VALUES] for name in sorted(values)}
+
+
+def _place(finding: Finding) -> tuple[str, int, str]:
+    subject = finding.subject
+    return subject.node, -1 if subject.gpu is None else subject.gpu, subject.pci or ""
+
+
+def _alert_id(cluster: str, kind: Kind, subject: Subject, onset: datetime) -> str:
+    identity = [cluster, kind.value, subject.node, str(subject.gpu), onset.astimezone(UTC).isoformat()]
+    return hashlib.sha256("\0".join(identity).encode()).hexdigest()[:16]
+
+
+def _summary(lead: Finding, subjects: list[Subject], shared: dict[str, str]) -> str:
+    summary = f"{name_of(lead.subject)} {lead.text}"
+    others = [subject for subject in subjects if subject != lead.subject]
+    if not others:
+        return summary
+    if (nodes := len({subject.node for subject in subjects})) > 1:
+        common = " and ".join(f"{name} {value}" for name, value in shared.items())
+        return f"{summary}; also {len(others):,} more, on {nodes:,} nodes in all" + f" that share {common}" * bool(
+            common
+        )
+    if len(others) > NAMED_SUBJECTS or any(other.gpu is None for other in others):
+        return f"{summary}; also {len(others)} more"
+    return f"{summary}; also GPU{'s' * (len(others) > 1)} {', '.join(str(other.gpu) for other in others)}"
+
+
+def _evidence(lead: Finding, findings: list[Finding]) -> Evidence:
+    """The lead's evidence, with the Xids of all."""
+    lists = [finding.evidence.get("xids") for finding in [lead, *findings]]
+    codes = [int(code) for codes in lists if isinstance(codes, list) for code in codes]
+    return lead.evidence | {"xids": list(dict.fromkeys(codes))} if codes else lead.evidence

@@ -1,0 +1,104 @@
+"""Which episodes have one cause: those of a kind that began together, unless what is known sets them apart."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from gpuvigil.models.alerts.episodes import Episode, EpisodeKey
+from gpuvigil.models.features.node_traits import RACK, Census
+from gpuvigil.schemas.jobs import workload_of
+from gpuvigil.schemas.kinds import Kind, Severity
+
+TOGETHER_S = 180.0
+# However closely each onset follows the last, an incident does not go on gathering for longer.
+LONGEST_SPREAD_S = 900.0
+# Off the round minutes at which people and timers act.
+GROUP_SPAN_S, GROUP_PHASE_S = 300.0, 137.0
+
+# These are each job's, or each GPU's, own doing.
+_NEVER_SHARED = (Kind.FAILURE_RISK, Kind.OOM_RISK, Kind.IDLE_ALLOCATED)
+_ONLY_WITHIN_A_JOB = (Kind.APP_FAULT, Kind.STRAGGLER, Kind.LOAD_IMBALANCE)
+
+
+@dataclass
+class _Incident:
+    keys: list[EpisodeKey]
+    first: float
+    last: float
+    racks: set[str]
+    jobs: set[str]
+    is_wide: bool  # a node's air, power or cables, rather than one GPU
+    handling: tuple[bool, bool]  # whether it is suppressed, and whether it is only a ticket
+
+    @classmethod
+    def of(cls, key: EpisodeKey, episode: Episode, census: Census) -> "_Incident":
+        findings = episode.findings()
+        onsets = [min(each.since for each in own).timestamp() for own in episode.members.values()]
+        return cls(
+            keys=[key],
+            first=min(onsets),
+            last=max(onsets),
+            racks={rack for node in episode.members if (rack := census.trait(node, RACK))},
+            jobs={workload_of(job) for finding in findings for job in finding.jobs},
+            is_wide=any(len(own) > 1 or own[0].subject.gpu is None for own in episode.members.values()),
+            handling=(all(episode.suppressed.values()), all(each.severity is Severity.INFO for each in findings)),
+        )
+
+    def takes(self, later: "_Incident", kind: Kind) -> bool:
+        # Whoever acts on an alert's subjects must not find one among them that the operator has set apart.
+        if self.handling != later.handling:
+            return False
+        same_job = not self.jobs.isdisjoint(later.jobs)
+        if same_job and kind.category in ("workload", "efficiency"):
+            return True
+        if kind in _NEVER_SHARED or (kind in _ONLY_WITHIN_A_JOB and (self.jobs or later.jobs)):
+            return False
+        if later.first - self.last > TOGETHER_S or later.first - self.first > LONGEST_SPREAD_S:
+            return False
+        if same_job or not self.racks.isdisjoint(later.racks) or (self.is_wide and later.is_wide):
+            return True
+        return not (self.racks and later.racks) and not (self.jobs and later.jobs)
+
+    def add(self, later: "_Incident") -> None:
+        self.keys += later.keys
+        self.last, self.is_wide = max(self.last, later.last), self.is_wide or later.is_wide
+        self.racks |= later.racks
+        self.jobs |= later.jobs
+
+
+def incidents(episodes: Mapping[EpisodeKey, Episode], kind: Kind, census: Census) -> Iterator[list[EpisodeKey]]:
+    """The sets of episodes of one kind that should be one."""
+    candidates = [_Incident.of(key, episode, census) for key, episode in episodes.items()]
+    gathering: list[_Incident] = []
+    by_job: dict[str, _Incident] = {}
+    found = []
+    for each in sorted(candidates, key=lambda incident: (incident.first, incident.keys)):
+        gathering = [incident for incident in gathering if each.first - incident.last <= TOGETHER_S]
+        of_its_jobs = (by_job[job] for job in sorted(each.jobs) if job in by_job)
+        home = next((incident for incident in (*of_its_jobs, *gathering) if incident.takes(each, kind)), None)
+        if home:
+            home.add(each)
+        else:
+            found.append(each)
+            gathering += [each] * (kind not in _NEVER_SHARED)
+        by_job |= dict.fromkeys(each.jobs, home or each)
+    return (incident.keys for incident in found if len(incident.keys) > 1)
+
+
+@dataclass
+class Groups:
+    """Names for facts that began together. A fact cannot wait to see the others, so its name comes from its time."""
+
+    recent: dict[str, tuple[float, float]] = field(default_factory=dict)  # by name, the first and last onsets
+
+    def name_for(self, cluster: str, onset: float) -> str:
+        near = (name for name, (first, last) in self.recent.items() if _joins(onset, first, last))
+        span = (onset - GROUP_PHASE_S) // GROUP_SPAN_S
+        name = next(near, hashlib.sha256(f"{cluster}\0{span}".encode()).hexdigest()[:16])
+        first, last = self.recent.get(name, (onset, onset))
+        self.recent = dict([*self.recent.items()][-15:]) | {name: (min(first, onset), max(last, onset))}
+        return name
+
+
+def _joins(onset: float, first: float, last: float) -> bool:
+    return first - TOGETHER_S / 3 <= onset <= min(last + TOGETHER_S / 3, first + LONGEST_SPREAD_S)

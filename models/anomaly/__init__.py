@@ -1,1 +1,0 @@
-"""Online models for what no named detector knows."""

@@ -1,0 +1,52 @@
+"""What a detector says about one GPU, and the words for it."""
+
+from typing import NamedTuple
+
+from gpuvigil.models.core.inventory import WHOLE_NODE, Sample, subject_of
+from gpuvigil.schemas.alerts import Evidence
+from gpuvigil.schemas.base import utc
+from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.summaries import Finding
+from gpuvigil.schemas.telemetry import Gpu
+
+
+class Diagnosis(NamedTuple):
+    severity: Severity
+    action: Action
+    text: str  # completes "GPU 3 on n17 ..."
+    evidence: Evidence
+    onset: float | None = None  # if the fault began before its score showed it
+
+    def as_finding(self, kind: Kind, node: str, gpu: Gpu | None, since: float) -> Finding:
+        return Finding(
+            kind=kind,
+            subject=subject_of(node, gpu),
+            jobs=(gpu.jobs or []) if gpu else [],
+            since=utc(max(since, 0)),
+            severity=self.severity,
+            action=self.action,
+            text=self.text,
+            evidence=self.evidence,
+        )
+
+    def as_fact(self, kind: Kind, sample: Sample, key: str, since: float) -> Finding:
+        finding = self.as_finding(kind, sample.record.node, sample.gpus.get(key), since)
+        of_the_node = {job for gpu in sample.gpus.values() for job in gpu.jobs or ()} if key == WHOLE_NODE else ()
+        return finding.model_copy(update={"subject": sample.subject(key), "jobs": finding.jobs or sorted(of_the_node)})
+
+
+def measured(**values: float | None) -> Evidence:
+    """Evidence with sensible precision, and without the values that are unknown."""
+    return {
+        name: round(value) if abs(value) >= 100 or value % 1 == 0 else float(f"{value:.3g}")
+        for name, value in values.items()
+        if value is not None and abs(value) < float("inf")
+    }
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 72 * 3600 else f"{seconds / 86_400:.0f} days"

@@ -1,0 +1,125 @@
+"""Closed windows as arrays, with the rolling features that follow from their samples alone.
+
+These need no memory, so they are worked out for a node's successive windows at once. Everything here is
+`(windows, gpus)`; series add an axis of samples, and peer masks one of GPUs.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from gpuvigil.models.core import arrays
+from gpuvigil.models.core.arrays import Floats, Mask, known, only, otherwise
+from gpuvigil.models.core.window_buffer import SERIES, WindowBuffer
+from gpuvigil.schemas.metrics import FIRST_BLANK, LAST_BLANK, METRICS, ClockEvent
+from gpuvigil.schemas.telemetry import Gpu
+
+BUSY_PCT = 80.0
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+class Computed(dict[Key, Value], Generic[Key, Value]):
+    """Works a feature out the first time that a detector asks for it."""
+
+    def __init__(self, compute: Callable[[Key], Value]) -> None:
+        self._compute = compute
+
+    def __missing__(self, key: Key) -> Value:
+        self[key] = value = self._compute(key)
+        return value
+
+
+ByMetric = Computed[str, Floats]
+
+
+class Samples:
+    """All buffers have the same number of GPUs and of samples. A lost GPU's values are blanked."""
+
+    def __init__(self, buffers: Sequence[WindowBuffer], lost: Mask) -> None:
+        self.buffers = buffers
+        self._lost = lost
+        self.metrics = set[str]().union(*(buffer.latest for buffer in buffers))
+        self.shape = lost.shape
+        self.count = len(buffers[0].times)
+
+        self.times: Floats = np.array([buffer.times for buffer in buffers])[:, None, :]
+        self.start: Floats = np.broadcast_to(self.times[..., 0], self.shape)
+        self.end: Floats = np.broadcast_to(self.times[..., -1], self.shape)
+        self.interval: Floats = np.broadcast_to(arrays.quantile(np.diff(self.times), 0.5), self.shape)
+
+        self.series = ByMetric(self._read_series)
+        self.latest = ByMetric(self._read_latest)
+        self.mean = ByMetric(lambda metric: arrays.mean(self.series[metric]))
+        self.spread = ByMetric(lambda metric: arrays.spread(self.series[metric]))
+        self.slope = ByMetric(lambda metric: arrays.slope(self.series[metric], self.times))
+        self.highest = ByMetric(lambda metric: arrays.highest(self.series[metric]))
+        self.lowest = ByMetric(lambda metric: arrays.lowest(self.series[metric]))
+        self.when_busy = ByMetric(lambda metric: only(self.busy_samples, self.series[metric]))
+        self.busy_mean = ByMetric(lambda metric: arrays.mean(self.when_busy[metric]))
+        self.has = Computed[str, Mask](lambda name: known((self.highest if name in SERIES else self.latest)[name]))
+        self.share_with = Computed(self._share_with)
+        self.derived = Computed[Callable[[Samples], Floats], Floats](lambda feature: feature(self))
+
+    @cached_property
+    def busy_samples(self) -> Mask:
+        return self.series["utilization_pct"] >= BUSY_PCT
+
+    @cached_property
+    def busy_share(self) -> Floats:
+        return arrays.mean(only(known(self.series["utilization_pct"]), self.busy_samples.astype(float)))
+
+    @cached_property
+    def others(self) -> Mask:
+        return ~np.eye(self.shape[1], dtype=bool)[None]
+
+    @cached_property
+    def same_model(self) -> Mask:
+        return self._pairs_agree(lambda gpu: gpu.model) & self.others
+
+    @cached_property
+    def same_job(self) -> Mask:
+        """Where jobs are not reported, the ranks of one job give themselves away by their memory."""
+        named = self.per_gpu(lambda gpu: bool(gpu.jobs)) > 0
+        unlike_memory = np.abs(arrays.ratios(self.mean["memory_used_bytes"]) - 1) > 0.1
+        same_names = self._pairs_agree(lambda gpu: tuple(gpu.jobs or ()))
+        agree: Mask = same_names & (named[..., None] | ~unlike_memory) & self.same_model
+        return agree
+
+    def per_gpu(self, lookup: Callable[[Gpu], float]) -> Floats:
+        return np.array([[lookup(gpu) for gpu in buffer.gpus.values()] for buffer in self.buffers], dtype=float)
+
+    def _share_with(self, events: ClockEvent) -> Floats:
+        """The share of samples in which any of these held the clock down."""
+        reasons = self.series["clock_event_reasons"]
+        flagged = (otherwise(reasons, 0).astype(int) & int(events)) > 0
+        return arrays.mean(only(known(reasons), flagged.astype(float)))
+
+    def _pairs_agree(self, trait: Callable[[Gpu], Collection[str] | None]) -> Mask:
+        codes: dict[Collection[str] | None, int] = {}
+        coded = self.per_gpu(lambda gpu: codes.setdefault(trait(gpu), len(codes)))
+        agree: Mask = coded[:, :, None] == coded[:, None, :]
+        return agree
+
+    def _read_series(self, metric: str) -> Floats:
+        if metric not in self.metrics:
+            return np.full((*self.shape, self.count), np.nan)
+        packed = np.frombuffer(b"".join(buffer.samples_of(metric) for buffer in self.buffers), "<f8")
+        values = np.ascontiguousarray(packed.reshape(-1, self.count, self.shape[1]).transpose(0, 2, 1))
+        return only(_in_range(metric, values) & ~self._lost[..., None], values)
+
+    def _read_latest(self, metric: str) -> Floats:
+        if metric not in self.metrics:
+            return np.full(self.shape, np.nan)
+        blank = [np.nan] * self.shape[1]
+        values = np.array([buffer.latest.get(metric, blank) for buffer in self.buffers], dtype=float)
+        return only(_in_range(metric, values) & ~self._lost, values)
+
+
+def _in_range(metric: str, values: Floats) -> Mask:
+    _, low, high, _ = METRICS[metric]
+    in_range = (values >= low) & (values <= high)
+    return in_range if high < FIRST_BLANK else in_range & ((values < FIRST_BLANK) | (values > LAST_BLANK))

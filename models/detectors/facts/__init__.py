@@ -1,0 +1,1 @@
+"""Detectors that check every record of one node, and need no baseline."""

@@ -1,0 +1,93 @@
+"""InfiniBand and RoCE ports that drop, flap, slow down or garble symbols. A port that was never up is not cabled."""
+
+import math
+from dataclasses import dataclass, field
+
+from gpuvigil.models.core.diagnosis import Diagnosis, duration
+from gpuvigil.models.core.inventory import WHOLE_NODE, Sample
+from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.summaries import Finding
+from gpuvigil.schemas.surroundings import Port
+from gpuvigil.schemas.telemetry import MAX_PORTS
+
+HOUR_S = 3600.0
+DOWN_S = 240.0
+FLAPS_PER_HOUR = 3
+SYMBOL_ERRORS_PER_HOUR = 120
+STABLE_S = 1800.0
+
+
+@dataclass
+class PortHistory:
+    last: Port
+    time: float
+    up_at: float | None = None
+    best_gbps: float = 0.0
+    full_rate_at: float = 0.0
+    flaps: float = 0.0  # counts that fade within an hour
+    symbol_errors: float = 0.0
+
+    def observe(self, port: Port, time: float) -> None:
+        fade = math.exp(-(time - self.time) / HOUR_S)
+        downed = _growth(self.last.link_downed_total, port.link_downed_total)
+        self.flaps = fade * self.flaps + max(downed, self.last.up and not port.up)
+        self.symbol_errors = fade * self.symbol_errors + _growth(
+            self.last.symbol_errors_total, port.symbol_errors_total
+        )
+        # Time in which the node was off is not time in which the port was down.
+        if port.up or (self.up_at and time - self.time > HOUR_S / 4):
+            self.up_at = time
+        if not (port.up and port.rate_gbps) or port.rate_gbps >= self.best_gbps:
+            self.best_gbps, self.full_rate_at = max(self.best_gbps, port.up * (port.rate_gbps or 0)), time
+        self.last, self.time = port, time
+
+    def trouble(self) -> str | None:
+        if self.up_at and self.time - self.up_at >= DOWN_S:
+            return f"has been down for {duration(self.time - self.up_at)}"
+        if self.flaps >= FLAPS_PER_HOUR - 0.5:
+            return f"went down {self.flaps:.0f} times in the last hour"
+        if self.time - self.full_rate_at >= DOWN_S:
+            return f"runs at {self.last.rate_gbps:.0f} Gb/s, down from {self.best_gbps:.0f}"
+        if self.symbol_errors > SYMBOL_ERRORS_PER_HOUR:
+            return f"had about {self.symbol_errors:,.0f} symbol errors in the last hour"
+        return None
+
+
+def _growth(before: int | None, now: int | None) -> int:
+    return 0 if before is None or now is None else max(now - before, 0)
+
+
+@dataclass
+class Ports:
+    histories: dict[str, PortHistory] = field(default_factory=dict)
+    finding: Finding | None = None
+    troubled_at: float = 0.0
+
+    def findings(self) -> dict[str, Finding]:
+        return {WHOLE_NODE: self.finding} if self.finding else {}
+
+    def observe(self, sample: Sample) -> None:
+        if not sample.record.ports:
+            return
+        troubles = {}
+        for port in sample.record.ports:
+            if port.name not in self.histories and len(self.histories) < MAX_PORTS:
+                self.histories[port.name] = PortHistory(port, sample.time)
+            if history := self.histories.get(port.name):
+                history.observe(port, sample.time)
+                if trouble := history.trouble():
+                    troubles[port.name] = trouble
+        if troubles:
+            self.troubled_at = sample.time
+            self.finding = self.finding or _diagnose(troubles, self.histories).as_fact(
+                Kind.LINK_DEGRADED, sample, WHOLE_NODE, sample.time
+            )
+        elif sample.time - self.troubled_at >= STABLE_S:
+            self.finding = None
+
+
+def _diagnose(troubles: dict[str, str], histories: dict[str, PortHistory]) -> Diagnosis:
+    name, trouble = next(iter(troubles.items()))
+    first = histories[name].last
+    text = f"has a bad {'RoCE' if first.link_layer == 'Ethernet' else 'InfiniBand'} port: {name} {trouble}"
+    return Diagnosis(Severity.WARNING, Action.INSPECT, text, {"ports": list(troubles)})

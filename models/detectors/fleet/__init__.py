@@ -1,0 +1,1 @@
+"""Detectors that compare the nodes of a cluster."""

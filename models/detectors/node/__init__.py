@@ -1,0 +1,1 @@
+"""Detectors that score each GPU over one window of its node."""

@@ -1,0 +1,109 @@
+"""A GPU's PCIe link, NVLinks or fabric going bad. Sound machines may run x8 in an x16 slot, so only change counts."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gpuvigil.models.core.arrays import Floats, known, only, otherwise
+from gpuvigil.models.core.diagnosis import Diagnosis, measured
+from gpuvigil.models.core.gpu_state import Memory, Remember
+from gpuvigil.models.core.window import Window
+from gpuvigil.models.detectors.base import At, Detector, Patience, Verdict
+from gpuvigil.models.detectors.node.conditions import Sign, gravest, recent
+from gpuvigil.models.features.baselines import Expected
+from gpuvigil.schemas.kinds import Action, Kind, Severity
+
+HOUR_S = 3600.0
+REPLAY_SPAN_S = 300.0
+# What a bit error rate of 1e-12 allows on a fourth-generation x16 link. It doubles with each generation.
+GEN4_REPLAYS_PER_MINUTE = 16
+CRC_ERRORS_PER_HOUR = 100
+FLAPS_PER_HOUR = 3
+
+_LEVELS = ("pcie_link_width", "pcie_link_generation", "nvlink_links_up")
+
+
+class LinkDegraded(Detector):
+    kind = Kind.LINK_DEGRADED
+    needs = ((*_LEVELS, "pcie_replays_total", "nvlink_crc_errors_total", "nvlink_recoveries_total", "fabric_ready"),)
+    patience = Patience(fire_s=120, fire_samples=3, clear_s=900)
+    relearns = (kind,)
+    remembers = {f"best_{level}": Remember() for level in _LEVELS} | {
+        "links_up": Remember(),
+        "narrowed": Remember(0),
+        "replays": Remember(0),
+        "crc_errors": Remember(0),
+        "flaps": Remember(0),
+    }
+
+    def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
+        for level in _LEVELS:
+            memory[f"best_{level}"] = np.fmax(memory[f"best_{level}"], window.latest[level])
+        width, generation, links = (window.latest[level] for level in _LEVELS)
+        best_width, best_generation, best_links = (memory[f"best_{level}"] for level in _LEVELS)
+
+        # An idle GPU slows and narrows its link to save power, so the last verdict under load stands.
+        shrinkage = only(window.busy_samples[..., -1], _lost(width, best_width) + _lost(generation, best_generation))
+        memory["narrowed"] = otherwise(shrinkage, memory["narrowed"])
+
+        replays = recent("replays", window.growth["pcie_replays_total"], REPLAY_SPAN_S, window, memory)
+        replays_per_minute = replays * 60 / REPLAY_SPAN_S
+        budget = GEN4_REPLAYS_PER_MINUTE * 2 ** (otherwise(best_generation, 5) - 4) * otherwise(best_width, 16) / 16
+
+        crc_errors = recent("crc_errors", window.growth["nvlink_crc_errors_total"], HOUR_S, window, memory)
+        dropped = only(known(links), ((links < memory["links_up"]) & ~window.after_gap).astype(float))
+        flaps = recent("flaps", np.fmax(dropped, window.growth["nvlink_recoveries_total"]), HOUR_S, window, memory)
+        memory["links_up"] = otherwise(links, memory["links_up"])
+
+        def sign(score: Floats, text: Callable[[At], str], action: Action = Action.INSPECT) -> Sign:
+            def explain(at: At) -> Diagnosis:
+                evidence = measured(
+                    pcie_link_width=width[at],
+                    pcie_link_generation=generation[at],
+                    pcie_replays_per_minute=replays_per_minute[at],
+                    nvlink_links_up=links[at],
+                    nvlink_crc_errors_per_hour=crc_errors[at],
+                    nvlink_flaps_per_hour=flaps[at],
+                )
+                return Diagnosis(Severity.WARNING, action, text(at), evidence)
+
+            return Sign(score, explain)
+
+        def down(at: At) -> str:
+            return f"has {links[at]:.0f} NVLinks up, down from {best_links[at]:.0f}"
+
+        def narrowed(at: At) -> str:
+            now, best = _pcie(generation[at], width[at]), _pcie(best_generation[at], best_width[at])
+            return f"runs its PCIe link at {now} under load, down from {best}"
+
+        def flapping(at: At) -> str:
+            return f"has NVLinks that flap: {flaps[at]:.0f} times in the last hour"
+
+        def garbled(at: At) -> str:
+            return f"had about {crc_errors[at]:,.0f} NVLink CRC errors in the last hour"
+
+        def replaying(at: At) -> str:
+            return f"replays {replays_per_minute[at]:.0f} PCIe packets a minute, where {budget[at]:.0f} are allowed"
+
+        def outside(_: At) -> str:
+            return "has not joined its NVSwitch fabric, or is unhealthy there: check the fabric manager"
+
+        verdict = gravest(
+            sign(8 * (1 - window.latest["fabric_ready"]), outside),
+            sign(_lost(links, best_links, unknown=np.nan), down, Action.RESET_GPU),
+            sign(shrinkage, narrowed),
+            sign(flaps / (FLAPS_PER_HOUR - 0.5), flapping),
+            sign(crc_errors / CRC_ERRORS_PER_HOUR, garbled),
+            sign(replays_per_minute / budget, replaying),
+        )
+        undecided = (memory["narrowed"] > 0) & (verdict.score < 1)
+        return verdict._replace(score=only(~undecided, verdict.score))
+
+
+def _lost(now: Floats, best: Floats, unknown: float = 0) -> Floats:
+    """Any loss is a fault, and a greater loss a greater one."""
+    return np.where(now < best, 2 + 4 * (1 - now / best), np.where(known(now), 0, unknown))
+
+
+def _pcie(generation: float, width: float) -> str:
+    return " ".join(f"{name}{value:.0f}" for name, value in (("Gen", generation), ("x", width)) if value > 0)

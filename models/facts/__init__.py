@@ -1,1 +1,0 @@
-"""Detectors that need no window and no learning. They see every record, and report at once."""

@@ -1,0 +1,1 @@
+"""What is worked out from samples before any detector runs: rolling features, baselines, trends and peers."""

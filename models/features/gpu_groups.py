@@ -1,0 +1,97 @@
+"""A load is the GPUs of one node that do the same work. Loads are what is compared across nodes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import median
+from typing import NamedTuple, TypeVar
+
+from gpuvigil.models.core.samples import BUSY_PCT
+from gpuvigil.models.features.baselines.job import HOLDS_BYTES
+from gpuvigil.schemas.jobs import workload_of
+from gpuvigil.schemas.summaries import Summary
+
+# Where jobs have no names, GPUs whose memory differs by more than this are in different ones.
+LIKE_MEMORY = 1.1
+
+Item = TypeVar("Item")
+
+
+class Load(NamedTuple):
+    """Readings are medians over its GPUs that were working, and that the node stage has no doubts about."""
+
+    node: str
+    job: str  # empty if it has no name
+    model: str
+    utilization: dict[int, float]  # by GPU index
+    judged: tuple[int, ...]
+    memory_bytes: float
+    began_at: float
+    until: float  # how long it may stand for the present
+    limit_w: float | None = None
+    clock_mhz: float | None = None
+    busy_w: float | None = None
+    # These two only under a steady load.
+    temperature_c: float | None = None
+    power_w: float | None = None
+
+
+def split_at_gaps(
+    items: Iterable[Item], key: Callable[[Item], float], apart: Callable[[float, float], bool]
+) -> Iterator[list[Item]]:
+    run: list[Item] = []
+    for item in sorted(items, key=key):
+        if run and apart(key(run[-1]), key(item)):
+            yield run
+            run = []
+        run.append(item)
+    if run:
+        yield run
+
+
+def loads_of(summary: Summary, before: Sequence[Load]) -> list[Load]:
+    blank = [None] * len(summary.gpus)
+    utilization = summary.features.get("utilization_pct.mean", blank)
+    memory = [held or 0.0 for held in summary.features.get("memory_used_bytes.mean", blank)]
+    places: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for place, (gpu, busy) in enumerate(zip(summary.gpus, utilization, strict=True)):
+        if busy is not None and (gpu.jobs or memory[place] >= HOLDS_BYTES or busy >= BUSY_PCT):
+            places[workload_of(gpu.jobs[0]) if gpu.jobs else "", gpu.model or ""].append(place)
+    return [
+        _load(summary, job, model, sorted(alike), median(memory[place] for place in alike), before)
+        for (job, model), own in places.items()
+        for alike in ([own] if job else split_at_gaps(own, memory.__getitem__, lambda a, b: b > LIKE_MEMORY * a))
+    ]
+
+
+def _load(summary: Summary, job: str, model: str, places: list[int], memory: float, before: Sequence[Load]) -> Load:
+    features, gpus = summary.features, summary.gpus
+
+    def middle(feature: str, among: Iterable[int]) -> float | None:
+        column = features.get(feature)
+        values = [value for place in among if (value := column[place]) is not None] if column else ()
+        return median(values) if values else None
+
+    utilization = {place: features["utilization_pct.mean"][place] or 0.0 for place in places}
+    doubted = features.get("spoken_for", [None] * len(gpus))
+    judged = [place for place in places if utilization[place] >= BUSY_PCT / 2 and not doubted[place]]
+    steady = [place for place in judged if utilization[place] >= BUSY_PCT]
+    same = (
+        each
+        for each in before
+        if each.job == job and each.memory_bytes / LIKE_MEMORY <= memory <= each.memory_bytes * LIKE_MEMORY
+    )
+    return Load(
+        node=summary.node,
+        job=job,
+        model=model,
+        utilization={gpus[place].index: busy for place, busy in utilization.items()},
+        judged=tuple(gpus[place].index for place in judged),
+        memory_bytes=memory,
+        began_at=next((each.began_at for each in same), summary.start.timestamp()),
+        until=summary.time.timestamp() + 1.5 * summary.seconds,
+        limit_w=middle("power_limit_w.latest", places),
+        clock_mhz=middle("sm_clock_mhz.busy", judged),
+        busy_w=middle("power_w.busy", judged),
+        temperature_c=middle("temperature_c.mean", steady),
+        power_w=middle("power_w.mean", steady),
+    )

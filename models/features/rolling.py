@@ -1,0 +1,41 @@
+"""The features that a window's summary carries."""
+
+from gpuvigil.models.core.arrays import Floats
+from gpuvigil.models.core.window import Window
+from gpuvigil.models.features.baselines import Expected
+
+_MEANS = (
+    "utilization_pct",
+    "memory_utilization_pct",
+    "memory_used_bytes",
+    "temperature_c",
+    "power_w",
+    "sm_clock_mhz",
+    "fan_pct",
+)
+_SPREADS = ("utilization_pct", "temperature_c", "power_w", "sm_clock_mhz")
+_SLOPES = ("memory_used_bytes", "temperature_c", "power_w")
+_RATES = ("ecc_corrected_total",)
+_LATEST = (
+    "memory_total_bytes",
+    "power_limit_w",
+    "remapped_rows_uncorrected_total",
+    "pcie_link_generation",
+    "pcie_link_width",
+    "nvlink_links_up",
+)
+
+
+def rolling_features(window: Window, expected: Expected) -> dict[str, Floats]:
+    """Slopes and rates are per second."""
+    return {
+        **{f"{metric}.mean": window.mean[metric] for metric in _MEANS},
+        **{f"{metric}.spread": window.spread[metric] for metric in _SPREADS},
+        **{f"{metric}.slope": window.slope[metric] for metric in _SLOPES},
+        **{f"{metric}.rate": window.growth[metric] / window.elapsed for metric in _RATES},
+        **{f"{metric}.latest": window.latest[metric] for metric in _LATEST},
+        "sm_clock_mhz.busy": expected.clock.actual,
+        "power_w.busy": expected.clock.draw,
+        "temperature_c.expected": expected.thermal.temperature,
+        "sm_clock_mhz.expected": expected.clock.expected,
+    }

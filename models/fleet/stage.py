@@ -1,0 +1,155 @@
+"""The second stage: one partition of summaries in, alerts out.
+
+Summaries from different telemetry partitions interleave differently from run to run. They wait until
+every partition has passed their window and are then decided in sorted order, so lag delays alerts and
+never changes them. Urgent facts concern one node, and are decided at once.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gpuvigil.models.alerts.composition import resolved
+from gpuvigil.models.alerts.lifecycle import Lifecycle
+from gpuvigil.models.core.snapshot import SnapshotCodec
+from gpuvigil.models.fleet.cluster import Cluster, Marks
+from gpuvigil.models.policy import Policy
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.base import utc
+from gpuvigil.schemas.health import Ranking
+from gpuvigil.schemas.kinds import Kind, Resolution
+from gpuvigil.schemas.summaries import Facts, Resolved, SummaryEntry, Watermark
+from gpuvigil.schemas.telemetry import Resolve
+from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, WINDOW_S, fleet_window, fleet_window_start
+
+RESEND_WINDOWS = round(3600 / WINDOW_S)
+ABANDONED_WINDOWS = round(ABANDONED_RECORDING_S / WINDOW_S)
+RANKING_WINDOWS = round(300 / WINDOW_S)
+ENDED = 2**62
+
+
+@dataclass
+class _State:
+    seen: dict[int, tuple[int, int]] = field(default_factory=dict)
+    live_marks: Marks = field(default_factory=dict)
+    live_window: int = 0
+    resent_in: int = 0
+    clusters: dict[tuple[str, str | None], Cluster] = field(default_factory=dict)
+
+
+_CODEC = SnapshotCodec(_State)
+
+
+class FleetStage:
+    def __init__(self, snapshot: bytes | None = None, policy: Policy | None = None) -> None:
+        self._policy = policy or Policy()
+        self._state = _CODEC.load(snapshot) if snapshot else _State()
+        self._rankings: list[Ranking] = []
+
+    def snapshot(self) -> bytes:
+        return _CODEC.dump(self._state)
+
+    @property
+    def judged_until(self) -> float:
+        """All live telemetry before this time has been decided."""
+        return fleet_window_start(self._state.live_window) if self._state.live_window else 0.0
+
+    def process(self, batch: Iterable[SummaryEntry]) -> list[Alert]:
+        return [alert for entry in batch if self._is_new(entry) for alert in self._take(entry)]
+
+    def take_rankings(self) -> list[Ranking]:
+        """Those made since the last call: for each cluster, one every five minutes, and one at a recording's end."""
+        rankings, self._rankings = self._rankings, []
+        return rankings
+
+    def _is_new(self, entry: SummaryEntry) -> bool:
+        origin = entry.origin
+        if (origin.offset, origin.sequence) <= self._state.seen.get(origin.partition, (-1, 0)):
+            return False
+        self._state.seen[origin.partition] = origin.offset, origin.sequence
+        return True
+
+    def _take(self, entry: SummaryEntry) -> list[Alert]:
+        if isinstance(entry, Watermark):
+            return self._advance_recording(entry) if entry.recording else self._advance_live(entry)
+        if isinstance(entry, Resolved):
+            return [self._obey(entry.command)]
+        cluster = self._cluster(entry.cluster, entry.recording)
+        marks = cluster.marks if entry.recording else self._state.live_marks
+        if isinstance(entry, Facts):
+            return cluster.take_facts(entry, marks, self._policy)
+        cluster.hold(entry, marks)
+        return []
+
+    def _obey(self, command: Resolve) -> Alert:
+        """An alert that is not known here, such as one of a recording that has ended, is closed all the same."""
+        alert = command.alert
+        for (name, _), cluster in self._state.clusters.items():
+            if name == alert.cluster and (latest := cluster.lifecycle.close(alert.id)):
+                alert = max(alert, latest, key=lambda each: each.revision)
+                # With `relearn` it stays a suspect, and so stays closed until it has been ordinary again.
+                if alert.kind == Kind.ANOMALY and not command.relearn:
+                    for subject in alert.subjects:
+                        cluster.anomalies.forget(subject)
+                elif alert.kind == Kind.FAILURE_RISK and command.relearn:
+                    for subject in alert.subjects:
+                        cluster.risks.forget(subject)
+        return resolved(alert, command.time, Resolution.FALSE_ALARM if command.false_alarm else Resolution.BY_HAND)
+
+    def _cluster(self, name: str, recording: str | None) -> Cluster:
+        clusters = self._state.clusters
+        if (name, recording) not in clusters:
+            clusters[name, recording] = Cluster(Lifecycle(name))
+        clusters[name, recording].heard_in = self._state.live_window
+        return clusters[name, recording]
+
+    def _advance_recording(self, mark: Watermark) -> list[Alert]:
+        name = mark.cluster or "default"
+        cluster = self._cluster(name, mark.recording)
+        before, passed = min(cluster.marks.values(), default=None), _passed_by_all(cluster.marks, mark)
+        alerts = [] if passed is None else cluster.decide_before(passed, self._policy)
+        if passed == ENDED:
+            self._rank(name, mark.recording, mark.time.timestamp())
+            del self._state.clusters[name, mark.recording]
+        elif before is not None and passed is not None and _is_time_to_rank(before, passed):
+            self._rank(name, mark.recording, fleet_window_start(passed))
+        return alerts
+
+    def _rank(self, name: str, recording: str | None, time: float) -> None:
+        gpus = self._state.clusters[name, recording].risks.ranking(time)
+        self._rankings.append(Ranking(cluster=name, recording=recording, time=utc(time), gpus=gpus))
+
+    def _advance_live(self, mark: Watermark) -> list[Alert]:
+        state = self._state
+        passed = _passed_by_all(state.live_marks, mark)
+        if passed is None or passed <= state.live_window:
+            return []
+        ranks = _is_time_to_rank(state.live_window, passed)
+        state.live_window, state.resent_in = passed, state.resent_in or passed
+        alerts = []
+        for (name, recording), cluster in list(state.clusters.items()):
+            cluster.heard_in = cluster.heard_in or passed
+            if not recording:
+                alerts += cluster.decide_before(passed, self._policy)
+                if ranks:
+                    self._rank(name, None, fleet_window_start(passed))
+            elif passed - cluster.heard_in > ABANDONED_WINDOWS:
+                del state.clusters[name, recording]
+        if passed - state.resent_in >= RESEND_WINDOWS:
+            state.resent_in = passed
+            for (name, recording), cluster in list(state.clusters.items()):
+                if not recording and cluster.is_empty():
+                    del state.clusters[name, recording]
+                elif not recording:
+                    cluster.risks.tidy(fleet_window_start(passed))
+            alerts += [alert for cluster in state.clusters.values() for alert in cluster.lifecycle.open_alerts()]
+        return alerts
+
+
+def _is_time_to_rank(before: int, passed: int) -> bool:
+    return passed // RANKING_WINDOWS > before // RANKING_WINDOWS
+
+
+def _passed_by_all(marks: Marks, mark: Watermark) -> int | None:
+    window = ENDED if mark.end else fleet_window(mark.time.timestamp())
+    marks[mark.origin.partition] = max(window, marks.get(mark.origin.partition, window))
+    return min(marks.values()) if len(marks) >= mark.partitions else None

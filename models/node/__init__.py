@@ -1,0 +1,1 @@
+"""The node stage, which turns telemetry records into facts and window summaries."""

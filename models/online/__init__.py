@@ -1,0 +1,1 @@
+"""Models that learn from the fleet: the anomaly models and the risk of failure."""
