@@ -9,20 +9,38 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gpuvigil.broker.settings import KafkaSettings
     from gpuvigil.broker.subscriber import subscribe
+    from gpuvigil.checks import check_detector
+    from gpuvigil.models.detectors.api import Detector, GpuWindow, Score
     from gpuvigil.schemas.alerts import Alert, Subject
     from gpuvigil.schemas.errors import GpuvigilError
     from gpuvigil.schemas.kinds import Severity
     from gpuvigil.training import report_step
 
-__all__ = ["Alert", "GpuvigilError", "KafkaSettings", "Severity", "Subject", "report_step", "subscribe"]
+__all__ = [
+    "Alert",
+    "Detector",
+    "GpuWindow",
+    "GpuvigilError",
+    "KafkaSettings",
+    "Score",
+    "Severity",
+    "Subject",
+    "check_detector",
+    "report_step",
+    "subscribe",
+]
 
 # Loaded on first use: training jobs and the process that calls NVML import this package, and must stay small.
 _HOMES = {
     "Alert": "schemas.alerts",
+    "Detector": "models.detectors.api",
+    "GpuWindow": "models.detectors.api",
     "GpuvigilError": "schemas.errors",
     "KafkaSettings": "broker.settings",
+    "Score": "models.detectors.api",
     "Severity": "schemas.kinds",
     "Subject": "schemas.alerts",
+    "check_detector": "checks",
     "report_step": "training",
     "subscribe": "broker.subscriber",
 }

@@ -2,10 +2,11 @@
 
 import difflib
 import tomllib
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, FilePath, ValidationError, field_validator
+from pydantic import Field, FilePath, ValidationError, field_validator, model_validator
 from pydantic_settings import EnvSettingsSource, NoDecode, SettingsError
 
 from gpuvigil.broker.settings import KafkaSettings
@@ -13,9 +14,10 @@ from gpuvigil.broker.topics import DEFAULT_PARTITIONS, Retention, Topics
 from gpuvigil.collectors.settings import CollectorSettings
 from gpuvigil.dashboard.settings import DashboardSettings
 from gpuvigil.listening import Address
-from gpuvigil.models.settings import DetectionSettings
+from gpuvigil.models.settings import ENTRY_POINT_GROUP, DetectionSettings
 from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import InputError
+from gpuvigil.schemas.kinds import Kind
 from gpuvigil.sinks.settings import NotifySettings
 
 CONFIG_VERSION = 1
@@ -41,6 +43,22 @@ class Settings(KafkaSettings, CollectorSettings, DetectionSettings, NotifySettin
     @classmethod
     def _address(cls, given: object) -> object:
         return given if given in (None, "off") else Address.parse(str(given))
+
+    @model_validator(mode="after")
+    def _routes_name_known_kinds(self) -> Self:
+        """A misspelt kind would otherwise page nobody, in silence."""
+        named = {f"receivers.{number}.kinds": each.kinds for number, each in enumerate(self.receivers)}
+        if self.actions:
+            named["actions.kinds"] = self.actions.kinds
+            named["actions.slurm.checkpoint_kinds"] = self.actions.slurm.checkpoint_kinds if self.actions.slurm else []
+        known = {*Kind, *self.detectors, *(each.kind for each in self.thresholds)}
+        for where, kinds in named.items():
+            for kind in kinds:
+                if kind not in known and not entry_points(group=ENTRY_POINT_GROUP, name=kind):
+                    alike = difflib.get_close_matches(kind, known, n=1)
+                    hint = f"the nearest is {alike[0]}" if alike else "declare one of your own under [detectors]"
+                    raise ValueError(f"{where}: {kind[:63]} is no kind; {hint}")
+        return self
 
     @property
     def topics(self) -> Topics:

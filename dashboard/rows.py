@@ -53,7 +53,7 @@ def window_rows(summary: Summary) -> Iterator[Row]:
             yield where | shared | {"job": job, "owner": owner, "seconds": summary.seconds / max(len(jobs), 1)}
 
 
-def _use(readings: dict[str, float | None], kinds: set[Kind]) -> str:
+def _use(readings: dict[str, float | None], kinds: set[str]) -> str:
     if (readings["utilization_pct"] or 0) < ACTIVE_PCT or Kind.JOB_HUNG in kinds:
         return IDLE
     return STARVED if Kind.INPUT_BOUND in kinds else USED

@@ -4,9 +4,9 @@ import gc
 from collections.abc import Iterable
 from itertools import count
 
+from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.fleet.stage import FleetStage
 from gpuvigil.models.node.stage import Logged, NodeStage
-from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.health import Risk
 from gpuvigil.schemas.summaries import Summary
@@ -14,16 +14,17 @@ from gpuvigil.schemas.telemetry import TelemetryEntry
 
 
 def collect_garbage_rarely() -> None:
-    """Records make no cycles, yet a window of them that waits would be searched for some again and again."""
+    """Records hold no reference cycles, so the default thresholds only scan each waiting window again and again."""
     gc.set_threshold(100_000, 50, 100)
 
 
 class Engine:
-    def __init__(self, policy: Policy | None = None, partitions: int = 1) -> None:
-        self._node_stages = [NodeStage(each, partitions, policy=policy) for each in range(partitions)]
-        self._fleet_stage = FleetStage(policy=policy)
+    def __init__(self, registry: Registry | None = None, partitions: int = 1) -> None:
+        registry = registry or Registry()
+        self._node_stages = [NodeStage(each, partitions, registry=registry) for each in range(partitions)]
+        self._fleet_stage = FleetStage(registry=registry)
         self._offsets = count()
-        # By node, the kinds that no window so far could judge, and why.
+        # By node, the kinds that no window so far could evaluate, and why.
         self.blind: dict[str, dict[str, str]] = {}
         self.riskiest: list[Risk] = []
         self.summaries: list[Summary] = []  # those of the last call

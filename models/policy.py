@@ -1,66 +1,146 @@
-"""The operator's settings, as answers to the engine's questions."""
+"""Answers what the settings and rules say about one kind on one GPU or node."""
 
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Mapping
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
-from gpuvigil.models.detectors.facts.xid_table import UNKNOWN, XIDS, Xid
-from gpuvigil.models.online.river_model import check_model
-from gpuvigil.models.settings import AnomalySettings, DetectionSettings, XidOverride
-from gpuvigil.schemas.kinds import Kind, Severity
+from pydantic import ValidationError
+
+from gpuvigil.models.settings import DetectionSettings, DetectorSettings, Rule, Target
+from gpuvigil.schemas.base import first_problem
+from gpuvigil.schemas.errors import InputError
+from gpuvigil.schemas.kinds import CATEGORIES, SITE_CATEGORY, Severity
 from gpuvigil.schemas.summaries import Finding, NodeReport
+from gpuvigil.schemas.telemetry import Gpu
+
+Settings = TypeVar("Settings", bound=DetectorSettings)
+
+
+class KindInfo(NamedTuple):
+    category: str = SITE_CATEGORY
+    settings: type[DetectorSettings] = DetectorSettings
 
 
 class Tuning(NamedTuple):
+    settings: DetectorSettings
     enabled: bool = True
     severity: Severity | None = None
     sensitivity: float = 1.0
+    runbook: str | None = None
+
+    @property
+    def gain(self) -> float:
+        """What a score is multiplied by."""
+        return self.sensitivity * self.enabled
 
 
-_DEFAULT = Tuning()
+class Place(Protocol):
+    """Any record of a node."""
+
+    @property
+    def cluster(self) -> str: ...
+    @property
+    def node(self) -> str: ...
+    @property
+    def labels(self) -> dict[str, str] | None: ...
 
 
 class Policy:
-    def __init__(self, settings: DetectionSettings | None = None) -> None:
-        self._settings = settings = settings or DetectionSettings()
-        self.anomaly = settings.anomaly
-        self.silent_after_s, self.forget_after_s = settings.silent_after_s, settings.forget_after_s
-        self.xids = XIDS | {code: _overridden(XIDS.get(code, UNKNOWN), each) for code, each in settings.xids.items()}
-        self.has_rules = bool(settings.rules)
-        self._look_up = lru_cache(maxsize=1 << 18)(self._apply_rules)
-        if self.anomaly != AnomalySettings():
-            check_model(self.anomaly)
+    def __init__(self, config: DetectionSettings, kinds: Mapping[str, KindInfo]) -> None:
+        self.config, self.kinds, self.has_rules = config, kinds, bool(config.rules)
+        self._rules_for = lru_cache(maxsize=1 << 16)(self._match_rules)
+        self._tuning = cache(self._apply_rules)
+        self._check()
 
-    def tuning(self, kind: Kind, node: str, model: str | None, labels: dict[str, str] | None) -> Tuning:
-        return self._look_up(kind, node, model, tuple((labels or {}).items())) if self.has_rules else _DEFAULT
+    def tuning(self, kind: str, place: Place, gpu: Gpu | None) -> Tuning:
+        return self._tuning(kind, self._rules_for(_target(place, gpu)) if self.has_rules else ())
 
     def tuning_of(self, finding: Finding, report: NodeReport) -> Tuning:
-        return self.tuning(finding.kind, report.node, _model_of(finding, report), report.labels)
+        return self._tuning(finding.kind, self._rules_for(_target_of(finding, report)) if self.has_rules else ())
+
+    def default_tuning(self, kind: str) -> Tuning:
+        """Where no rule applies."""
+        return self._tuning(kind, ())
+
+    def settings(self, settings_type: type[Settings], place: Place, gpu: Gpu | None) -> Settings:
+        return cast(Settings, self.tuning(settings_type.kind, place, gpu).settings)
 
     def suppresses(self, finding: Finding, report: NodeReport) -> bool:
-        if report.booted_at and 0 <= (report.time - report.booted_at).total_seconds() < self._settings.boot_grace_s:
+        if report.booted_at and 0 <= (report.time - report.booted_at).total_seconds() < self.config.boot_grace_s:
             return True
         return any(
-            window.start <= report.time < window.end
-            and window.selects(report.node, _model_of(finding, report), report.labels or {})
-            for window in self._settings.maintenance
+            window.start <= report.time < window.end and window.selects(_target_of(finding, report))
+            for window in self.config.maintenance
         )
 
-    def _apply_rules(self, kind: Kind, node: str, model: str | None, labels: tuple[tuple[str, str], ...]) -> Tuning:
-        """Later rules win, setting by setting."""
-        tuning = _DEFAULT
-        for rule in self._settings.rules:
-            if rule.covers(kind) and rule.selects(node, model, dict(labels)):
-                tuning = tuning._replace(**rule.model_dump(include=set(Tuning._fields), exclude_none=True))
+    def _match_rules(self, target: Target) -> tuple[int, ...]:
+        return tuple(number for number, rule in enumerate(self.config.rules) if rule.selects(target))
+
+    def _apply_rules(self, kind: str, numbers: tuple[int, ...]) -> Tuning:
+        """Later rules win, key by key."""
+        category, settings_type = self.kinds.get(kind, KindInfo())
+        values = dict(self.config.detectors.get(kind, {}))
+        general: dict[str, Any] = {}
+        for rule in (self.config.rules[number] for number in numbers):
+            if rule.covers(kind, category):
+                general |= rule.model_dump(include=set(Tuning._fields[1:]), exclude_none=True)
+                values |= {key: each for key, each in _extras(rule).items() if key in settings_type.model_fields}
+            values |= rule.detectors.get(kind, {})
+        tuning = Tuning(settings_type(**values), **general)
+        if settings_type.has_bounded_score and tuning.sensitivity < 1:
+            longer = {"fire_after_s": dict(tuning.settings)["fire_after_s"] / tuning.sensitivity}
+            return tuning._replace(settings=tuning.settings.model_copy(update=longer), sensitivity=1)
         return tuning
 
+    def _check(self) -> None:
+        """So that a wrong setting is refused at the start, and not when it first applies."""
+        for kind, values in self.config.detectors.items():
+            self._check_values("detectors", kind, values)
+        for number, rule in enumerate(self.config.rules):
+            where = f"rules.{number}"
+            for name in set(rule.kinds).difference(self.kinds, CATEGORIES):
+                raise _bad(f"{where}.kinds: {name} is no kind or category; the kinds are {', '.join(self.kinds)}")
+            for kind, values in rule.detectors.items():
+                self._check_values(f"{where}.detectors", kind, self.config.detectors.get(kind, {}) | values)
+            covered = [kind for kind, info in self.kinds.items() if rule.covers(kind, info.category)]
+            for key, value in _extras(rule).items():
+                having = [kind for kind in covered if key in self.kinds[kind].settings.model_fields]
+                if not having:
+                    raise _bad(f"{where}: {key} is neither a key of a rule nor a setting of its kinds")
+                for kind in having:
+                    self._check_values(where, kind, self.config.detectors.get(kind, {}) | {key: value})
+        for kind in self.kinds:
+            self._check_values("detectors", kind, self.config.detectors.get(kind, {}))
 
-def _model_of(finding: Finding, report: NodeReport) -> str | None:
-    """For a finding on the whole node, its first GPU's."""
-    return next((gpu.model for gpu in report.gpus if finding.subject.gpu in (gpu.index, None)), None)
+    def _check_values(self, where: str, kind: str, values: Mapping[str, Any]) -> None:
+        if kind not in self.kinds:
+            raise _bad(f"{where}: {kind} is no kind; the kinds are {', '.join(self.kinds)}")
+        settings_type = self.kinds[kind].settings
+        try:
+            settings_type(**values)
+        except ValidationError as error:
+            problem = first_problem(error)
+            if error.errors()[0]["type"] == "extra_forbidden":
+                names = ", ".join(settings_type.model_fields) or "none"
+                problem = f"{problem.partition(':')[0]} is no setting of {kind}, which has {names}"
+            raise _bad(f"{where}.{kind}: {problem}") from None
 
 
-def _overridden(xid: Xid, override: XidOverride) -> Xid:
-    if override.kind == "ignore":
-        return xid._replace(kind=None)
-    kind = Kind(override.kind) if override.kind else xid.kind or Kind.XID
-    return xid._replace(kind=kind, **override.model_dump(exclude={"kind"}, exclude_none=True))
+def _bad(problem: str) -> InputError:
+    return InputError(f"Bad setting: {problem}. See docs/tuning.md.")
+
+
+def _extras(rule: Rule) -> dict[str, Any]:
+    return rule.model_extra or {}
+
+
+def _target(place: Place, gpu: Gpu | None) -> Target:
+    about_gpu = (gpu.model, gpu.index, gpu.uuid, tuple(gpu.jobs or ())) if gpu else (None, None, None, ())
+    return Target(place.cluster, place.node, tuple((place.labels or {}).items()), *about_gpu)
+
+
+def _target_of(finding: Finding, report: NodeReport) -> Target:
+    """A finding on a whole node has the model of the node's first GPU."""
+    subject = finding.subject
+    model = next((gpu.model for gpu in report.gpus if subject.gpu in (gpu.index, None)), None)
+    return _target(report, None)._replace(model=model, gpu=subject.gpu, uuid=subject.uuid, jobs=tuple(finding.jobs))

@@ -1,51 +1,96 @@
-"""The part of the configuration that steers detection."""
+"""The part of the configuration that controls detection."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.kinds import BUILT_IN_KINDS, CATEGORIES, Action, KindName, Severity
+from gpuvigil.schemas.site_metrics import MetricSettings, all_metrics
+
+MAX_THRESHOLDS = 256
+ENTRY_POINT_GROUP = "gpuvigil.detectors"
+
+Seconds = Annotated[float, Field(ge=0, le=30 * 86_400)]
+Positive = Annotated[float, Field(gt=0)]
+Percent = Annotated[float, Field(gt=0, lt=100)]
+Runbook = Annotated[str, Field(min_length=1, max_length=2000)]
+Category = Literal["hardware", "workload", "efficiency", "fleet", "site"]
+# The tables under `[detectors]`. The registry checks them, since it knows each detector's settings.
+DetectorTables = dict[str, dict[str, Any]]
 
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class DetectorSettings(_Strict):
+    """The numbers of one kind that a site may change. Each detector declares a subclass."""
+
+    kind: ClassVar[str]
+    # For a score that has a maximum, which a low sensitivity would put out of reach. Such a
+    # sensitivity then lengthens `fire_after_s` instead.
+    has_bounded_score: ClassVar[bool] = False
+
+
+class HoldSettings(DetectorSettings):
+    fire_after_s: Seconds
+    resolve_after_s: Seconds
+
+
+class Target(NamedTuple):
+    """A GPU, or a whole node, as a selector sees it."""
+
+    cluster: str
+    node: str
+    labels: tuple[tuple[str, str], ...]
+    model: str | None
+    gpu: int | None
+    uuid: str | None
+    jobs: tuple[str, ...]
 
 
 class Selector(_Strict):
-    """Matches what meets every condition that is given. Values are shell patterns."""
+    """Matches what meets every condition that is given. Text values are shell patterns."""
 
+    clusters: list[str] = []
     nodes: list[str] = []
+    gpus: list[int | str] = []  # indices or UUIDs
     models: list[str] = []
+    jobs: list[str] = []
     labels: dict[str, str] = {}
 
-    def selects(self, node: str, model: str | None, labels: dict[str, str]) -> bool:
+    def selects(self, target: Target) -> bool:
+        labels = dict(target.labels)
         return (
-            _matches(node, self.nodes)
-            and _matches(model or "", self.models)
+            _matches([target.cluster], self.clusters)
+            and _matches([target.node], self.nodes)
+            and _matches([str(each) for each in (target.gpu, target.uuid) if each is not None], self.gpus)
+            and _matches([target.model or ""], self.models)
+            and _matches(target.jobs, self.jobs)
             and all(name in labels and fnmatchcase(labels[name], pattern) for name, pattern in self.labels.items())
         )
 
 
-def _matches(text: str, patterns: list[str]) -> bool:
-    return not patterns or any(fnmatchcase(text, pattern) for pattern in patterns)
+def _matches(texts: Iterable[str], patterns: list[str] | list[int | str]) -> bool:
+    return not patterns or any(fnmatchcase(text, str(pattern)) for text in texts for pattern in patterns)
 
 
 class Rule(Selector):
-    kinds: list[str] = []
+    """Any other key is a detector setting, for the kinds that the rule names."""
+
+    model_config = ConfigDict(extra="allow")
+
+    kinds: list[str] = []  # or categories
     enabled: bool | None = None
     severity: Severity | None = None
     sensitivity: float | None = Field(None, ge=0.1, le=10)
+    runbook: Runbook | None = None
+    detectors: DetectorTables = {}
 
-    @field_validator("kinds")
-    @classmethod
-    def _known(cls, kinds: list[str]) -> list[str]:
-        if unknown := set(kinds) - {*Kind, *(kind.category for kind in Kind)}:
-            raise ValueError(f"{min(unknown)} is no kind or category; the kinds are {', '.join(Kind)}")
-        return kinds
-
-    def covers(self, kind: Kind) -> bool:
-        return not self.kinds or kind in self.kinds or kind.category in self.kinds
+    def covers(self, kind: str, category: str) -> bool:
+        return not self.kinds or kind in self.kinds or category in self.kinds
 
 
 class Maintenance(Selector):
@@ -56,6 +101,34 @@ class Maintenance(Selector):
     def _in_order(self) -> Self:
         if self.end <= self.start:
             raise ValueError("its end must come after its start")
+        return self
+
+
+class Threshold(_Strict):
+    kind: KindName
+    metric: str
+    below: float | None = None
+    above: float | None = None
+    for_s: Seconds = 0
+    resolve_after_s: Seconds = 60
+    severity: Severity = Severity.WARNING
+    action: Action = Action.INSPECT
+    category: Category = "site"
+    runbook: Runbook | None = None
+
+    @field_validator("kind")
+    @classmethod
+    def _is_new(cls, kind: str) -> str:
+        if kind in BUILT_IN_KINDS or kind in CATEGORIES:
+            raise ValueError(f"{kind} is built in; give the threshold a name of its own")
+        return kind
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if self.below is None and self.above is None:
+            raise ValueError(f"{self.kind} needs below or above")
+        if self.below is not None and self.above is not None and self.below >= self.above:
+            raise ValueError(f"{self.kind} would always fire: below must be less than above")
         return self
 
 
@@ -71,7 +144,9 @@ class AnomalySettings(_Strict):
     parameters: dict[str, bool | int | float | str] = {}
 
 
-class DetectionSettings(BaseModel):
+class DetectionSettings(MetricSettings):
+    detectors: DetectorTables = {}
+    thresholds: list[Threshold] = Field([], max_length=MAX_THRESHOLDS)
     rules: list[Rule] = []
     maintenance: list[Maintenance] = []
     boot_grace_s: float = Field(600, ge=0, le=86_400)
@@ -79,3 +154,11 @@ class DetectionSettings(BaseModel):
     forget_after_s: float = Field(7 * 86_400, ge=600)
     xids: dict[int, XidOverride] = {}
     anomaly: AnomalySettings = AnomalySettings()
+
+    @model_validator(mode="after")
+    def _thresholds_have_their_metrics(self) -> Self:
+        known = all_metrics(self.metrics)
+        for each in self.thresholds:
+            if each.metric not in known:
+                raise ValueError(f"thresholds: {each.metric} is no metric; declare it as [metrics.{each.metric}]")
+        return self

@@ -1,6 +1,9 @@
 """The kinds of alert, and the words that alerts use."""
 
 from enum import StrEnum
+from typing import Annotated
+
+from pydantic import StringConstraints
 
 
 class Severity(StrEnum):
@@ -175,3 +178,21 @@ class Kind(StrEnum):
         "No named fault explains this. Compare the features in the evidence with the GPU's peers, "
         "and run dcgmi diag -r 3 when it is next free.",
     )
+
+
+# The category of a kind that is not built in, unless its author names another.
+SITE_CATEGORY = "site"
+CATEGORIES = sorted({SITE_CATEGORY, *(kind.category for kind in Kind)})
+BUILT_IN_KINDS = {kind.value: kind for kind in Kind}
+
+KindName = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,62}$")]
+
+
+def category_of(kind: str) -> str:
+    return BUILT_IN_KINDS[kind].category if kind in BUILT_IN_KINDS else SITE_CATEGORY
+
+
+def runbook_of(kind: str) -> str:
+    if kind in BUILT_IN_KINDS:
+        return BUILT_IN_KINDS[kind].runbook
+    return "This kind of alert is not built in, and has no runbook. Start from its summary and its evidence."

@@ -6,7 +6,7 @@ from pydantic import Field, TypeAdapter, model_validator
 
 from gpuvigil.schemas.alerts import Evidence, Subject
 from gpuvigil.schemas.base import Model, Name, Record, Time
-from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.kinds import Severity, category_of
 from gpuvigil.schemas.surroundings import Host, Job, Port, Process, Steps
 from gpuvigil.schemas.telemetry import Gpu, Readings, Resolve, require_one_value_per_gpu
 
@@ -22,14 +22,20 @@ class Origin(Model):
 class Finding(Model):
     """A fault that holds on one subject, as it looked when it began or last grew worse."""
 
-    kind: Kind
+    kind: Name = Field(description="Sites and later releases may add kinds.")
     subject: Subject
     jobs: list[str] = []
     since: Time
     severity: Severity
-    action: Action
+    action: Name
     text: str = Field(description="Completes a sentence that begins with the subject.")
     evidence: Evidence = {}
+    runbook: str | None = Field(None, description="Null for a built-in kind, whose runbook is known.")
+    site_category: Name | None = Field(None, description="The category of a kind that is not built in.")
+
+    @property
+    def category(self) -> str:
+        return self.site_category or category_of(self.kind)
 
 
 class NodeReport(Record):

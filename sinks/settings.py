@@ -7,12 +7,10 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, FilePath, SecretStr, field_validator, model_validator
 
 from gpuvigil.schemas.alerts import Alert
-from gpuvigil.schemas.kinds import Kind, Severity
+from gpuvigil.schemas.kinds import CATEGORIES, Severity
 from gpuvigil.sinks.actions.settings import ActionSettings
 
 ReceiverType = Literal["alertmanager", "slack", "pagerduty", "webhook", "dead_man"]
-
-_CATEGORIES = sorted({kind.category for kind in Kind})
 
 
 class Route(BaseModel):
@@ -22,7 +20,7 @@ class Route(BaseModel):
 
     severities: list[Severity] = []
     categories: list[str] = []
-    kinds: list[Kind] = []
+    kinds: list[str] = []
     clusters: list[str] = []
     nodes: list[str] = []
     users: list[str] = []
@@ -32,15 +30,15 @@ class Route(BaseModel):
     @field_validator("categories")
     @classmethod
     def _known(cls, categories: list[str]) -> list[str]:
-        if unknown := set(categories).difference(_CATEGORIES):
-            raise ValueError(f"{min(unknown)} is no category; they are {', '.join(_CATEGORIES)}")
+        if unknown := set(categories).difference(CATEGORIES):
+            raise ValueError(f"{min(unknown)} is no category; they are {', '.join(CATEGORIES)}")
         return categories
 
     def takes(self, alert: Alert) -> bool:
         conditions: list[tuple[Iterable[str], list[str]]] = [
             ([alert.severity], [*self.severities]),
             ([alert.category], self.categories),
-            ([alert.kind], [*self.kinds]),
+            ([alert.kind], self.kinds),
             ([alert.cluster], self.clusters),
             ((subject.node for subject in alert.subjects), self.nodes),
             (alert.users, self.users),

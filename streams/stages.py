@@ -8,9 +8,9 @@ from typing import ClassVar, NamedTuple, Protocol, TypeVar
 from pydantic import ValidationError
 
 from gpuvigil.broker.topics import Topics
+from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.fleet.stage import FleetStage
 from gpuvigil.models.node.stage import Logged, NodeStage
-from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import MAX_RECORD_BYTES, first_problem, utc
 from gpuvigil.schemas.dead_letters import DeadLetter
@@ -45,7 +45,7 @@ class Place(NamedTuple):
     topics: Topics
     partition: int
     partitions: int
-    policy: Policy
+    detectors: Registry
     max_nodes: int
 
 
@@ -90,7 +90,7 @@ class TelemetryToSummaries(Stage):
 
     def __init__(self, place: Place, snapshot: bytes | None) -> None:
         super().__init__(place, snapshot)
-        self.engine = NodeStage(place.partition, place.partitions, snapshot, place.policy, place.max_nodes)
+        self.engine = NodeStage(place.partition, place.partitions, snapshot, place.detectors, place.max_nodes)
         self._decoder = TelemetryDecoder()
 
     def snapshot(self) -> bytes:
@@ -125,7 +125,7 @@ class SummariesToAlerts(Stage):
 
     def __init__(self, place: Place, snapshot: bytes | None) -> None:
         super().__init__(place, snapshot)
-        self.engine = FleetStage(snapshot, place.policy)
+        self.engine = FleetStage(snapshot, place.detectors)
 
     def snapshot(self) -> bytes:
         return self.engine.snapshot()

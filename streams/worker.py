@@ -22,8 +22,8 @@ from prometheus_client import CollectorRegistry
 from gpuvigil.broker.publisher import Publisher
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import TopicAdmin, Topics
+from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.engine import collect_garbage_rarely
-from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.telemetry import Tick
 from gpuvigil.streams.checkpoint_log import CheckpointLog
@@ -42,7 +42,7 @@ SHUTDOWN_S = 10.0
 
 class WorkerOptions(NamedTuple):
     partitions: int
-    policy: Policy
+    detectors: Registry
     max_nodes_per_partition: int
     session_timeout_s: float
     checkpoint_interval_s: float | None  # None: never
@@ -234,7 +234,9 @@ class _Worker:
 
     async def _restore(self, tp: TP, first_offset: int) -> Partition:
         options = self._options
-        place = Place(self._topics, tp.partition, options.partitions, options.policy, options.max_nodes_per_partition)
+        place = Place(
+            self._topics, tp.partition, options.partitions, options.detectors, options.max_nodes_per_partition
+        )
         stage = TelemetryToSummaries if tp.topic == self._topics.telemetry else SummariesToAlerts
         kept = self._kept.get(tp)
         async with kept.busy if kept else nullcontext():

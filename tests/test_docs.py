@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from gpuvigil.config import Settings, load_settings
+from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.features.signals import SIGNALS
-from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Action, Kind, Resolution
 from gpuvigil.schemas.metrics import METRICS
@@ -56,7 +56,7 @@ def test_the_examples_are_valid(tmp_path):
     assert configs
     for text in configs:
         (tmp_path / "c.toml").write_text(text)
-        Policy(load_settings(tmp_path / "c.toml"))
+        Registry(load_settings(tmp_path / "c.toml"))
 
 
 def test_links_lead_somewhere():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from gpuvigil.broker.topics import Topics
-from gpuvigil.models.policy import Policy
+from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.schemas.base import MAX_RECORD_BYTES
 from gpuvigil.schemas.decoder import TelemetryDecoder
 from gpuvigil.schemas.metrics import METRICS
@@ -16,7 +16,7 @@ from gpuvigil.schemas.telemetry import decode_telemetry
 from gpuvigil.streams.stages import LOG_APPEND_TIME, Place, SummariesToAlerts, TelemetryToSummaries
 from tests.support.scenes import at, scene
 
-PLACE = Place(Topics("gpu"), 0, 1, Policy(), max_nodes=4)
+PLACE = Place(Topics("gpu"), 0, 1, Registry(), max_nodes=4)
 SOUND = [json.loads(record.encode()) for record in scene(400, step=10, gpus=2)]
 
 numbers = st.sampled_from([None, 0, 1, -1, 0.5, 100, 1e-320, 1e308, 2**64, float("nan"), float("inf")])

@@ -86,7 +86,7 @@ def _run(
     settings: Settings, partitions: int, seconds: int, printer: AlertPrinter, stop: threading.Event, *, embedded: bool
 ) -> None:
     """Everything is a thread of this process, so nothing can be left behind."""
-    from gpuvigil.models.policy import Policy
+    from gpuvigil.plugins import load_detectors
     from gpuvigil.simulator.fleet import Fleet
     from gpuvigil.simulator.pacing import paced
     from gpuvigil.simulator.story import DEMO_FAULTS
@@ -98,7 +98,7 @@ def _run(
     records = paced(fleet.records(seconds * SPEED), SPEED, done)
     worker_options = WorkerOptions(
         partitions,
-        Policy(settings),
+        load_detectors(settings),
         settings.max_nodes_per_partition,
         settings.session_timeout_s,
         checkpoint_interval_s=None if embedded else settings.checkpoint_interval_s,

@@ -135,21 +135,21 @@ def _sentence(text: str) -> str:
 
 
 def _check_sight(records: Sequence[Telemetry]) -> Iterator[Check]:
-    from gpuvigil.models.detectors.registry import DETECTORS
+    from gpuvigil.models.detectors.registry import NODE_DETECTORS
 
     present = {name for record in records for name in record.metrics}
     missing = [name for name in METRICS if name not in present]
     text = f"Reads {len(METRICS) - len(missing)} of {len(METRICS)}."
     yield Check("metrics", "ok", text + f" Not offered here: {', '.join(missing)}." * bool(missing))
     blind = defaultdict(list)
-    for detector in DETECTORS:
+    for detector in NODE_DETECTORS:
         if need := next((choices for choices in detector.choices() if present.isdisjoint(choices)), None):
             blind[need].append(detector.kind)
     for need, kinds in blind.items():
         yield Check(
             "detectors", "absent", f"Blind: {', '.join(kinds)} (needs {need[0]}{' or the like' * bool(need[1:])})."
         )
-    seeing = [each.kind for each in DETECTORS if all(each.kind not in kinds for kinds in blind.values())]
+    seeing = [each.kind for each in NODE_DETECTORS if all(each.kind not in kinds for kinds in blind.values())]
     yield Check("detectors", "ok", f"Can judge: {', '.join(['xid', 'gpu_lost', *seeing])}.")
 
 

@@ -24,10 +24,10 @@ class LocalRun:
 
     def __init__(self, settings: Settings, *, as_json: bool, html: Path | None = None, partitions: int = 1) -> None:
         from gpuvigil.models.engine import Engine, collect_garbage_rarely
-        from gpuvigil.models.policy import Policy
+        from gpuvigil.plugins import load_detectors
 
         collect_garbage_rarely()
-        self.engine, self.coverage = Engine(Policy(settings), partitions), Coverage()
+        self.engine, self.coverage = Engine(load_detectors(settings), partitions), Coverage()
         self._printer = AlertPrinter(as_json=as_json)
         self._page = _Page(html, settings) if html else None
 

@@ -18,11 +18,11 @@ def process(
     )
     stop, monitor = stop_on_signal(), new_monitor("process", settings)
 
-    from gpuvigil.models.policy import Policy
+    from gpuvigil.plugins import load_detectors
     from gpuvigil.streams.worker import WorkerOptions, run_worker
 
     worker_options = WorkerOptions(
-        policy=Policy(settings),
+        detectors=load_detectors(settings),
         partitions=prepare_topics(settings, settings.topics.of_workers),
         checkpoint_interval_s=settings.checkpoint_interval_s,
         session_timeout_s=settings.session_timeout_s,

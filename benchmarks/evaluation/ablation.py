@@ -17,13 +17,13 @@ from benchmarks.evaluation.cases import Case
 from benchmarks.evaluation.contenders import ANOMALY_ALONE, SETTINGS, Outcome, calls_of
 from benchmarks.evaluation.report import THERMAL_CLOCK_AND_POWER
 from benchmarks.evaluation.scoring import score
-from gpuvigil.models.core.arrays import Floats, among, centred, mean, only, otherwise
+from gpuvigil.models.core.arrays import Floats, centred, mean, of_peers, only, otherwise
 from gpuvigil.models.core.window import Window
-from gpuvigil.models.features.baselines import Expected
+from gpuvigil.models.detectors.registry import Registry
+from gpuvigil.models.features.baselines import Baselines
 from gpuvigil.models.features.signals import SIGNALS, load_adjusted_signals
 from gpuvigil.models.fleet.stage import FleetStage
 from gpuvigil.models.node.stage import Logged, NodeStage
-from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.timeline import as_recording
 
@@ -42,9 +42,9 @@ VARIANTS = {
 }
 
 
-def _with_candidates(window: Window, expected: Expected) -> dict[str, Floats]:
+def _with_candidates(window: Window, baselines: Baselines) -> dict[str, Floats]:
     """Like the signals in use: against the job's other ranks, and scaled to the scatter of sound GPUs."""
-    swing = otherwise(centred(window.series["power_w"]), 0) / expected.power.ceiling[..., None]
+    swing = otherwise(centred(window.series["power_w"]), 0) / baselines.power.ceiling[..., None]
 
     def energy(values: Floats) -> Floats:
         return np.log(np.sqrt(mean(values**2)) + 0.015) / 0.3
@@ -56,21 +56,23 @@ def _with_candidates(window: Window, expected: Expected) -> dict[str, Floats]:
     pairs, half = window.samples // 2 * 2, window.samples // 2
     raw = {
         "temperature_rate": window.slope["temperature_c"] * window.seconds / 1.5,
-        "power_rate": window.slope["power_w"] * window.seconds / expected.power.ceiling / 0.05,
+        "power_rate": window.slope["power_w"] * window.seconds / baselines.power.ceiling / 0.05,
         "power_peak": energy(np.abs(np.fft.rfft(swing)).max(-1, keepdims=True) * 2 / window.samples),
         "haar_fine": energy((swing[..., 0:pairs:2] - swing[..., 1:pairs:2]) / np.sqrt(2)),
         "haar_coarse": energy((mean(swing[..., :half]) - mean(swing[..., half:]))[..., None]),
         **{f"power~{metric}": correlation(metric) for metric in ("temperature_c", "sm_clock_mhz", "utilization_pct")},
     }
-    steady = expected.power.steady & expected.power.loaded
-    candidates = {name: only(steady, each - among(window.same_job, only(steady, each))) for name, each in raw.items()}
-    return load_adjusted_signals(window, expected) | candidates
+    steady = baselines.power.steady & baselines.power.loaded
+    candidates = {
+        name: only(steady, each - of_peers(window.same_job, only(steady, each))) for name, each in raw.items()
+    }
+    return load_adjusted_signals(window, baselines) | candidates
 
 
 def _run(case: Case) -> dict[str, Outcome]:
     records, labels = case.load()
-    policy = Policy(SETTINGS[ANOMALY_ALONE])
-    node_stage, fleet_stages = NodeStage(policy=policy), {name: FleetStage(policy=policy) for name in VARIANTS}
+    registry = Registry(SETTINGS[ANOMALY_ALONE])
+    node_stage, fleet_stages = NodeStage(registry=registry), {name: FleetStage(registry=registry) for name in VARIANTS}
     alerts = {name: [] for name in VARIANTS}
     log = (Logged(*each) for each in enumerate(as_recording(records, "ablation")))
     while batch := list(islice(log, 8192)):

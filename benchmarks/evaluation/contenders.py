@@ -11,8 +11,8 @@ from benchmarks.evaluation.cases import Call, Case, Label
 from benchmarks.evaluation.history import NodeHistory
 from benchmarks.evaluation.plain_trees import plain_trees
 from benchmarks.evaluation.static_rules import silent_exporter, static_rules
+from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.engine import Engine
-from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import DetectionSettings, Rule
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Kind
@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
 
 def run(case: Case, contenders: Collection[str] = EVERYONE) -> Outcome:
     records, labels = case.load()
-    engines = {name: Engine(Policy(settings)) for name, settings in SETTINGS.items() if name in contenders}
+    engines = {name: Engine(Registry(settings)) for name, settings in SETTINGS.items() if name in contenders}
     alerts: dict[str, list[Alert]] = defaultdict(list)
     histories: dict[str, NodeHistory] = defaultdict(NodeHistory)
     entries = as_recording(records, "evaluation")

@@ -1,4 +1,4 @@
-"""One cause gives one alert: a symptom starts none while its cause has one, or is about to."""
+"""Which kinds are symptoms of which. A symptom starts no alert while its cause has one, or is about to."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ _SLOWS_A_JOB = frozenset({Kind.OVERHEATING, Kind.SLOW_GPU, Kind.LINK_DEGRADED})
 _STOPS = _STOPS_A_JOB | {Kind.NODE_SILENT}
 _STOPS_OR_SLOWS = _STOPS | _SLOWS_A_JOB | {Kind.STRAGGLER, Kind.JOB_HUNG}
 
-_CAUSES = {
+_CAUSES: dict[str, Causes] = {
     Kind.XID: Causes(frozenset({Kind.GPU_LOST})),
     Kind.APP_FAULT: Causes(frozenset({Kind.GPU_LOST, Kind.XID}), in_the_job=frozenset({Kind.GPU_LOST, Kind.XID})),
     Kind.DRIVER_STALLED: Causes(frozenset({Kind.GPU_LOST, Kind.XID})),
@@ -44,5 +44,5 @@ _CAUSES = {
 }
 
 
-def causes_of(kind: Kind) -> Causes:
+def causes_of(kind: str) -> Causes:
     return _CAUSES.get(kind, Causes())

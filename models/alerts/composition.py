@@ -5,10 +5,10 @@ from collections import defaultdict
 from datetime import UTC, datetime
 
 from gpuvigil.models.alerts.episodes import Episode
-from gpuvigil.models.features.node_traits import Census
+from gpuvigil.models.features.node_traits import NodeTraits
 from gpuvigil.schemas.alerts import Alert, Evidence, Subject
 from gpuvigil.schemas.jobs import workload_of
-from gpuvigil.schemas.kinds import Kind, Resolution
+from gpuvigil.schemas.kinds import Resolution, runbook_of
 from gpuvigil.schemas.summaries import Finding
 
 NAMED_SUBJECTS = 8
@@ -18,21 +18,21 @@ MAX_JOBS = 256
 MAX_LABEL_VALUES = 32
 
 
-def compose(cluster: str, episode: Episode, time: datetime, census: Census) -> Alert:
+def compose(cluster: str, episode: Episode, time: datetime, traits: NodeTraits) -> Alert:
     findings = sorted(episode.findings(), key=_place)
     lead = min(findings, key=lambda finding: (-finding.severity.rank, finding.since))
     earlier = episode.alert
     started_at = earlier.started_at if earlier else min(finding.since for finding in findings)
     subjects = list(dict.fromkeys(finding.subject for finding in findings))
     jobs = sorted({job for finding in findings for job in finding.jobs})
-    shared = _shared(episode, census) if len(episode.members) > 1 else {}
+    shared = _shared(episode, traits) if len(episode.members) > 1 else {}
     about_nodes: Evidence = {"nodes": len(episode.members)} if len(episode.members) > 1 else {}
     return Alert(
         id=earlier.id if earlier else _alert_id(cluster, lead.kind, subjects[0], started_at),
         revision=earlier.revision + 1 if earlier else 0,
         state="firing",
         kind=lead.kind,
-        category=lead.kind.category,
+        category=lead.category,
         severity=lead.severity,
         time=max(time, earlier.time) if earlier else time,
         started_at=started_at,
@@ -44,7 +44,7 @@ def compose(cluster: str, episode: Episode, time: datetime, census: Census) -> A
         summary=_summary(lead, subjects, shared),
         evidence=_evidence(lead, findings) | about_nodes | {f"shared_{name}": each for name, each in shared.items()},
         action=lead.action,
-        runbook=lead.kind.runbook,
+        runbook=lead.runbook or runbook_of(lead.kind),
         suppressed=all(episode.suppressed.values()),
         group=earlier.group if earlier else None,
     )
@@ -55,10 +55,10 @@ def resolved(alert: Alert, time: datetime, resolution: Resolution, merged_into: 
     return alert.model_copy(update=change | {"time": max(time, alert.time), "merged_into": merged_into})
 
 
-def substance(alert: Alert) -> tuple[object, ...]:
-    """What makes a revision. Evidence that merely moves does not."""
+def essentials(alert: Alert) -> tuple[object, ...]:
+    """A change in these makes a new revision. A change in the other evidence does not."""
     counted = (alert.evidence.get(name) for name in ("xids", "nodes"))
-    return alert.severity, alert.subjects, alert.action, alert.suppressed, *counted
+    return alert.severity, alert.subjects, alert.action, alert.runbook, alert.suppressed, *counted
 
 
 def name_of(subject: Subject) -> str:
@@ -66,10 +66,10 @@ def name_of(subject: Subject) -> str:
     return subject.node if gpu is None else f"GPU {gpu} on {subject.node}"
 
 
-def _shared(episode: Episode, census: Census) -> dict[str, str]:
+def _shared(episode: Episode, traits: NodeTraits) -> dict[str, str]:
     per_node = ({workload_of(job) for each in own for job in each.jobs} for own in episode.members.values())
     jobs = set.intersection(*per_node)
-    return census.shared_by(episode.members) | ({"job": min(jobs)} if jobs else {})
+    return traits.shared_by(episode.members) | ({"job": min(jobs)} if jobs else {})
 
 
 def _labels(episode: Episode) -> dict[str, list[str]]:
@@ -85,8 +85,8 @@ def _place(finding: Finding) -> tuple[str, int, str]:
     return subject.node, -1 if subject.gpu is None else subject.gpu, subject.pci or ""
 
 
-def _alert_id(cluster: str, kind: Kind, subject: Subject, onset: datetime) -> str:
-    identity = [cluster, kind.value, subject.node, str(subject.gpu), onset.astimezone(UTC).isoformat()]
+def _alert_id(cluster: str, kind: str, subject: Subject, onset: datetime) -> str:
+    identity = [cluster, kind, subject.node, str(subject.gpu), onset.astimezone(UTC).isoformat()]
     return hashlib.sha256("\0".join(identity).encode()).hexdigest()[:16]
 
 

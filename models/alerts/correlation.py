@@ -1,21 +1,22 @@
-"""Which episodes have one cause: those of a kind that began together, unless what is known sets them apart."""
+"""Which episodes have one cause: those of a kind that began together, unless their racks or jobs differ."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from gpuvigil.models.alerts.episodes import Episode, EpisodeKey
-from gpuvigil.models.features.node_traits import RACK, Census
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.features.node_traits import RACK, NodeTraits
 from gpuvigil.schemas.jobs import workload_of
 from gpuvigil.schemas.kinds import Kind, Severity
 
 TOGETHER_S = 180.0
-# However closely each onset follows the last, an incident does not go on gathering for longer.
+# However closely each onset follows the last, an incident does not go on growing for longer.
 LONGEST_SPREAD_S = 900.0
-# Off the round minutes at which people and timers act.
+# Spans do not start on round minutes, because people and timers often act then.
 GROUP_SPAN_S, GROUP_PHASE_S = 300.0, 137.0
 
-# These are each job's, or each GPU's, own doing.
+# These have a separate cause in each job or GPU.
 _NEVER_SHARED = (Kind.FAILURE_RISK, Kind.OOM_RISK, Kind.IDLE_ALLOCATED)
 _ONLY_WITHIN_A_JOB = (Kind.APP_FAULT, Kind.STRAGGLER, Kind.LOAD_IMBALANCE)
 
@@ -27,29 +28,31 @@ class _Incident:
     last: float
     racks: set[str]
     jobs: set[str]
+    is_of_workload: bool
     is_wide: bool  # a node's air, power or cables, rather than one GPU
     handling: tuple[bool, bool]  # whether it is suppressed, and whether it is only a ticket
 
     @classmethod
-    def of(cls, key: EpisodeKey, episode: Episode, census: Census) -> "_Incident":
+    def of(cls, key: EpisodeKey, episode: Episode, traits: NodeTraits) -> "_Incident":
         findings = episode.findings()
         onsets = [min(each.since for each in own).timestamp() for own in episode.members.values()]
         return cls(
             keys=[key],
             first=min(onsets),
             last=max(onsets),
-            racks={rack for node in episode.members if (rack := census.trait(node, RACK))},
+            racks={rack for node in episode.members if (rack := traits.trait(node, RACK))},
             jobs={workload_of(job) for finding in findings for job in finding.jobs},
+            is_of_workload=findings[0].category in ("workload", "efficiency"),
             is_wide=any(len(own) > 1 or own[0].subject.gpu is None for own in episode.members.values()),
             handling=(all(episode.suppressed.values()), all(each.severity is Severity.INFO for each in findings)),
         )
 
-    def takes(self, later: "_Incident", kind: Kind) -> bool:
-        # Whoever acts on an alert's subjects must not find one among them that the operator has set apart.
+    def absorbs(self, later: "_Incident", kind: str) -> bool:
+        # A suppressed or ticket-only subject must not end up in an alert that someone acts on.
         if self.handling != later.handling:
             return False
         same_job = not self.jobs.isdisjoint(later.jobs)
-        if same_job and kind.category in ("workload", "efficiency"):
+        if same_job and self.is_of_workload:
             return True
         if kind in _NEVER_SHARED or (kind in _ONLY_WITHIN_A_JOB and (self.jobs or later.jobs)):
             return False
@@ -66,30 +69,30 @@ class _Incident:
         self.jobs |= later.jobs
 
 
-def incidents(episodes: Mapping[EpisodeKey, Episode], kind: Kind, census: Census) -> Iterator[list[EpisodeKey]]:
+def incidents(episodes: Mapping[EpisodeKey, Episode], kind: str, traits: NodeTraits) -> Iterator[list[EpisodeKey]]:
     """The sets of episodes of one kind that should be one."""
-    candidates = [_Incident.of(key, episode, census) for key, episode in episodes.items()]
-    gathering: list[_Incident] = []
+    candidates = [_Incident.of(key, episode, traits) for key, episode in episodes.items()]
+    growing: list[_Incident] = []
     by_job: dict[str, _Incident] = {}
     found = []
     for each in sorted(candidates, key=lambda incident: (incident.first, incident.keys)):
-        gathering = [incident for incident in gathering if each.first - incident.last <= TOGETHER_S]
+        growing = [incident for incident in growing if each.first - incident.last <= TOGETHER_S]
         of_its_jobs = (by_job[job] for job in sorted(each.jobs) if job in by_job)
-        home = next((incident for incident in (*of_its_jobs, *gathering) if incident.takes(each, kind)), None)
+        home = next((incident for incident in (*of_its_jobs, *growing) if incident.absorbs(each, kind)), None)
         if home:
             home.add(each)
         else:
             found.append(each)
-            gathering += [each] * (kind not in _NEVER_SHARED)
+            growing += [each] * (kind not in _NEVER_SHARED)
         by_job |= dict.fromkeys(each.jobs, home or each)
     return (incident.keys for incident in found if len(incident.keys) > 1)
 
 
-@dataclass
+@state
 class Groups:
     """Names for facts that began together. A fact cannot wait to see the others, so its name comes from its time."""
 
-    recent: dict[str, tuple[float, float]] = field(default_factory=dict)  # by name, the first and last onsets
+    recent: dict[str, tuple[float, float]] = stored("recent", factory=dict)  # by name, the first and last onsets
 
     def name_for(self, cluster: str, onset: float) -> str:
         near = (name for name, (first, last) in self.recent.items() if _joins(onset, first, last))

@@ -1,8 +1,8 @@
-"""An episode is the findings that make one alert."""
+"""An episode is the set of findings that make one alert."""
 
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.jobs import workload_of
 from gpuvigil.schemas.kinds import Kind
@@ -17,21 +17,21 @@ class EpisodeKey(NamedTuple):
     """Of the finding that began it."""
 
     source: Source
-    kind: Kind
+    kind: str
     node: str
     job: str
     onset: float = 0.0
 
 
-@dataclass
+@state
 class Episode:
-    members: dict[str, list[Finding]] = field(default_factory=dict)  # by node
-    suppressed: dict[str, bool] = field(default_factory=dict)  # by node
-    labels: dict[str, dict[str, str]] = field(default_factory=dict)  # by node
-    users: dict[str, str] = field(default_factory=dict)  # by job
-    alert: Alert | None = None
+    members: dict[str, list[Finding]] = stored("members", factory=dict)  # by node
+    suppressed: dict[str, bool] = stored("suppressed", factory=dict)  # by node
+    labels: dict[str, dict[str, str]] = stored("labels", factory=dict)  # by node
+    users: dict[str, str] = stored("users", factory=dict)  # by job
+    alert: Alert | None = stored("alert", default=None)
 
-    def note(self, report: NodeReport, findings: list[Finding], *, suppressed: bool) -> None:
+    def update(self, report: NodeReport, findings: list[Finding], *, suppressed: bool) -> None:
         node, jobs = report.node, {job for finding in findings for job in finding.jobs}
         self.members[node], self.suppressed[node], self.labels[node] = findings, suppressed, report.labels or {}
         self.users |= {job.id: job.user for job in report.jobs or () if job.user and job.id in jobs}
@@ -45,15 +45,15 @@ class Episode:
         return [finding for members in self.members.values() for finding in members]
 
 
-def job_followed(source: Source, finding: Finding) -> str:
-    """The findings of one kind on one node are one alert, but those of a workload follow its job."""
-    follows = source != "facts" and finding.kind.category in ("workload", "efficiency")
+def grouping_job(source: Source, finding: Finding) -> str:
+    """The findings of one kind on one node are one alert, but workload findings are grouped by their job."""
+    follows = source != "facts" and finding.category in ("workload", "efficiency")
     return workload_of(finding.jobs[0]) if follows and finding.jobs else ""
 
 
 def key_for(source: Source, finding: Finding) -> EpisodeKey:
-    job = job_followed(source, finding)
+    job = grouping_job(source, finding)
     # A rolling upgrade is one alert, whichever nodes differ just now.
-    if job or finding.kind is Kind.DRIVER_DRIFT:
+    if job or finding.kind == Kind.DRIVER_DRIFT:
         return EpisodeKey(source, finding.kind, "", job)
     return EpisodeKey(source, finding.kind, finding.subject.node, "", finding.since.timestamp())

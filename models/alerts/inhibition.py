@@ -1,46 +1,45 @@
-"""Symptoms fold into their cause, on whichever of a job's nodes it lies."""
+"""Inhibits the alert of a symptom while its cause holds, on the same node or on another of the job's nodes."""
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 from gpuvigil.models.alerts.causes import causes_of
+from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.jobs import workload_of
-from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.summaries import Finding
 
-# A fault that the job has lived with for longer than this does not explain a new symptom.
+# A fault that began longer than this before a symptom does not inhibit it.
 CAUSE_WITHIN_S = 1800.0
 # Where jobs have no names, only the timing ties a hang to its cause.
 UNNAMED_WITHIN_S = 120.0
-# A symptom takes a while to clear once its cause has. One that outlasts this gets its own alert.
-LINGERS_S = 900.0
+# A symptom takes a while to end once its cause has. One that outlasts this gets its own alert.
+OUTLASTS_S = 900.0
 
 
-@dataclass
-class Folding:
-    explained_at: dict[tuple[str, Kind], float] = field(default_factory=dict)  # by node
+@state
+class Inhibitor:
+    inhibited_at: dict[tuple[str, str], float] = stored("explained_at", factory=dict)  # by node and kind
 
     def begin_window(self, findings: Iterable[Finding], now: float) -> None:
         """Takes all findings that hold now, in the whole cluster."""
-        self.explained_at = {key: time for key, time in self.explained_at.items() if now - time < LINGERS_S}
+        self.inhibited_at = {key: time for key, time in self.inhibited_at.items() if now - time < OUTLASTS_S}
         self._now = now
         # Only the latest of each kind and severity, so that the cost does not grow with an incident's size.
-        self._in_job: dict[str, dict[tuple[Kind, int], Finding]] = defaultdict(dict)
+        self._in_job: dict[str, dict[tuple[str, int], Finding]] = defaultdict(dict)
         self._on_node: dict[str, list[Finding]] = defaultdict(list)
         for finding in sorted(findings, key=lambda finding: finding.since):
             self._on_node[finding.subject.node].append(finding)
             for job in finding.jobs or [""]:
                 self._in_job[workload_of(job)][finding.kind, finding.severity.rank] = finding
 
-    def explains(self, symptom: Finding) -> bool:
+    def inhibits(self, symptom: Finding) -> bool:
         key = symptom.subject.node, symptom.kind
         if self._has_a_cause(symptom):
-            self.explained_at[key] = self._now
-        return key in self.explained_at
+            self.inhibited_at[key] = self._now
+        return key in self.inhibited_at
 
     def _has_a_cause(self, symptom: Finding) -> bool:
-        """A cause never hides a symptom that is graver than itself."""
+        """A cause never inhibits a symptom that is more severe than itself."""
         causes = causes_of(symptom.kind)
         found = [each for each in self._on_node.get(symptom.subject.node, ()) if each.kind in causes.on_the_node]
         for job in symptom.jobs or [""]:

@@ -63,6 +63,7 @@ def centred(values: Floats) -> Floats:
 
 
 def spread(values: Floats) -> Floats:
+    """The standard deviation."""
     return np.sqrt(mean(centred(values) ** 2))
 
 
@@ -83,7 +84,7 @@ def quantile(values: Floats, share: float) -> Floats:
     return result
 
 
-def among(peers: Mask, values: Floats, share: float = 0.5) -> Floats:
+def of_peers(peers: Mask, values: Floats, share: float = 0.5) -> Floats:
     """For each GPU, a quantile of its peers' values. `peers[node, a, b]` says that b is a peer of a."""
     return quantile(only(peers, values[:, None, :]), share)
 
@@ -93,6 +94,6 @@ def ratios(values: Floats) -> Floats:
     return values[:, None, :] / values[:, :, None]
 
 
-def blend(average: Floats, value: Floats, weight: Floats | float) -> Floats:
+def ewma(average: Floats, value: Floats, weight: Floats | float) -> Floats:
     """One step of an exponential average, which starts at its first value and skips missing ones."""
     return otherwise(otherwise(average + np.minimum(weight, 1) * (value - average), value), average)

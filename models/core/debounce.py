@@ -1,72 +1,74 @@
-"""Turns scores, which come and go, into findings that do not flap."""
+"""The debouncer, which turns scores that come and go into findings that do not flap.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+A score of 1 or more is faulty, and a low one is sound. One in between is borderline, and NaN says nothing.
+It works alike on single numbers and on arrays.
+"""
+
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, Mask, blend, known, only, otherwise
-from gpuvigil.models.core.gpu_state import Memory, Remember
-from gpuvigil.models.core.window import Window
-from gpuvigil.models.detectors.base import Patience
+from gpuvigil.models.core.arrays import Floats
 
 SOUND_BELOW = 0.5
-LIKE_LOAD = 0.75
-HIGHEST_SCORE = 20.0
 
-REMEMBERS = {
-    "since": Remember(),
-    "faulty_s": Remember(0),
-    "faulty_samples": Remember(0),
-    "sound_s": Remember(0),
-    "sound_samples": Remember(0),
-    "faulty_w": Remember(),
-    "worst": Remember(0),
-    "accepted": Remember(0),  # a score that an operator has declared normal
-}
+Numbers = Any  # a float or a bool, or an array of them
 
 
-class Latched(NamedTuple):
-    suspected: Mask  # faulty now
-    confirmed: Mask  # faulty now, and for long enough
-    cleared: Mask  # sound now, and for long enough
-    since: Floats
-    tolerated: Mask
+class Hold(NamedTuple):
+    """How long a score must be faulty before a finding fires, and sound before it resolves. All minimums apply."""
+
+    fire_s: float
+    fire_samples: float
+    resolve_s: float
+    resolve_samples: float = 0
+    resolve_windows: float = 0
+    sound_below: float = SOUND_BELOW
+    # How many faulty seconds are taken back by each sound second, and by each borderline one.
+    sound_cancels: float = math.inf
+    borderline_cancels: float = 1
+    # Samples are never quite evenly spaced. Falling short by this share of a window must not cost another.
+    fire_slack: float = 0.1
+    resolve_slack: float = 0.1
 
 
-def latch(score: Floats, patiences: Sequence[Patience], window: Window, memory: Memory) -> Latched:
-    """For all detectors at once, along the first axis."""
-    fire_s, fire_samples, clear_s, needs_like_load = np.array(patiences).T[..., None, None]
-    score = np.minimum(score, HIGHEST_SCORE)
-    faulty, sound = score - memory["accepted"] >= 1, score < SOUND_BELOW
-    doubtful = known(score) & ~faulty & ~sound
-    # A doubtful window takes back as much as a faulty one adds, so a score near 1 never adds up.
-    step = faulty.astype(float) - doubtful
-    faulty_s = np.maximum(memory["faulty_s"] + step * window.seconds, 0) * ~sound
-    faulty_samples = np.maximum(memory["faulty_samples"] + step * window.samples, 0) * ~sound
-    since = only(faulty_samples > 0, otherwise(memory["since"], window.start))
-
-    draw = window.mean["power_w"]
-    sound &= ~((needs_like_load > 0) & (draw < LIKE_LOAD * memory["faulty_w"]))
-    sound_s = (memory["sound_s"] + sound * window.seconds) * ~faulty
-    sound_samples = (memory["sound_samples"] + sound * window.samples) * ~faulty
-
-    # Samples are never quite evenly spaced; a second short must not cost a whole window.
-    slack = 0.1 * window.seconds
-    confirmed = faulty & (faulty_s + slack >= fire_s) & (faulty_samples >= fire_samples)
-    cleared = sound & (sound_s + slack >= clear_s) & (sound_samples >= 2 * fire_samples)
-
-    memory["since"] = since
-    memory["faulty_s"], memory["faulty_samples"] = faulty_s, faulty_samples
-    memory["sound_s"], memory["sound_samples"] = sound_s, sound_samples
-    memory["faulty_w"] = only(~cleared, blend(memory["faulty_w"], only(confirmed, draw), 0.1))
-    memory["worst"] = np.fmax(memory["worst"], only(faulty, score)) * ~cleared
-    memory["accepted"] = memory["accepted"] * ~cleared
-    return Latched(faulty, confirmed, cleared, since, tolerated=memory["accepted"] > 0)
+class Counts(NamedTuple):
+    faulty_s: Numbers = 0.0
+    faulty_samples: Numbers = 0.0
+    sound_s: Numbers = 0.0
+    sound_samples: Numbers = 0.0
 
 
-def dismiss(memory: Memory, *, accept: bool) -> None:
-    """Starts afresh. A fault that is accepted fires again only if it grows worse by a whole threshold, or returns."""
-    accepted = memory["worst"] if accept else memory["accepted"]
-    memory.forget()
-    memory["accepted"] = memory["worst"] = accepted
+class Debounced(NamedTuple):
+    counts: Counts
+    faulty: Numbers
+    fires: Numbers  # faulty now, and for long enough
+    resolves: Numbers  # sound now, and for long enough
+
+
+def debounce(
+    before: Counts,
+    score: Floats | float,
+    seconds: Floats | float,
+    samples: int,
+    hold: Hold,
+    *,
+    accepted: Floats | float = 0,
+    can_resolve: Numbers = True,
+) -> Debounced:
+    """Adds one window. With an `accepted` score, only one that is higher by 1 is faulty."""
+    faulty, sound = score - accepted >= 1, score < hold.sound_below
+    cancels = np.where(sound, hold.sound_cancels, np.where(np.isnan(score), 0, hold.borderline_cancels))
+    step = np.where(faulty, 1, -cancels)
+    faulty_s = np.maximum(before.faulty_s + step * seconds, 0)
+    faulty_samples = np.maximum(before.faulty_samples + step * samples, 0)
+
+    sound = sound & can_resolve
+    sound_s = np.where(faulty, 0, before.sound_s + sound * seconds)
+    sound_samples = np.where(faulty, 0, before.sound_samples + sound * samples)
+
+    fires = faulty & (faulty_s + hold.fire_slack * seconds >= hold.fire_s) & (faulty_samples >= hold.fire_samples)
+    resolve_s = np.maximum(hold.resolve_s, hold.resolve_windows * seconds)
+    resolves = sound & (sound_s + hold.resolve_slack * seconds >= resolve_s) & (sound_samples >= hold.resolve_samples)
+    return Debounced(Counts(faulty_s, faulty_samples, sound_s, sound_samples), faulty, fires, resolves)

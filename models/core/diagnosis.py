@@ -1,13 +1,15 @@
-"""What a detector says about one GPU, and the words for it."""
+"""What a detector says about one GPU, and how that becomes a finding."""
 
 from typing import NamedTuple
 
 from gpuvigil.models.core.inventory import WHOLE_NODE, Sample, subject_of
 from gpuvigil.schemas.alerts import Evidence
 from gpuvigil.schemas.base import utc
-from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.kinds import Action, Severity
 from gpuvigil.schemas.summaries import Finding
 from gpuvigil.schemas.telemetry import Gpu
+
+Findings = dict[tuple[str, str], Finding]  # a node's, by kind and GPU key
 
 
 class Diagnosis(NamedTuple):
@@ -16,8 +18,11 @@ class Diagnosis(NamedTuple):
     text: str  # completes "GPU 3 on n17 ..."
     evidence: Evidence
     onset: float | None = None  # if the fault began before its score showed it
+    # For a site's own kinds.
+    category: str | None = None
+    runbook: str | None = None
 
-    def as_finding(self, kind: Kind, node: str, gpu: Gpu | None, since: float) -> Finding:
+    def as_finding(self, kind: str, node: str, gpu: Gpu | None, since: float) -> Finding:
         return Finding(
             kind=kind,
             subject=subject_of(node, gpu),
@@ -27,9 +32,11 @@ class Diagnosis(NamedTuple):
             action=self.action,
             text=self.text,
             evidence=self.evidence,
+            runbook=self.runbook,
+            site_category=self.category,
         )
 
-    def as_fact(self, kind: Kind, sample: Sample, key: str, since: float) -> Finding:
+    def as_fact(self, kind: str, sample: Sample, key: str, since: float) -> Finding:
         finding = self.as_finding(kind, sample.record.node, sample.gpus.get(key), since)
         of_the_node = {job for gpu in sample.gpus.values() for job in gpu.jobs or ()} if key == WHOLE_NODE else ()
         return finding.model_copy(update={"subject": sample.subject(key), "jobs": finding.jobs or sorted(of_the_node)})

@@ -1,8 +1,8 @@
-"""The GPUs that a node is known to have. A GPU that stops reporting is remembered, not dropped."""
+"""The GPUs that a node is known to have. A GPU that stops reporting stays in the list."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.alerts import Subject
 from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE, Event, Gpu, Readings, Telemetry
 
@@ -22,6 +22,8 @@ class Sample(NamedTuple):
     gpus: Gpus
     metrics: Readings
     record: Telemetry
+    has_readings: bool = True  # false if only its events count
+    is_overdue: bool = False  # it is the last sample of a node that has sent nothing for too long
 
     def key_of(self, event: Event) -> str:
         if event.gpu is None and event.pci:
@@ -39,7 +41,7 @@ class Sample(NamedTuple):
         return Subject(node=self.record.node, pci=pci, uuid=uuid)
 
     def still_has(self, key: str) -> bool:
-        """A GPU that was known only by its address gives way to one that reports from there."""
+        """A GPU that was known only by its PCI address is dropped once a working GPU reports from that address."""
         if key.startswith(BY_ADDRESS):
             return all(gpu.status or gpu.pci != key.removeprefix(BY_ADDRESS) for gpu in self.gpus.values())
         return key == WHOLE_NODE or key in self.gpus
@@ -49,13 +51,13 @@ def subject_of(node: str, gpu: Gpu | None) -> Subject:
     return Subject(node=node, gpu=gpu.index, uuid=gpu.uuid, pci=gpu.pci) if gpu else Subject(node=node)
 
 
-@dataclass
+@state
 class Inventory:
     # Replaced on every change and never edited, so that a closed window can keep the one it saw.
-    gpus: Gpus = field(default_factory=dict)
-    reported: list[Gpu] = field(default_factory=list)
+    gpus: Gpus = stored("gpus", factory=dict)
+    reported: list[Gpu] = stored("reported", factory=list)
     # Where each known GPU stands in a record. None while records list just the known GPUs, in order.
-    positions: list[int | None] | None = None
+    positions: list[int | None] | None = stored("positions", default=None)
 
     def align(self, record: Telemetry, time: float) -> Sample:
         if record.gpus != self.reported:
@@ -77,7 +79,7 @@ class Inventory:
     def _update(self, reported: list[Gpu]) -> None:
         missing = dict(self.gpus)
         present: Gpus = {}
-        # A UUID is the surer match, so those choose first.
+        # A UUID is the surer match, so GPUs that have one are matched first.
         for gpu in sorted(reported, key=lambda gpu: gpu.uuid is None):
             key = next((key for key, known in missing.items() if _is_same(gpu, known)), None)
             if key:
@@ -108,6 +110,6 @@ def _same_place(a: Gpu, b: Gpu) -> bool:
 
 
 def _completed(gpu: Gpu, known: Gpu) -> Gpu:
-    """A lost GPU can no longer say who it is, or whose work it had."""
+    """A lost GPU no longer reports its identity or its jobs, so the last known ones are kept."""
     identity = {name: getattr(gpu, name) or getattr(known, name) for name in ("uuid", "pci", "model")}
     return gpu.model_copy(update=identity | {"jobs": gpu.jobs or (known.jobs if gpu.status else None)})

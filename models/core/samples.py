@@ -1,6 +1,6 @@
 """Closed windows as arrays, with the rolling features that follow from their samples alone.
 
-These need no memory, so they are worked out for a node's successive windows at once. Everything here is
+These need no state, so they are computed for a node's successive windows at once. Everything here is
 `(windows, gpus)`; series add an axis of samples, and peer masks one of GPUs.
 """
 
@@ -12,8 +12,9 @@ import numpy as np
 
 from gpuvigil.models.core import arrays
 from gpuvigil.models.core.arrays import Floats, Mask, known, only, otherwise
-from gpuvigil.models.core.window_buffer import SERIES, WindowBuffer
-from gpuvigil.schemas.metrics import FIRST_BLANK, LAST_BLANK, METRICS, ClockEvent
+from gpuvigil.models.core.metrics import Metrics
+from gpuvigil.models.core.window_buffer import WindowBuffer
+from gpuvigil.schemas.metrics import FIRST_BLANK, LAST_BLANK, ClockEvent, Metric
 from gpuvigil.schemas.telemetry import Gpu
 
 BUSY_PCT = 80.0
@@ -23,7 +24,7 @@ Value = TypeVar("Value")
 
 
 class Computed(dict[Key, Value], Generic[Key, Value]):
-    """Works a feature out the first time that a detector asks for it."""
+    """Computes a feature the first time that a detector asks for it."""
 
     def __init__(self, compute: Callable[[Key], Value]) -> None:
         self._compute = compute
@@ -39,10 +40,10 @@ ByMetric = Computed[str, Floats]
 class Samples:
     """All buffers have the same number of GPUs and of samples. A lost GPU's values are blanked."""
 
-    def __init__(self, buffers: Sequence[WindowBuffer], lost: Mask) -> None:
+    def __init__(self, buffers: Sequence[WindowBuffer], lost: Mask, metrics: Metrics) -> None:
         self.buffers = buffers
-        self._lost = lost
-        self.metrics = set[str]().union(*(buffer.latest for buffer in buffers))
+        self._lost, self._ranges = lost, metrics.all
+        self.metrics = set[str]().union(*(buffer.latest for buffer in buffers)) & metrics.all.keys()
         self.shape = lost.shape
         self.count = len(buffers[0].times)
 
@@ -60,7 +61,9 @@ class Samples:
         self.lowest = ByMetric(lambda metric: arrays.lowest(self.series[metric]))
         self.when_busy = ByMetric(lambda metric: only(self.busy_samples, self.series[metric]))
         self.busy_mean = ByMetric(lambda metric: arrays.mean(self.when_busy[metric]))
-        self.has = Computed[str, Mask](lambda name: known((self.highest if name in SERIES else self.latest)[name]))
+        self.has = Computed[str, Mask](
+            lambda name: known((self.highest if name in metrics.series else self.latest)[name])
+        )
         self.share_with = Computed(self._share_with)
         self.derived = Computed[Callable[[Samples], Floats], Floats](lambda feature: feature(self))
 
@@ -82,7 +85,7 @@ class Samples:
 
     @cached_property
     def same_job(self) -> Mask:
-        """Where jobs are not reported, the ranks of one job give themselves away by their memory."""
+        """Where jobs are not reported, GPUs that hold about the same memory are taken to be ranks of one job."""
         named = self.per_gpu(lambda gpu: bool(gpu.jobs)) > 0
         unlike_memory = np.abs(arrays.ratios(self.mean["memory_used_bytes"]) - 1) > 0.1
         same_names = self._pairs_agree(lambda gpu: tuple(gpu.jobs or ()))
@@ -109,17 +112,17 @@ class Samples:
             return np.full((*self.shape, self.count), np.nan)
         packed = np.frombuffer(b"".join(buffer.samples_of(metric) for buffer in self.buffers), "<f8")
         values = np.ascontiguousarray(packed.reshape(-1, self.count, self.shape[1]).transpose(0, 2, 1))
-        return only(_in_range(metric, values) & ~self._lost[..., None], values)
+        return only(_in_range(self._ranges[metric], values) & ~self._lost[..., None], values)
 
     def _read_latest(self, metric: str) -> Floats:
         if metric not in self.metrics:
             return np.full(self.shape, np.nan)
         blank = [np.nan] * self.shape[1]
         values = np.array([buffer.latest.get(metric, blank) for buffer in self.buffers], dtype=float)
-        return only(_in_range(metric, values) & ~self._lost, values)
+        return only(_in_range(self._ranges[metric], values) & ~self._lost, values)
 
 
-def _in_range(metric: str, values: Floats) -> Mask:
-    _, low, high, _ = METRICS[metric]
+def _in_range(metric: Metric, values: Floats) -> Mask:
+    _, low, high, _ = metric
     in_range = (values >= low) & (values <= high)
     return in_range if high < FIRST_BLANK else in_range & ((values < FIRST_BLANK) | (values > LAST_BLANK))

@@ -1,48 +1,60 @@
 """A stage's state as bytes: plain data and arrays in compressed MessagePack, never a pickle."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
-import msgpack
 import zstandard
-from pydantic import TypeAdapter
+from msgspec import msgpack
+from pydantic import TypeAdapter, ValidationError
 
+from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import GpuvigilError
 
-SNAPSHOT_VERSION = 2
-_DECOMPRESSORS: dict[int, Callable[[bytes], bytes]] = {1: zlib.decompress, 2: zstandard.decompress}
+SNAPSHOT_VERSION = 3
 
 State = TypeVar("State")
+# Edits the plain data of one format in place, into that of the next.
+Migration = Callable[[Any], None]
 
 
 class DamagedSnapshotError(Exception):
-    pass
+    """The bytes cannot be decoded, so the worker falls back on the checkpoint before."""
+
+
+class LostStateError(GpuvigilError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(
+            f"A checkpoint holds state that this release cannot restore ({problem}). "
+            "Run the release that wrote it, or a later one."
+        )
 
 
 class SnapshotCodec(Generic[State]):
-    """Fields are stored by name, so a field added with a default reads from older snapshots."""
-
-    def __init__(self, state_type: type[State], upgrade_from_1: Callable[[Any], None] = lambda plain: None) -> None:
+    def __init__(self, state_type: type[State], migrations: Mapping[int, Migration]) -> None:
+        """`migrations` are keyed by the format that they read."""
         self._adapter = TypeAdapter(state_type)
-        self._upgrade_from_1 = upgrade_from_1
+        self._migrations = migrations
 
     def dump(self, state: State) -> bytes:
-        plain = self._adapter.dump_python(state)
-        return bytes([SNAPSHOT_VERSION]) + zstandard.compress(msgpack.packb(plain, datetime=True), level=1)
+        plain = self._adapter.dump_python(state, by_alias=True)
+        return bytes([SNAPSHOT_VERSION]) + zstandard.compress(msgpack.encode(plain), level=1)
 
     def load(self, snapshot: bytes) -> State:
-        version = snapshot[0]
+        version, compressed = snapshot[0], snapshot[1:]
         if version > SNAPSHOT_VERSION:
             raise GpuvigilError(
                 f"A checkpoint has format {version}, and this release reads up to {SNAPSHOT_VERSION}. "
                 "Upgrade this worker."
             )
         try:
-            packed = _DECOMPRESSORS[version](snapshot[1:])
-            plain = msgpack.unpackb(packed, timestamp=3, use_list=False, strict_map_key=False)
-            if version == 1:
-                self._upgrade_from_1(plain)
-            return self._adapter.validate_python(plain)
-        except (KeyError, TypeError, ValueError, zlib.error, zstandard.ZstdError) as error:
+            plain = msgpack.decode(zlib.decompress(compressed) if version == 1 else zstandard.decompress(compressed))
+        except (ValueError, zlib.error, zstandard.ZstdError) as error:
             raise DamagedSnapshotError from error
+        for older in range(version, SNAPSHOT_VERSION):
+            if older in self._migrations:
+                self._migrations[older](plain)
+        try:
+            return self._adapter.validate_python(plain)
+        except ValidationError as error:
+            raise LostStateError(first_problem(error)) from None

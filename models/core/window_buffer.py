@@ -3,19 +3,17 @@
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated
 
 from pydantic import PlainSerializer, PlainValidator
 
 from gpuvigil.models.core.inventory import Gpus, Sample
-from gpuvigil.schemas.metrics import METRICS, Shape, names_of
+from gpuvigil.models.core.metrics import Metrics
+from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.surroundings import Host, Port, Process, Steps
 from gpuvigil.schemas.telemetry import MAX_DETAILS, Readings
 from gpuvigil.schemas.timeline import node_window
-
-SERIES = names_of(Shape.SERIES)
 
 # With sparse samples a window stays open until it has enough for a spread and a slope.
 MIN_SAMPLES = 3
@@ -39,19 +37,19 @@ def pack(values: Sequence[float | None]) -> bytes:
 _MISSING = pack([None])
 
 
-@dataclass
+@state
 class WindowBuffer:
-    gpus: Gpus = field(default_factory=dict)
-    times: list[float] = field(default_factory=list)
-    series: dict[str, Packed] = field(default_factory=dict)
-    latest: Readings = field(default_factory=dict)
-    host: Host | None = None
-    ports: list[Port] | None = None
-    processes: list[Process] | None = None
-    steps: list[Steps] = field(default_factory=list)
+    gpus: Gpus = stored("gpus", factory=dict)
+    times: list[float] = stored("times", factory=list)
+    series: dict[str, Packed] = stored("series", factory=dict)
+    latest: Readings = stored("latest", factory=dict)
+    host: Host | None = stored("host", default=None)
+    ports: list[Port] | None = stored("ports", default=None)
+    processes: list[Process] | None = stored("processes", default=None)
+    steps: list[Steps] = stored("steps", factory=list)
 
-    def add(self, sample: Sample) -> None:
-        time, self.gpus, metrics, record = sample
+    def add(self, sample: Sample, known: Metrics) -> None:
+        time, self.gpus, metrics, record = sample[:4]
         times, series, one_sample = self.times, self.series, _doubles(len(self.gpus))
         # Only the third sample can tell whether the second came after a gap or at the usual pace.
         if len(times) == 2 and is_gap(times[1] - times[0], time - times[1]):
@@ -59,7 +57,7 @@ class WindowBuffer:
             for column in series.values():
                 del column[: one_sample.size]
         filled = len(times) * one_sample.size
-        for name in SERIES:
+        for name in known.series:
             if values := metrics.get(name):
                 if name not in series or len(series[name]) != filled:
                     series[name] = self.samples_of(name)
@@ -69,8 +67,8 @@ class WindowBuffer:
                     series[name] += pack(values)
         times.append(time)
         self.latest.update(metrics)
-        if len(self.latest) > len(METRICS):
-            self.latest = {name: values for name, values in self.latest.items() if name in METRICS}
+        if len(self.latest) > len(known.all):
+            self.latest = {name: values for name, values in self.latest.items() if name in known.all}
         self.host, self.ports = record.host or self.host, record.ports or self.ports
         self.processes = record.processes or self.processes
         if record.steps and len(self.steps) < MAX_DETAILS:

@@ -1,29 +1,50 @@
-"""What a window detector is."""
+"""What a detector is. There is one protocol for each point at which detectors run.
+
+| Protocol        | Runs in     | On                              | Its state                       |
+|-----------------|-------------|---------------------------------|---------------------------------|
+| `FactDetector`  | node stage  | each record of a node           | its own fields, for each node   |
+| `NodeDetector`  | node stage  | a window of many nodes, at once | the `columns` that it declares  |
+| `FleetDetector` | fleet stage | a window of a whole cluster     | its own fields, for each cluster|
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from gpuvigil.models.core.arrays import Floats, Mask
-from gpuvigil.models.core.diagnosis import Diagnosis
-from gpuvigil.models.core.gpu_state import Declaration, Memory
+from gpuvigil.models.core.debounce import Hold
+from gpuvigil.models.core.diagnosis import Diagnosis, Findings
+from gpuvigil.models.core.gpu_state import Columns, GpuState
+from gpuvigil.models.core.inventory import Sample
 from gpuvigil.models.core.window import Window
-from gpuvigil.models.features.baselines import Expected
-from gpuvigil.schemas.kinds import Kind
+from gpuvigil.models.features.baselines import Baselines
+from gpuvigil.models.features.gpu_groups import GpuGroup
+from gpuvigil.models.features.node_traits import NodeTraits
+from gpuvigil.models.features.peers import Fleet
+from gpuvigil.models.policy import Policy
+from gpuvigil.models.settings import DetectorSettings, HoldSettings
+from gpuvigil.schemas.alerts import Subject
+from gpuvigil.schemas.kinds import category_of
+from gpuvigil.schemas.summaries import Finding, NodeReport, Summary
 
 At = tuple[int, int]  # a GPU's place in a window's arrays
+ByNode = dict[str, list[Finding]]
 
 
-class Patience(NamedTuple):
-    """How much evidence starts a finding, and how much ends it."""
+class FactDetector(ABC):
+    """Runs on every record, so it must return quickly when all is well."""
 
-    fire_s: float
-    fire_samples: int
-    clear_s: float
-    # A lighter load may hide the fault, so only one like that under which it showed can clear it.
-    needs_like_load: bool = False
+    @abstractmethod
+    def observe(self, sample: Sample, earlier: Findings, policy: Policy) -> Findings:
+        """Returns all its findings that hold now. `earlier` has those of the detectors listed before it."""
+
+    def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
+        """An operator closed an alert. A finding that goes on is kept closed by the fleet stage."""
+
+
+Settings = TypeVar("Settings", bound=DetectorSettings)
 
 
 class Verdict(NamedTuple):
@@ -34,7 +55,8 @@ class Verdict(NamedTuple):
 
     score: Floats
     explain: Callable[[At], Diagnosis]
-    blind: tuple[Mask, str] | None = None
+    blind: tuple[Mask, str] | None = None  # the GPUs that it cannot evaluate, and why
+    errors: Mapping[At, str] = {}
 
     @classmethod
     def nothing(cls, window: Window) -> "Verdict":
@@ -44,18 +66,81 @@ class Verdict(NamedTuple):
         return cls(np.full(window.shape, np.nan), explain)
 
 
-class Detector(ABC):
-    """Keeps no state of its own: what it `remembers` is stored, restored and migrated for it."""
+class NodeDetector(ABC, Generic[Settings]):
+    """Scores GPUs. The node stage stores its state, and debounces its scores into findings."""
 
-    kind: ClassVar[Kind]
-    needs: ClassVar[tuple[str | tuple[str, ...], ...]]  # of a tuple of metrics, any one will do
-    patience: ClassVar[Patience]
-    remembers: ClassVar[Declaration] = {}
-    relearns: ClassVar[tuple[str, ...]] = ()  # whose memory `resolve --relearn` wipes
+    settings: type[Settings]
+    needs: tuple[str | tuple[str, ...], ...]  # of a tuple of metrics, any one will do
+    # The fewest faulty samples that fire a finding. Twice as many sound ones resolve it.
+    fire_samples: int = 1
+    # A lighter load may hide the fault, so only a load like the one that showed it can resolve it.
+    needs_like_load: bool = False
+    # A finding that was closed by hand fires again if its score rises by 1, unless this caps it.
+    max_score: float = 20.0
+    columns: Columns = {}
+    relearns: tuple[str, ...] = ()  # the owners whose state `resolve --relearn` resets
+
+    @property
+    def kind(self) -> str:
+        return self.settings.kind
+
+    @property
+    def category(self) -> str:
+        return category_of(self.kind)
 
     def choices(self) -> list[tuple[str, ...]]:
         """It needs one metric out of each."""
         return [(need,) if isinstance(need, str) else need for need in self.needs]
 
+    def hold(self, settings: Settings) -> Hold:
+        assert isinstance(settings, HoldSettings), "a detector with other settings overrides this"
+        return Hold(settings.fire_after_s, self.fire_samples, settings.resolve_after_s, 2 * self.fire_samples)
+
     @abstractmethod
-    def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict: ...
+    def evaluate(self, window: Window, baselines: Baselines, state: GpuState, settings: Settings) -> Verdict: ...
+
+
+class FleetWindow(NamedTuple):
+    """A cluster, as of one window."""
+
+    start: float
+    summaries: Sequence[Summary]  # the latest of each node that sent any in this window
+    groups: Mapping[str, list[GpuGroup]]  # by node
+    fleet: Fleet
+    traits: NodeTraits
+    policy: Policy
+    # All findings that hold, by where they came from. `compared` fills up as the fleet detectors run.
+    facts: ByNode
+    node_findings: ByNode
+    compared: ByNode
+
+    def current_groups(self, node: str) -> list[GpuGroup]:
+        return [group for group in self.groups[node] if group.until >= self.start]
+
+    def all_findings(self) -> list[Finding]:
+        sources = (self.facts, self.node_findings, self.compared)
+        return [finding for source in sources for node in sorted(source) for finding in source[node]]
+
+
+class FleetDetector(ABC):
+    """All methods but `findings` do nothing unless a detector overrides them."""
+
+    def observe_window(self, window: FleetWindow) -> None:
+        """Called once for each window, to compare nodes."""
+
+    def observe_summaries(self, summaries: Sequence[Summary], window: FleetWindow) -> None:
+        """Called after that with every summary, at most one for each node at a time, oldest first."""
+
+    @abstractmethod
+    def findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> Iterable[Finding]:
+        """All that hold on the nodes of these reports. Those on other nodes can inhibit their symptoms."""
+
+    def explains(self, finding: Finding, window: FleetWindow) -> bool:
+        """Whether it knows a harmless reason for a finding, which then starts no alert."""
+        return False
+
+    def dismiss(self, kind: str, subject: Subject, *, relearn: bool) -> None:
+        """An operator closed an alert."""
+
+    def forget(self, node: str) -> None:
+        """The node was retired."""

@@ -1,6 +1,25 @@
-"""The detectors that judge a node's windows."""
+"""Every detector, in the order in which they run. A new built-in detector is one more line here."""
 
-from gpuvigil.models.detectors.base import Detector
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
+
+from gpuvigil.models.core.metrics import Metrics
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.detectors.base import FactDetector, FleetDetector, NodeDetector
+from gpuvigil.models.detectors.facts.driver_stalled import DriverStalled, DriverStalledSettings
+from gpuvigil.models.detectors.facts.gpu_lost import GpuLost, GpuLostSettings
+from gpuvigil.models.detectors.facts.node_silent import NodeSilent
+from gpuvigil.models.detectors.facts.ports import Ports
+from gpuvigil.models.detectors.facts.sxid import Sxids
+from gpuvigil.models.detectors.facts.xid import AppFaultSettings, Xids, XidSettings
+from gpuvigil.models.detectors.fleet.anomaly import Anomaly, AnomalyHoldSettings
+from gpuvigil.models.detectors.fleet.driver_drift import DriverDrift, DriverDriftSettings
+from gpuvigil.models.detectors.fleet.failure_risk import FailureRisk, FailureRiskSettings
+from gpuvigil.models.detectors.fleet.load_imbalance import LoadImbalance, LoadImbalanceSettings
+from gpuvigil.models.detectors.fleet.throughput_drop import ThroughputDrop, ThroughputDropSettings
+from gpuvigil.models.detectors.fleet.unlike_peers import StragglerSettings, UnlikePeers
 from gpuvigil.models.detectors.node.cooling_degraded import CoolingDegraded
 from gpuvigil.models.detectors.node.fan_unstable import FanUnstable
 from gpuvigil.models.detectors.node.idle_allocated import IdleAllocated
@@ -10,11 +29,38 @@ from gpuvigil.models.detectors.node.link_degraded import LinkDegraded
 from gpuvigil.models.detectors.node.memory_errors import MemoryErrors
 from gpuvigil.models.detectors.node.oom_risk import OomRisk
 from gpuvigil.models.detectors.node.overheating import Overheating
+from gpuvigil.models.detectors.node.plugin import Plugin
 from gpuvigil.models.detectors.node.power_unstable import PowerUnstable
 from gpuvigil.models.detectors.node.slow_gpu import SlowGpu
+from gpuvigil.models.detectors.node.threshold import Thresholds
+from gpuvigil.models.online.river_model import check_model
+from gpuvigil.models.policy import KindInfo, Policy
+from gpuvigil.models.settings import AnomalySettings, DetectionSettings, DetectorSettings
+from gpuvigil.schemas.errors import InputError
+from gpuvigil.schemas.kinds import Kind
+
+Member = TypeVar("Member")
+
+
+class _Fields(Generic[Member]):
+    def __iter__(self) -> Iterator[Member]:
+        return iter(vars(self).values())
+
+
+@state
+class FactDetectors(_Fields[FactDetector]):
+    """One node's."""
+
+    gpu_lost: GpuLost = stored("gpu_lost", factory=GpuLost)
+    xids: Xids = stored("xids", factory=Xids)
+    sxids: Sxids = stored("sxids", factory=Sxids)
+    driver_stalled: DriverStalled = stored("driver_stalled", factory=DriverStalled)
+    ports: Ports = stored("ports", factory=Ports)
+    node_silent: NodeSilent = stored("node_silent", factory=NodeSilent)
+
 
 # Causes come before their symptoms.
-DETECTORS: tuple[Detector, ...] = (
+NODE_DETECTORS: tuple[NodeDetector[Any], ...] = (
     MemoryErrors(),
     LinkDegraded(),
     Overheating(),
@@ -27,3 +73,58 @@ DETECTORS: tuple[Detector, ...] = (
     InputBound(),
     IdleAllocated(),
 )
+
+
+@state
+class FleetDetectors(_Fields[FleetDetector]):
+    """One cluster's."""
+
+    unlike_peers: UnlikePeers = stored("unlike_peers", factory=UnlikePeers)
+    load_imbalance: LoadImbalance = stored("load_imbalance", factory=LoadImbalance)
+    throughput_drop: ThroughputDrop = stored("throughput_drop", factory=ThroughputDrop)
+    anomaly: Anomaly = stored("anomaly", factory=Anomaly)
+    driver_drift: DriverDrift = stored("driver_drift", factory=DriverDrift)
+    failure_risk: FailureRisk = stored("failure_risk", factory=FailureRisk)
+
+
+# Of the kinds that no node detector raises.
+_OTHER_SETTINGS: tuple[type[DetectorSettings], ...] = (
+    XidSettings,
+    AppFaultSettings,
+    GpuLostSettings,
+    DriverStalledSettings,
+    StragglerSettings,
+    LoadImbalanceSettings,
+    ThroughputDropSettings,
+    AnomalyHoldSettings,
+    DriverDriftSettings,
+    FailureRiskSettings,
+)
+
+
+class Registry:
+    """The built-in detectors and a site's own, with the settings for them."""
+
+    def __init__(
+        self, config: DetectionSettings | None = None, plugins: Iterable[Plugin] = (), broken: Mapping[str, str] = {}
+    ) -> None:
+        """`broken` has the kinds of the plugins that could not be loaded, and why."""
+        config = config or DetectionSettings()
+        by_kind = groupby(sorted(config.thresholds, key=attrgetter("kind")), attrgetter("kind"))
+        site: list[NodeDetector[Any]] = [*(Thresholds(list(own)) for _, own in by_kind), *plugins]
+        self.node_detectors, self.broken = (*NODE_DETECTORS, *site), broken
+        self.metrics = Metrics(config.metrics, (name for each in site for need in each.choices() for name in need))
+
+        settings = {each.kind: each for each in _OTHER_SETTINGS} | {each.kind: each.settings for each in NODE_DETECTORS}
+        kinds = {kind.value: KindInfo(kind.category, settings.get(kind, DetectorSettings)) for kind in Kind}
+        for detector in site:
+            if detector.kind in kinds:
+                raise InputError(f"Two detectors raise the kind {detector.kind}. Rename or remove one of them.")
+            kinds[detector.kind] = KindInfo(detector.category, detector.settings)
+        self.policy = Policy(config, dict.fromkeys(broken, KindInfo(settings=_AnySettings)) | kinds)
+        if config.anomaly != AnomalySettings():
+            check_model(config.anomaly)
+
+
+class _AnySettings(DetectorSettings, extra="allow"):
+    """What a plugin's settings are cannot be known if it does not load."""

@@ -1,4 +1,4 @@
-"""A load is the GPUs of one node that do the same work. Loads are what is compared across nodes."""
+"""The GPUs of one node that do the same work form a group. Groups are what is compared across nodes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from gpuvigil.models.core.samples import BUSY_PCT
 from gpuvigil.models.features.baselines.job import HOLDS_BYTES
+from gpuvigil.models.features.rolling import IS_SUSPECT
 from gpuvigil.schemas.jobs import workload_of
 from gpuvigil.schemas.summaries import Summary
 
@@ -16,17 +17,17 @@ LIKE_MEMORY = 1.1
 Item = TypeVar("Item")
 
 
-class Load(NamedTuple):
-    """Readings are medians over its GPUs that were working, and that the node stage has no doubts about."""
+class GpuGroup(NamedTuple):
+    """Readings are medians over its GPUs that were working, and that no node detector suspects."""
 
     node: str
     job: str  # empty if it has no name
     model: str
     utilization: dict[int, float]  # by GPU index
-    judged: tuple[int, ...]
+    compared: tuple[int, ...]  # the GPUs that the readings come from
     memory_bytes: float
     began_at: float
-    until: float  # how long it may stand for the present
+    until: float  # when it is too old to be compared
     limit_w: float | None = None
     clock_mhz: float | None = None
     busy_w: float | None = None
@@ -48,7 +49,7 @@ def split_at_gaps(
         yield run
 
 
-def loads_of(summary: Summary, before: Sequence[Load]) -> list[Load]:
+def groups_of(summary: Summary, before: Sequence[GpuGroup]) -> list[GpuGroup]:
     blank = [None] * len(summary.gpus)
     utilization = summary.features.get("utilization_pct.mean", blank)
     memory = [held or 0.0 for held in summary.features.get("memory_used_bytes.mean", blank)]
@@ -57,41 +58,43 @@ def loads_of(summary: Summary, before: Sequence[Load]) -> list[Load]:
         if busy is not None and (gpu.jobs or memory[place] >= HOLDS_BYTES or busy >= BUSY_PCT):
             places[workload_of(gpu.jobs[0]) if gpu.jobs else "", gpu.model or ""].append(place)
     return [
-        _load(summary, job, model, sorted(alike), median(memory[place] for place in alike), before)
+        _group(summary, job, model, sorted(alike), median(memory[place] for place in alike), before)
         for (job, model), own in places.items()
         for alike in ([own] if job else split_at_gaps(own, memory.__getitem__, lambda a, b: b > LIKE_MEMORY * a))
     ]
 
 
-def _load(summary: Summary, job: str, model: str, places: list[int], memory: float, before: Sequence[Load]) -> Load:
+def _group(
+    summary: Summary, job: str, model: str, places: list[int], memory: float, before: Sequence[GpuGroup]
+) -> GpuGroup:
     features, gpus = summary.features, summary.gpus
 
-    def middle(feature: str, among: Iterable[int]) -> float | None:
+    def median_of(feature: str, among: Iterable[int]) -> float | None:
         column = features.get(feature)
         values = [value for place in among if (value := column[place]) is not None] if column else ()
         return median(values) if values else None
 
     utilization = {place: features["utilization_pct.mean"][place] or 0.0 for place in places}
-    doubted = features.get("spoken_for", [None] * len(gpus))
-    judged = [place for place in places if utilization[place] >= BUSY_PCT / 2 and not doubted[place]]
-    steady = [place for place in judged if utilization[place] >= BUSY_PCT]
+    suspected = features.get(IS_SUSPECT, [None] * len(gpus))
+    compared = [place for place in places if utilization[place] >= BUSY_PCT / 2 and not suspected[place]]
+    steady = [place for place in compared if utilization[place] >= BUSY_PCT]
     same = (
         each
         for each in before
         if each.job == job and each.memory_bytes / LIKE_MEMORY <= memory <= each.memory_bytes * LIKE_MEMORY
     )
-    return Load(
+    return GpuGroup(
         node=summary.node,
         job=job,
         model=model,
         utilization={gpus[place].index: busy for place, busy in utilization.items()},
-        judged=tuple(gpus[place].index for place in judged),
+        compared=tuple(gpus[place].index for place in compared),
         memory_bytes=memory,
         began_at=next((each.began_at for each in same), summary.start.timestamp()),
         until=summary.time.timestamp() + 1.5 * summary.seconds,
-        limit_w=middle("power_limit_w.latest", places),
-        clock_mhz=middle("sm_clock_mhz.busy", judged),
-        busy_w=middle("power_w.busy", judged),
-        temperature_c=middle("temperature_c.mean", steady),
-        power_w=middle("power_w.mean", steady),
+        limit_w=median_of("power_limit_w.latest", places),
+        clock_mhz=median_of("sm_clock_mhz.busy", compared),
+        busy_w=median_of("power_w.busy", compared),
+        temperature_c=median_of("temperature_c.mean", steady),
+        power_w=median_of("power_w.mean", steady),
     )

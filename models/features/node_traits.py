@@ -2,30 +2,30 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.summaries import Summary
 
 RACK = "rack"
 DRIVER = "driver"
 
 
-class Entry(NamedTuple):
+class NodeEntry(NamedTuple):
     model: str
     traits: dict[str, str]
 
 
-@dataclass
-class Census:
-    nodes: dict[str, Entry] = field(default_factory=dict)
+@state
+class NodeTraits:
+    nodes: dict[str, NodeEntry] = stored("nodes", factory=dict)
 
     def __post_init__(self) -> None:
         self._holders = Counter(trait for entry in self.nodes.values() for trait in entry.traits.items())
 
-    def note(self, summary: Summary) -> None:
+    def update(self, summary: Summary) -> None:
         driver = {DRIVER: summary.driver_version} if summary.driver_version else {}
-        entry = Entry(next((gpu.model for gpu in summary.gpus if gpu.model), ""), (summary.labels or {}) | driver)
+        entry = NodeEntry(next((gpu.model for gpu in summary.gpus if gpu.model), ""), (summary.labels or {}) | driver)
         if entry != self.nodes.get(summary.node):
             self.forget(summary.node)
             self.nodes[summary.node] = entry
@@ -39,8 +39,8 @@ class Census:
         return self.nodes[node].traits.get(name) if node in self.nodes else None
 
     def shared_by(self, nodes: Collection[str]) -> dict[str, str]:
-        """What they all have. Other than a rack, what most of the remaining nodes have too says nothing."""
-        first = self.nodes.get(next(iter(nodes)), Entry("", {})).traits
+        """The traits that they all have. Except for the rack, one that most other nodes also have is left out."""
+        first = self.nodes.get(next(iter(nodes)), NodeEntry("", {})).traits
         others = len(self.nodes) - len(nodes)
         return {
             name: value

@@ -1,8 +1,13 @@
 """The features that a window's summary carries."""
 
+from collections.abc import Iterable
+
 from gpuvigil.models.core.arrays import Floats
 from gpuvigil.models.core.window import Window
-from gpuvigil.models.features.baselines import Expected
+from gpuvigil.models.features.baselines import Baselines
+
+# 1 for a GPU that a node detector suspects. The name is part of the summaries' format.
+IS_SUSPECT = "spoken_for"
 
 _MEANS = (
     "utilization_pct",
@@ -26,16 +31,16 @@ _LATEST = (
 )
 
 
-def rolling_features(window: Window, expected: Expected) -> dict[str, Floats]:
+def rolling_features(window: Window, baselines: Baselines, site_metrics: Iterable[str]) -> dict[str, Floats]:
     """Slopes and rates are per second."""
     return {
-        **{f"{metric}.mean": window.mean[metric] for metric in _MEANS},
+        **{f"{metric}.mean": window.mean[metric] for metric in (*_MEANS, *site_metrics)},
         **{f"{metric}.spread": window.spread[metric] for metric in _SPREADS},
         **{f"{metric}.slope": window.slope[metric] for metric in _SLOPES},
         **{f"{metric}.rate": window.growth[metric] / window.elapsed for metric in _RATES},
         **{f"{metric}.latest": window.latest[metric] for metric in _LATEST},
-        "sm_clock_mhz.busy": expected.clock.actual,
-        "power_w.busy": expected.clock.draw,
-        "temperature_c.expected": expected.thermal.temperature,
-        "sm_clock_mhz.expected": expected.clock.expected,
+        "sm_clock_mhz.busy": baselines.clock.actual,
+        "power_w.busy": baselines.clock.draw,
+        "temperature_c.expected": baselines.thermal.temperature,
+        "sm_clock_mhz.expected": baselines.clock.expected,
     }

@@ -1,6 +1,6 @@
-"""Load-adjusted features: zero for a GPU that does as expected, whatever its job.
+"""GpuGroup-adjusted features: zero for a GPU that does as expected, whatever its job.
 
-Each is scaled so that sound GPUs scatter by about 1. The node stage works them out, and they travel
+Each is scaled so that sound GPUs scatter by about 1. The node stage computes them, and they travel
 in the window's summary.
 """
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuvigil.models.core.arrays import Floats, known, only
 from gpuvigil.models.core.window import Window
-from gpuvigil.models.features.baselines import Expected
+from gpuvigil.models.features.baselines import Baselines
 
 # What a high value means, and what a low one does.
 SIGNALS = {
@@ -20,15 +20,15 @@ SIGNALS = {
 }
 
 
-def load_adjusted_signals(window: Window, expected: Expected) -> dict[str, Floats]:
-    power, thermal, clock = expected.power, expected.thermal, expected.clock
+def load_adjusted_signals(window: Window, baselines: Baselines) -> dict[str, Floats]:
+    power, thermal, clock = baselines.power, baselines.thermal, baselines.clock
     signals = {
         # A GPU that is much cooler than it used to be has been repaired.
         "signal.heat": np.maximum(4 * thermal.excess / thermal.margin, -2),
         "signal.heat_among_peers": (window.mean["temperature_c"] - thermal.like_peers) / 7,
         "signal.clock": clock.shortfall / 0.035,
         "signal.power": np.log(window.mean["power_w"] / power.peers_draw) / 0.08,
-        "signal.wobble": 3 * power.unrest,
+        "signal.wobble": 3 * power.excess_swing,
     }
     return {
         name: only(power.steady & (power.loaded | known(power.peers_draw)), values) for name, values in signals.items()

@@ -1,18 +1,18 @@
-"""All that the fleet stage knows of one cluster, and how it decides a window."""
+"""All that the fleet stage knows of one cluster, and how it evaluates a window."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import NamedTuple
 
-from gpuvigil.models.alerts.inhibition import Folding
+from gpuvigil.models.alerts.inhibition import Inhibitor
 from gpuvigil.models.alerts.lifecycle import Lifecycle
-from gpuvigil.models.detectors.fleet.anomaly import Anomalies
-from gpuvigil.models.detectors.fleet.driver_drift import Drivers
-from gpuvigil.models.detectors.fleet.failure_risk import Risks
-from gpuvigil.models.detectors.fleet.unlike_peers import with_its_cost
-from gpuvigil.models.features.node_traits import Census
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.detectors.base import ByNode, FleetWindow
+from gpuvigil.models.detectors.fleet.job_cost import with_job_cost
+from gpuvigil.models.detectors.registry import FleetDetectors
+from gpuvigil.models.features.gpu_groups import GpuGroup, groups_of
+from gpuvigil.models.features.node_traits import NodeTraits
 from gpuvigil.models.features.peers import Fleet
-from gpuvigil.models.fleet.comparisons import Comparisons
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Kind, Severity
@@ -21,105 +21,106 @@ from gpuvigil.schemas.timeline import fleet_window, fleet_window_start
 
 # A report further ahead of its own partition than this has a time that cannot be trusted.
 AHEAD_WINDOWS = 2
+FURTHEST_AHEAD_S = 3600.0
 # These come on many nodes at once and can wait, so they are decided with their window, as one alert.
 CAN_WAIT = (Kind.APP_FAULT, Kind.LINK_DEGRADED, Kind.NODE_SILENT)
 
 Marks = dict[int, int]  # for each telemetry partition, the first fleet window that it has not passed
 
 
-class _View(NamedTuple):
-    now: float
-    fleet: Fleet
-    compared: dict[str, list[Finding]]  # by node
-
-
-@dataclass
+@state
 class Cluster:
-    lifecycle: Lifecycle
-    marks: Marks = field(default_factory=dict)  # a recording's own; live clusters share theirs
-    heard_in: int = 0  # the live window
-    waiting: dict[int, list[Summary]] = field(default_factory=dict)
-    waiting_facts: dict[int, list[Facts]] = field(default_factory=dict)
-    decided_until: dict[str, float] = field(default_factory=dict)
-    # By node, as of the last window decided. Most nodes have none.
-    facts: dict[str, list[Finding]] = field(default_factory=dict)
-    found: dict[str, list[Finding]] = field(default_factory=dict)
-    census: Census = field(default_factory=Census)
-    anomalies: Anomalies = field(default_factory=Anomalies)
-    comparisons: Comparisons = field(default_factory=Comparisons)
-    drivers: Drivers = field(default_factory=Drivers)
-    folding: Folding = field(default_factory=Folding)
-    risks: Risks = field(default_factory=Risks)
+    lifecycle: Lifecycle = stored("lifecycle")
+    marks: Marks = stored("marks", factory=dict)  # a recording's own; live clusters share theirs
+    last_window: int = stored("heard_in", default=0)  # the live window in which it last reported
+    waiting: dict[int, list[Summary]] = stored("waiting", factory=dict)
+    waiting_facts: dict[int, list[Facts]] = stored("waiting_facts", factory=dict)
+    decided_until: dict[str, float] = stored("decided_until", factory=dict)
+    # As of the last window decided. Most nodes have none.
+    facts: ByNode = stored("facts", factory=dict)
+    node_findings: ByNode = stored("found", factory=dict)
+    groups: dict[str, list[GpuGroup]] = stored("groups", factory=dict)  # each node's latest
+    traits: NodeTraits = stored("census", factory=NodeTraits)
+    detectors: FleetDetectors = stored("detectors", factory=FleetDetectors)
+    inhibitor: Inhibitor = stored("folding", factory=Inhibitor)
 
     def is_empty(self) -> bool:
-        parts = (self.census.nodes, self.waiting, self.waiting_facts, self.facts, self.risks.histories)
+        parts = (self.traits.nodes, self.waiting, self.waiting_facts, self.facts, self.detectors.failure_risk.histories)
         return not (any(parts) or self.lifecycle.episodes or self.lifecycle.closed)
 
-    def hold(self, summary: Summary, marks: Marks) -> None:
+    def take_summary(self, summary: Summary, marks: Marks) -> None:
         self.waiting.setdefault(_window_for(summary, marks), []).append(summary)
 
     def take_facts(self, facts: Facts, marks: Marks, policy: Policy) -> list[Alert]:
-        """They wait for their window as well, so that what they explain does not depend on lag."""
+        """Urgent ones alert at once. All wait for their window too, so that lag cannot change what they inhibit."""
         self.waiting_facts.setdefault(_window_for(facts, marks), []).append(facts)
         urgent = [finding for finding in facts.findings if not _can_wait(finding, facts, policy)]
         self.lifecycle.report("facts", facts, urgent, policy)
-        return self.lifecycle.settle(self.census)
+        return self.lifecycle.revise_all(self.traits)
 
     def decide_before(self, window: int, policy: Policy) -> list[Alert]:
         due = sorted(each for each in {*self.waiting, *self.waiting_facts} if each < window)
         return [alert for each in due for alert in self._decide_window(each, policy)]
 
-    def _decide_window(self, window: int, policy: Policy) -> list[Alert]:
-        facts = self._note_facts(self.waiting_facts.pop(window, []), policy)
+    def _decide_window(self, number: int, policy: Policy) -> list[Alert]:
+        facts = self._note_facts(self.waiting_facts.pop(number, []), policy)
         retired = {each.node for each in facts if each.retired}
-        summaries = [each for each in self.waiting.pop(window, []) if each.node not in retired]
+        summaries = [each for each in self.waiting.pop(number, []) if each.node not in retired]
         # A node that catches up has many summaries in one window. Each is decided in its turn.
         rounds = _rounds([each for each in summaries if each.time.timestamp() >= self.decided_until.get(each.node, 0)])
         latest = {summary.node: summary for summary in chain.from_iterable(rounds)}
-        for summary in latest.values():
-            self.census.note(summary)
-            _keep(self.found, summary.node, _enabled(summary.findings, summary, policy))
+        window = self._compare_nodes(list(latest.values()), fleet_window_start(number), policy)
 
-        view = self._look_across(list(latest.values()), fleet_window_start(window), policy)
+        across = self._fleet_findings(facts, window)
         for each in facts:
             if each.retired:
                 self.lifecycle.report("windows", each, [], policy)
             else:
-                own = latest[each.node].findings if each.node in latest else self.found.get(each.node, [])
-                self._report(each, own, view, policy)
+                own = latest[each.node].findings if each.node in latest else self.node_findings.get(each.node, [])
+                self._report(each, own, across, window)
         alerts = []
         for turn in rounds:
-            self.anomalies.judge(turn, policy)
+            for detector in self.detectors:
+                detector.observe_summaries(turn, window)
+            across = self._fleet_findings(turn, window)
             for summary in turn:
-                node = summary.node
-                self.decided_until[node] = summary.time.timestamp()
-                self.risks.judge(summary, [*summary.findings, *self.facts.get(node, ()), *view.compared.get(node, ())])
-                self._report(summary, summary.findings, view, policy)
-            alerts += self.lifecycle.settle(self.census)
-        return alerts + self.lifecycle.settle(self.census)
+                self.decided_until[summary.node] = summary.time.timestamp()
+                self._report(summary, summary.findings, across, window)
+            alerts += self.lifecycle.revise_all(self.traits)
+        return alerts + self.lifecycle.revise_all(self.traits)
 
-    def _look_across(self, summaries: list[Summary], now: float, policy: Policy) -> _View:
-        self.drivers.judge(self.census, now)
-        fleet = self.comparisons.judge(summaries, now, self._is_healthy, policy)
-        compared = self.comparisons.findings()
-        known = [each for found in (self.facts, self.found, compared) for node in sorted(found) for each in found[node]]
-        self.risks.note_faults(known, now)
-        self.folding.begin_window(known, now)
-        return _View(now, fleet, compared)
+    def _compare_nodes(self, summaries: list[Summary], start: float, policy: Policy) -> FleetWindow:
+        """With sparse samples nodes close their windows at different times, so a group counts until its next one."""
+        for summary in summaries:
+            node = summary.node
+            self.traits.update(summary)
+            _keep(self.node_findings, node, _enabled(summary.findings, summary, policy))
+            # A group from the far future would never grow too old.
+            is_timely = summary.time.timestamp() < start + FURTHEST_AHEAD_S
+            self.groups[node] = groups_of(summary, self.groups.get(node, ())) if is_timely else []
+        fleet = Fleet(group for _, own in sorted(self.groups.items()) for group in own if group.until >= start)
+        window = FleetWindow(
+            start, summaries, self.groups, fleet, self.traits, policy, self.facts, self.node_findings, compared={}
+        )
+        for detector in self.detectors:
+            detector.observe_window(window)
+            for finding in detector.findings((), window):
+                window.compared.setdefault(finding.subject.node, []).append(finding)
+        self.inhibitor.begin_window(window.all_findings(), start)
+        return window
 
-    def _report(self, report: NodeReport, own: list[Finding], view: _View, policy: Policy) -> None:
-        """All that holds on a node, bar its urgent facts and the symptoms of what is told elsewhere."""
-        node = report.node
+    def _fleet_findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> ByNode:
+        return _by_node(chain.from_iterable(each.findings(reports, window) for each in self.detectors if reports))
+
+    def _report(self, report: NodeReport, own: list[Finding], across: ByNode, window: FleetWindow) -> None:
+        """Reports all that holds on a node, except its urgent facts and new findings that have another explanation."""
         findings = [
-            *(with_its_cost(finding, view.fleet) for finding in own),
-            *(each for each in self.facts.get(node, ()) if _can_wait(each, report, policy)),
-            *view.compared.get(node, ()),
-            *self.anomalies.findings_on(node),
-            *self.drivers.findings_on(node, self.census, view.now),
-            *self.risks.findings_on(report),
+            *(with_job_cost(finding, window.fleet) for finding in own),
+            *(each for each in self.facts.get(report.node, ()) if _can_wait(each, report, window.policy)),
+            *across.get(report.node, ()),
         ]
-        unexplained = [each for each in findings if self.lifecycle.has(each) or not self._is_explained(each, view.now)]
-        self.lifecycle.report("windows", report, unexplained, policy)
+        unexplained = [each for each in findings if self.lifecycle.has(each) or not self._is_explained(each, window)]
+        self.lifecycle.report("windows", report, unexplained, window.policy)
 
     def _note_facts(self, reports: list[Facts], policy: Policy) -> list[Facts]:
         """Returns each node's last. A node's reports are in one partition, so their order is certain."""
@@ -130,18 +131,21 @@ class Cluster:
         return [facts for _, facts in sorted({facts.node: facts for facts in reports}.items())]
 
     def _forget(self, node: str) -> None:
-        for by_node in (self.found, self.decided_until, self.anomalies.suspects):
+        for by_node in (self.node_findings, self.decided_until, self.groups):
             by_node.pop(node, None)
-        self.census.forget(node)
-        self.comparisons.forget(node)
+        self.traits.forget(node)
+        for detector in self.detectors:
+            detector.forget(node)
 
-    def _is_healthy(self, node: str, index: int) -> bool:
-        findings = (*self.facts.get(node, ()), *self.found.get(node, ()))
-        return not any(each.kind.category != "efficiency" and each.subject.gpu in (index, None) for each in findings)
+    def _is_explained(self, finding: Finding, window: FleetWindow) -> bool:
+        return any(each.explains(finding, window) for each in self.detectors) or self.inhibitor.inhibits(finding)
 
-    def _is_explained(self, finding: Finding, now: float) -> bool:
-        is_upgrading = finding.kind is Kind.NODE_SILENT and self.drivers.is_its_turn(finding, self.census, now)
-        return is_upgrading or self.folding.explains(finding)
+
+def _by_node(findings: Iterable[Finding]) -> ByNode:
+    grouped = defaultdict(list)
+    for finding in findings:
+        grouped[finding.subject.node].append(finding)
+    return grouped
 
 
 def _window_for(report: NodeReport, marks: Marks) -> int:
@@ -154,14 +158,14 @@ def _window_for(report: NodeReport, marks: Marks) -> int:
 def _can_wait(finding: Finding, report: NodeReport, policy: Policy) -> bool:
     # Silence has waited minutes already, and is the one fact that a whole cluster can show at once.
     is_critical = (policy.tuning_of(finding, report).severity or finding.severity) is Severity.CRITICAL
-    return finding.kind is Kind.NODE_SILENT or (finding.kind in CAN_WAIT and not is_critical)
+    return finding.kind == Kind.NODE_SILENT or (finding.kind in CAN_WAIT and not is_critical)
 
 
 def _enabled(findings: list[Finding], report: NodeReport, policy: Policy) -> list[Finding]:
     return [finding for finding in findings if policy.tuning_of(finding, report).enabled]
 
 
-def _keep(by_node: dict[str, list[Finding]], node: str, findings: list[Finding]) -> None:
+def _keep(by_node: ByNode, node: str, findings: list[Finding]) -> None:
     if findings:
         by_node[node] = findings
     else:

@@ -6,17 +6,19 @@ never changes them. Urgent facts concern one node, and are decided at once.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from itertools import product
 
 from gpuvigil.models.alerts.composition import resolved
 from gpuvigil.models.alerts.lifecycle import Lifecycle
 from gpuvigil.models.core.snapshot import SnapshotCodec
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.fleet.cluster import Cluster, Marks
-from gpuvigil.models.policy import Policy
+from gpuvigil.models.fleet.migrations import MIGRATIONS
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.health import Ranking
-from gpuvigil.schemas.kinds import Kind, Resolution
+from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.summaries import Facts, Resolved, SummaryEntry, Watermark
 from gpuvigil.schemas.telemetry import Resolve
 from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, WINDOW_S, fleet_window, fleet_window_start
@@ -27,22 +29,22 @@ RANKING_WINDOWS = round(300 / WINDOW_S)
 ENDED = 2**62
 
 
-@dataclass
-class _State:
-    seen: dict[int, tuple[int, int]] = field(default_factory=dict)
-    live_marks: Marks = field(default_factory=dict)
-    live_window: int = 0
-    resent_in: int = 0
-    clusters: dict[tuple[str, str | None], Cluster] = field(default_factory=dict)
+@state
+class FleetStageState:
+    seen: dict[int, tuple[int, int]] = stored("seen", factory=dict)
+    live_marks: Marks = stored("live_marks", factory=dict)
+    live_window: int = stored("live_window", default=0)
+    resent_in: int = stored("resent_in", default=0)
+    clusters: dict[tuple[str, str | None], Cluster] = stored("clusters", factory=dict)
 
 
-_CODEC = SnapshotCodec(_State)
+_CODEC = SnapshotCodec(FleetStageState, MIGRATIONS)
 
 
 class FleetStage:
-    def __init__(self, snapshot: bytes | None = None, policy: Policy | None = None) -> None:
-        self._policy = policy or Policy()
-        self._state = _CODEC.load(snapshot) if snapshot else _State()
+    def __init__(self, snapshot: bytes | None = None, registry: Registry | None = None) -> None:
+        self._policy = (registry or Registry()).policy
+        self._state = _CODEC.load(snapshot) if snapshot else FleetStageState()
         self._rankings: list[Ranking] = []
 
     def snapshot(self) -> bytes:
@@ -72,34 +74,29 @@ class FleetStage:
         if isinstance(entry, Watermark):
             return self._advance_recording(entry) if entry.recording else self._advance_live(entry)
         if isinstance(entry, Resolved):
-            return [self._obey(entry.command)]
+            return [self._resolve(entry.command)]
         cluster = self._cluster(entry.cluster, entry.recording)
         marks = cluster.marks if entry.recording else self._state.live_marks
         if isinstance(entry, Facts):
             return cluster.take_facts(entry, marks, self._policy)
-        cluster.hold(entry, marks)
+        cluster.take_summary(entry, marks)
         return []
 
-    def _obey(self, command: Resolve) -> Alert:
+    def _resolve(self, command: Resolve) -> Alert:
         """An alert that is not known here, such as one of a recording that has ended, is closed all the same."""
         alert = command.alert
         for (name, _), cluster in self._state.clusters.items():
             if name == alert.cluster and (latest := cluster.lifecycle.close(alert.id)):
                 alert = max(alert, latest, key=lambda each: each.revision)
-                # With `relearn` it stays a suspect, and so stays closed until it has been ordinary again.
-                if alert.kind == Kind.ANOMALY and not command.relearn:
-                    for subject in alert.subjects:
-                        cluster.anomalies.forget(subject)
-                elif alert.kind == Kind.FAILURE_RISK and command.relearn:
-                    for subject in alert.subjects:
-                        cluster.risks.forget(subject)
+                for detector, subject in product(cluster.detectors, alert.subjects):
+                    detector.dismiss(alert.kind, subject, relearn=command.relearn)
         return resolved(alert, command.time, Resolution.FALSE_ALARM if command.false_alarm else Resolution.BY_HAND)
 
     def _cluster(self, name: str, recording: str | None) -> Cluster:
         clusters = self._state.clusters
         if (name, recording) not in clusters:
             clusters[name, recording] = Cluster(Lifecycle(name))
-        clusters[name, recording].heard_in = self._state.live_window
+        clusters[name, recording].last_window = self._state.live_window
         return clusters[name, recording]
 
     def _advance_recording(self, mark: Watermark) -> list[Alert]:
@@ -115,7 +112,7 @@ class FleetStage:
         return alerts
 
     def _rank(self, name: str, recording: str | None, time: float) -> None:
-        gpus = self._state.clusters[name, recording].risks.ranking(time)
+        gpus = self._state.clusters[name, recording].detectors.failure_risk.ranking(time)
         self._rankings.append(Ranking(cluster=name, recording=recording, time=utc(time), gpus=gpus))
 
     def _advance_live(self, mark: Watermark) -> list[Alert]:
@@ -127,12 +124,12 @@ class FleetStage:
         state.live_window, state.resent_in = passed, state.resent_in or passed
         alerts = []
         for (name, recording), cluster in list(state.clusters.items()):
-            cluster.heard_in = cluster.heard_in or passed
+            cluster.last_window = cluster.last_window or passed
             if not recording:
                 alerts += cluster.decide_before(passed, self._policy)
                 if ranks:
                     self._rank(name, None, fleet_window_start(passed))
-            elif passed - cluster.heard_in > ABANDONED_WINDOWS:
+            elif passed - cluster.last_window > ABANDONED_WINDOWS:
                 del state.clusters[name, recording]
         if passed - state.resent_in >= RESEND_WINDOWS:
             state.resent_in = passed
@@ -140,7 +137,7 @@ class FleetStage:
                 if not recording and cluster.is_empty():
                     del state.clusters[name, recording]
                 elif not recording:
-                    cluster.risks.tidy(fleet_window_start(passed))
+                    cluster.detectors.failure_risk.drop_expired(fleet_window_start(passed))
             alerts += [alert for cluster in state.clusters.values() for alert in cluster.lifecycle.open_alerts()]
         return alerts
 

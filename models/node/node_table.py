@@ -1,30 +1,29 @@
-"""The nodes of one partition, and how many of them there may be."""
+"""The nodes of one partition, and the limit on their number."""
 
-from dataclasses import dataclass, field
-
+from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.node.node import Node, NodeKey
 
 
-@dataclass
-class Roster:
-    """In a flood of new names, strangers make room for one another, and never push out a node that is known."""
+@state
+class NodeTable:
+    """When it is full, a new node evicts the oldest unconfirmed one. A flood of new names evicts no real node."""
 
-    nodes: dict[NodeKey, Node] = field(default_factory=dict)
-    # Those with under three samples and no fact to their name, the oldest first.
-    strangers: dict[NodeKey, None] = field(default_factory=dict)
+    nodes: dict[NodeKey, Node] = stored("nodes", factory=dict)
+    # Those with under three samples and no fact so far, the oldest first.
+    unconfirmed: dict[NodeKey, None] = stored("strangers", factory=dict)
 
-    def admit(self, key: NodeKey, limit: float) -> Node | None:
+    def add(self, key: NodeKey, limit: float) -> Node | None:
         if len(self.nodes) >= limit:
-            if not self.strangers:
+            if not self.unconfirmed:
                 return None
-            self.remove(self.nodes[next(iter(self.strangers))])
+            self.remove(self.nodes[next(iter(self.unconfirmed))])
         cluster, recording, name = key
-        self.nodes[key], self.strangers[key] = Node(name, cluster, recording), None
+        self.nodes[key], self.unconfirmed[key] = Node(name, cluster, recording), None
         return self.nodes[key]
 
-    def recognise(self, node: Node) -> None:
-        self.strangers.pop(node.key, None)
+    def confirm(self, node: Node) -> None:
+        self.unconfirmed.pop(node.key, None)
 
     def remove(self, node: Node) -> None:
-        self.recognise(node)
+        self.confirm(node)
         del self.nodes[node.key]

@@ -5,18 +5,19 @@ Its output is a function of its input log alone, however that is cut into batche
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gpuvigil.models.core.gpu_state import Columns
+from gpuvigil.models.core.diagnosis import Findings
+from gpuvigil.models.core.gpu_state import Spans
 from gpuvigil.models.core.snapshot import SnapshotCodec
-from gpuvigil.models.core.window_buffer import SERIES, WindowBuffer, pack
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.core.window_buffer import WindowBuffer
+from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.node.activity import FIRST_RECORDS
-from gpuvigil.models.node.evaluation import judge
-from gpuvigil.models.node.node import About, ClosedWindow, Node, NodeKey
-from gpuvigil.models.node.node_table import Roster
-from gpuvigil.models.node.window_state import LAYOUT, Findings
-from gpuvigil.models.policy import Policy
+from gpuvigil.models.node.evaluation import Evaluator
+from gpuvigil.models.node.migrations import MIGRATIONS
+from gpuvigil.models.node.node import ClosedWindow, Node, NodeInfo, NodeKey
+from gpuvigil.models.node.node_table import NodeTable
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.summaries import Facts, Origin, Resolved, SummaryEntry, Watermark
@@ -25,8 +26,9 @@ from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, fleet_window
 
 # How long a live record may take from the GPU to the broker and still count for its fleet window.
 LATENESS_S = 5.0
-# A fleet's windows all close in the same second. Judged at this pace they take four, and hold up no urgent fact.
-RECORDS_PER_JUDGEMENT = 4
+# A fleet's windows all close in the same second. Evaluating one for every few records spreads
+# them over some seconds, so that an urgent fact does not queue behind them all.
+RECORDS_PER_WINDOW = 4
 
 
 class Logged(NamedTuple):
@@ -39,28 +41,18 @@ class _Waiting(NamedTuple):
     node: NodeKey
     buffer: WindowBuffer
     facts: Findings
-    about: About
+    info: NodeInfo
     time: float
 
 
-@dataclass
-class _State(Roster):
-    columns: Columns = field(default_factory=lambda: LAYOUT.columns)
-    live_time: float = 0.0
-    waiting: list[_Waiting] = field(default_factory=list)
+@state
+class NodeStageState(NodeTable):
+    columns: Spans = stored("columns", factory=dict)
+    live_time: float = stored("live_time", default=0.0)
+    waiting: list[_Waiting] = stored("waiting", factory=list)
 
 
-def _pack_series(state: Any) -> None:
-    """Version 1 held an open window as one mapping for each sample."""
-    for node in state["nodes"].values():
-        buffer = node["buffer"]
-        blank = [None] * len(buffer["gpus"])
-        buffer["series"] = {
-            name: b"".join(pack(sample.get(name) or blank) for sample in buffer["series"]) for name in SERIES
-        }
-
-
-_CODEC = SnapshotCodec(_State, _pack_series)
+_CODEC = SnapshotCodec(NodeStageState, MIGRATIONS)
 
 
 class NodeStage:
@@ -69,19 +61,18 @@ class NodeStage:
         partition: int = 0,
         partitions: int = 1,
         snapshot: bytes | None = None,
-        policy: Policy | None = None,
+        registry: Registry | None = None,
         max_nodes: float = math.inf,
     ) -> None:
-        self._max_nodes = max_nodes
-        self._policy = policy or Policy()
-        self._partition = partition
-        self._partitions = partitions
-        self._state = _CODEC.load(snapshot) if snapshot else _State()
-        if self._state.columns != LAYOUT.columns:
+        registry = registry or Registry()
+        self._policy, self._metrics, self._evaluator = registry.policy, registry.metrics, Evaluator(registry)
+        self._partition, self._partitions, self._max_nodes = partition, partitions, max_nodes
+        self._state = _CODEC.load(snapshot) if snapshot else NodeStageState()
+        layout = self._evaluator.layout
+        if self._state.columns != layout.spans:
             for node in self._state.nodes.values():
-                if node.learned.keys:
-                    node.learned.rows = LAYOUT.adopt(node.learned.rows, self._state.columns)
-            self._state.columns = LAYOUT.columns
+                node.windows.convert(self._state.columns, layout)
+            self._state.columns = layout.spans
         self._offset = self._sequence = 0
         self._outputs: list[SummaryEntry] = []
         self._closed: list[ClosedWindow] = []
@@ -93,7 +84,7 @@ class NodeStage:
 
     @property
     def nodes_reporting(self) -> int:
-        return sum(not node.silence.finding for node in [*self._state.nodes.values()])
+        return sum(not node.is_silent for node in [*self._state.nodes.values()])
 
     def snapshot(self) -> bytes:
         return _CODEC.dump(self._state)
@@ -105,16 +96,16 @@ class NodeStage:
             if appended_at is not None:
                 self._pass_live_time(appended_at)
             if isinstance(entry, Telemetry):
-                self._take(entry, appended_at)
+                self._take_telemetry(entry, appended_at)
             elif isinstance(entry, Resolve):
-                self._obey(entry)
+                self._resolve(entry)
             elif entry.recording:
                 self._pass_recorded_time(entry)
             elif appended_at is None:
                 self._pass_live_time(entry.time.timestamp())
-            if waiting and (self._offset % RECORDS_PER_JUDGEMENT == 0 or len(waiting) > len(self._state.nodes)):
+            if waiting and (self._offset % RECORDS_PER_WINDOW == 0 or len(waiting) > len(self._state.nodes)):
                 self._release(1)
-        self._judge_closed()
+        self._evaluate_closed()
         outputs, self._outputs = self._outputs, []
         return sorted(outputs, key=lambda output: (output.origin.offset, output.origin.sequence))
 
@@ -124,93 +115,97 @@ class NodeStage:
         return refused
 
     def _release(self, count: int | None = None) -> None:
-        """Gives the oldest windows that wait, or all, their place in the output."""
-        state = self._state
-        for key, buffer, facts, about, time in state.waiting[:count]:
-            self._closed.append(ClosedWindow(state.nodes[key], buffer, facts, about, self._origin(), time))
-        del state.waiting[:count]
+        """Gives the oldest waiting windows, or all of them, their position in the output."""
+        nodes, waiting = self._state.nodes, self._state.waiting
+        for key, buffer, facts, info, time in waiting[:count]:
+            self._closed.append(ClosedWindow(nodes[key], buffer, facts, info, self._origin(), time))
+        del waiting[:count]
 
-    def _judge_closed(self) -> None:
-        self._outputs += judge(self._closed, self._policy)
+    def _evaluate_closed(self) -> None:
+        self._outputs += self._evaluator.evaluate(self._closed)
         self._closed = []
 
-    def _obey(self, command: Resolve) -> None:
+    def _resolve(self, command: Resolve) -> None:
         self._release()
-        self._judge_closed()
+        self._evaluate_closed()
         alert = command.alert
         if command.node == alert.subjects[0].node:
             self._outputs.append(Resolved(origin=self._origin(), cluster=alert.cluster, command=command))
         for node in list(self._state.nodes.values()):
             if (node.cluster, node.name) == (alert.cluster, command.node):
-                node.dismiss(command)
-                if command.relearn and alert.kind == Kind.NODE_SILENT and node.silence.finding:
-                    self._retire(node, node.silence.marked_at or node.time)
+                node.dismiss(command, self._evaluator.layout)
+                if command.relearn and alert.kind == Kind.NODE_SILENT and node.is_silent:
+                    self._retire(node, node.activity.ticked_at or node.time)
 
-    def _take(self, record: Telemetry, appended_at: float | None) -> None:
+    def _take_telemetry(self, record: Telemetry, appended_at: float | None) -> None:
         state, key = self._state, (record.cluster, record.recording, record.node)
-        node = state.nodes.get(key) or state.admit(key, self._max_nodes)
+        node = state.nodes.get(key) or state.add(key, self._max_nodes)
         if not node:
             self._refused.append(self._offset)
             return
-        node.heard_at = state.live_time
+        node.received_at = state.live_time
         time = node.clock.time_of(record, appended_at)
-        if node.hear():
-            self._report_facts(node, max(time, node.silence.marked_at or 0))
-        has_new_events = bool(record.events) and node.is_first_sight(record, is_overtaken=time <= node.time)
+        if node.note_record():
+            self._report_facts(node, max(time, node.activity.ticked_at or 0))
+        has_new_events = bool(record.events) and node.are_events_new(record, is_late=time <= node.time)
         if time <= node.time or not (record.gpus or record.driver_status):
-            # Readings may be repeated or overtaken, but an Xid is never dropped for being late.
+            # Readings may be repeated or out of order, but an Xid is never dropped for being late.
             is_news = has_new_events or (time > node.time and not record.events)
             if is_news and node.check_events(record, time := max(time, node.time), self._policy):
                 self._report_facts(node, time)
             return
 
-        node.silence.note_sample(time - node.time)
-        if node.silence.records == FIRST_RECORDS:
-            state.recognise(node)
+        node.activity.note_sample(time - node.time)
+        if node.activity.records == FIRST_RECORDS:
+            state.confirm(node)
         node.time = time
         node.describe(record)
         sample = node.inventory.align(record, time)
         closes = node.buffer.closes_before(sample)
         if closes:
             self._close_window(node)
-        node.buffer.add(sample)
+        node.buffer.add(sample, self._metrics)
         # Facts that hold are repeated with each window, so the fleet stage recovers from any loss.
         if node.check_facts(sample, self._policy) or (closes and node.facts):
             self._report_facts(node, time)
 
     def _close_window(self, node: Node) -> None:
         if node.buffer.is_usable():
-            self._state.waiting.append(_Waiting(node.key, node.buffer, node.facts, node.about, node.time))
+            self._state.waiting.append(_Waiting(node.key, node.buffer, node.facts, node.info, node.time))
         node.buffer = WindowBuffer()
 
     def _report_facts(self, node: Node, time: float) -> None:
-        self._state.recognise(node)
-        heading = node.heading(self._origin(), time, node.about.later_by(time - node.time))
-        self._outputs.append(Facts(**heading, gpus=[*node.inventory.gpus.values()], findings=[*node.facts.values()]))
+        self._state.confirm(node)
+        report_fields = node.report_fields(self._origin(), time, node.info.later_by(time - node.time))
+        self._outputs.append(
+            Facts(**report_fields, gpus=[*node.inventory.gpus.values()], findings=[*node.facts.values()])
+        )
 
     def _retire(self, node: Node, time: float) -> None:
         self._state.remove(node)
-        self._outputs.append(Facts(**node.heading(self._origin(), time, About()), gpus=[], findings=[], retired=True))
+        self._outputs.append(
+            Facts(**node.report_fields(self._origin(), time, NodeInfo()), gpus=[], findings=[], retired=True)
+        )
 
-    def _listen(self, tick: Tick) -> None:
+    def _check_silence(self, tick: Tick) -> None:
         time = tick.time.timestamp()
         for node in list(self._state.nodes.values()):
             if node.recording == tick.recording and tick.cluster in (None, node.cluster):
-                is_silent = node.check_silence(time, self._policy)
-                if node.silence.quiet_s >= self._policy.forget_after_s:
+                node.tick(time, self._policy)
+                if node.activity.quiet_s >= self._policy.config.forget_after_s:
                     self._retire(node, time)
-                elif is_silent:
-                    # Again and again, so that the end of a maintenance window shows.
+                elif node.is_silent:
+                    # Repeated with each tick, so that the alert changes when a maintenance window ends.
                     self._report_facts(node, time)
 
     def _pass_live_time(self, time: float) -> None:
         state = self._state
         before, state.live_time = state.live_time, max(state.live_time, time)
         if fleet_window(time - LATENESS_S) > fleet_window(before - LATENESS_S):
-            self._mark(Tick(time=utc(max(time - LATENESS_S, 0))))
+            self._emit_watermark(Tick(time=utc(max(time - LATENESS_S, 0))))
             for node in list(state.nodes.values()):
-                node.heard_at = node.heard_at or time
-                if node.recording and time - node.heard_at > ABANDONED_RECORDING_S:
+                node.received_at = node.received_at or time
+                if node.recording and time - node.received_at > ABANDONED_RECORDING_S:
                     state.remove(node)
 
     def _pass_recorded_time(self, tick: Tick) -> None:
@@ -220,11 +215,11 @@ class NodeStage:
                     self._close_window(node)
                     self._release()
                     self._state.remove(node)
-        self._mark(tick)
+        self._emit_watermark(tick)
 
-    def _mark(self, tick: Tick) -> None:
+    def _emit_watermark(self, tick: Tick) -> None:
         self._release()
-        self._listen(tick)
+        self._check_silence(tick)
         self._outputs.append(
             Watermark(
                 origin=self._origin(),

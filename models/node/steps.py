@@ -15,7 +15,7 @@ def per_process(reports: Iterable[Steps]) -> list[Steps]:
 
 
 def _joined(reports: list[Steps]) -> Steps:
-    """Of two in the middle the quicker, since pauses only ever slow."""
+    """Where there are two medians it takes the quicker, since a pause can only make a step slower."""
     joined: dict[str, float] = {"count": min(sum(report.count for report in reports), 2**31 - 1)}
     for names, middle in ((("step_s", "collective_s"), median_low), (("samples_per_s", "tokens_per_s"), median_high)):
         for name in names:

@@ -1,52 +1,69 @@
-"""What has been learned about one node's GPUs, and the findings that its windows gave."""
+"""What a node's windows leave behind: a row of state for each GPU, and the findings of the node detectors."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from gpuvigil.models.core import debounce as latch
 from gpuvigil.models.core import window
 from gpuvigil.models.core.arrays import Floats, StoredFloats
-from gpuvigil.models.core.gpu_state import Declaration, Layout, Memory
-from gpuvigil.models.detectors.registry import DETECTORS
+from gpuvigil.models.core.diagnosis import Findings
+from gpuvigil.models.core.gpu_state import SITE, GpuState, Layout, Spans
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.detectors.base import NodeDetector
 from gpuvigil.models.features import baselines, trends
-from gpuvigil.schemas.kinds import Kind
-from gpuvigil.schemas.summaries import Finding
+from gpuvigil.models.node import debouncing
+from gpuvigil.schemas.kinds import BUILT_IN_KINDS, Kind
 
-OWNERS: dict[str, Declaration] = {
-    "window": window.REMEMBERS,
-    **baselines.REMEMBERS,
-    "trends": trends.REMEMBERS,
-    **{detector.kind: detector.remembers for detector in DETECTORS},
-    **{f"{detector.kind}.latch": latch.REMEMBERS for detector in DETECTORS},
-}
-LAYOUT = Layout(OWNERS)
-_ONE_LATCH = Layout({"latch": latch.REMEMBERS})
-
-# For the kinds that the fleet stage finds.
+_DEBOUNCER = Layout({"debouncer": debouncing.COLUMNS})
+# What `resolve --relearn` resets for the kinds that the fleet stage finds.
 _RELEARNED: dict[str, tuple[str, ...]] = {Kind.ANOMALY: ("thermal", "clock"), Kind.FAILURE_RISK: ("trends",)}
 
-Findings = dict[tuple[Kind, str], Finding]  # by kind and GPU key
+
+class Rows(Layout):
+    """The layout of a GPU's row: the features' columns, then each detector's, then each detector's debouncer."""
+
+    def __init__(self, detectors: Sequence[NodeDetector[Any]]) -> None:
+        self.detectors = {detector.kind: detector for detector in detectors}
+        super().__init__(
+            {
+                "window": window.COLUMNS,
+                **baselines.COLUMNS,
+                "trends": trends.COLUMNS,
+                **{owner_of(detector.kind): detector.columns for detector in detectors},
+                **{f"{owner_of(detector.kind)}.debouncer": debouncing.COLUMNS for detector in detectors},
+            }
+        )
+
+    def debouncers(self, rows: Floats) -> GpuState:
+        """A view in which each column has a first axis of detectors."""
+        count = len(self.detectors)
+        columns = rows[..., -count * len(debouncing.COLUMNS) :].reshape(*rows.shape[:2], count, -1)
+        return GpuState(_DEBOUNCER, columns.transpose(2, 0, 1, 3), "debouncer")
 
 
-def all_latches(rows: Floats) -> Memory:
-    """A view in which each field has a first axis of detectors. Their latches end the row, one after another."""
-    latches = rows[..., -len(DETECTORS) * len(latch.REMEMBERS) :].reshape(*rows.shape[:2], len(DETECTORS), -1)
-    return Memory(_ONE_LATCH, latches.transpose(2, 0, 1, 3), "latch")
+def owner_of(kind: str) -> str:
+    return kind if kind in BUILT_IN_KINDS else SITE + kind
 
 
-@dataclass
-class Learned:
-    """It changes when a window is judged, which may be some records after the window closed."""
+@state
+class WindowState:
+    """It changes when a window is evaluated, which may be some records after the window closed."""
 
-    keys: list[str] = field(default_factory=list)
-    rows: StoredFloats = field(default_factory=lambda: np.empty((0, 0)))
-    findings: Findings = field(default_factory=dict)
+    keys: list[str] = stored("keys", factory=list)
+    rows: StoredFloats = stored("rows", factory=lambda: np.empty((0, 0)))
+    findings: Findings = stored("findings", factory=dict)
 
-    def rows_for(self, keys: list[str]) -> Floats:
-        """A new GPU starts with a blank memory, and one that was replaced takes its findings with it."""
+    def convert(self, stored_spans: Spans, layout: Rows) -> None:
+        """For a checkpoint that was written with other detectors. The findings of those that have gone end."""
+        if self.keys:
+            self.rows = layout.convert(self.rows, stored_spans)
+        self.findings = {key: found for key, found in self.findings.items() if found.kind in layout.detectors}
+
+    def rows_for(self, keys: list[str], layout: Rows) -> Floats:
+        """A new GPU starts with a blank row, and the findings of one that was replaced end."""
         if keys != self.keys:
-            rows = LAYOUT.blank(len(keys))
+            rows = layout.blank(len(keys))
             for place, key in enumerate(keys):
                 if key in self.keys:
                     rows[place] = self.rows[self.keys.index(key)]
@@ -54,17 +71,16 @@ class Learned:
             self.findings = {(kind, key): found for (kind, key), found in self.findings.items() if key in keys}
         return self.rows
 
-    def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
+    def dismiss(self, kind: str, key: str, layout: Rows, *, relearn: bool) -> None:
         if key not in self.keys:
             return
-        row = self.rows[self.keys.index(key)]
-        forgotten = _RELEARNED.get(kind, ())
-        for detector in (each for each in DETECTORS if each.kind == kind):
-            self.findings.pop((detector.kind, key), None)
-            # A fault that shows only under load is tried afresh by the next load. Any other would
+        row, owners = self.rows[self.keys.index(key)], _RELEARNED.get(kind, ())
+        if detector := layout.detectors.get(kind):
+            self.findings.pop((kind, key), None)
+            # A fault that shows only under load is tested again by the next load. Any other would
             # fire again with the very next window, so it is accepted until it ends or grows worse.
-            accept = relearn or not detector.patience.needs_like_load
-            latch.dismiss(Memory(LAYOUT, row, f"{kind}.latch"), accept=accept)
-            forgotten = detector.relearns
-        for owner in forgotten if relearn else ():
-            Memory(LAYOUT, row, owner).forget()
+            accept = relearn or not detector.needs_like_load
+            debouncing.dismiss(GpuState(layout, row, f"{owner_of(kind)}.debouncer"), accept=accept)
+            owners = detector.relearns
+        for owner in owners if relearn else ():
+            GpuState(layout, row, owner).reset()

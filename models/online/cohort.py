@@ -1,24 +1,23 @@
 """What is normal for one model of GPU in one cluster, learned from a moving sample of its sound GPUs."""
 
-from dataclasses import dataclass, field
-
 import numpy as np
 
 from gpuvigil.models.core.arrays import Floats, Mask, StoredFloats
+from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.features.signals import SIGNALS
 from gpuvigil.models.online.river_model import WINDOW, RiverModel
 from gpuvigil.models.settings import AnomalySettings
 
-# A fixed number, so that a large fleet, or a sick one, cannot overwrite the model at once.
+# A fixed number, so that a large fleet, or a faulty one, cannot overwrite the model at once.
 LEARNED_PER_WINDOW = 2
 
-FIRST_BAR = 4.0
-LOWEST_BAR = 3.5
-BAR_STEP = 1.08
+FIRST_THRESHOLD = 4.0
+LOWEST_THRESHOLD = 3.5
+THRESHOLD_STEP = 1.08
 
 
 def _prior() -> Floats:
-    """Signals are scaled to the scatter of sound GPUs, so the models can judge before they have learned."""
+    """Signals are scaled to the scatter of sound GPUs, so the models can score before they have learned."""
     return np.random.RandomState(0).standard_normal((WINDOW, len(SIGNALS))) * 0.7
 
 
@@ -27,7 +26,7 @@ class _Components:
 
     def __init__(self, reference: Floats) -> None:
         variances, directions = np.linalg.eigh(reference.T @ reference / len(reference))
-        # A signal that has been flat so far must not make its first wobble look enormous.
+        # A signal that has been flat so far must not make its first movement look enormous.
         principal = variances > 1
         self._directions, self._variances = directions[:, principal], variances[principal]
 
@@ -38,29 +37,29 @@ class _Components:
         return distance
 
 
-@dataclass
+@state
 class Cohort:
-    signals: list[str] = field(default_factory=lambda: list(SIGNALS))
-    reference: StoredFloats = field(default_factory=_prior)
-    upcoming: list[list[float]] = field(default_factory=list)
-    turn: int = 0
-    # The distance that counts as strange. Each alert raises it and GPU time lowers it, so it settles
+    signals: list[str] = stored("signals", factory=lambda: list(SIGNALS))
+    reference: StoredFloats = stored("reference", factory=_prior)
+    upcoming: list[list[float]] = stored("upcoming", factory=list)
+    turn: int = stored("turn", default=0)
+    # The distance that counts as anomalous. Each alert raises it and GPU time lowers it, so it settles
     # where alerts come at the budgeted rate.
-    bar: float = FIRST_BAR
+    threshold: float = stored("bar", default=FIRST_THRESHOLD)
 
     def __post_init__(self) -> None:
         self._components = _Components(self.reference)
         self._river: RiverModel | None = None
 
-    def strangeness(self, points: Floats) -> Floats:
-        return self._components.distance(points) / self.bar
+    def score(self, points: Floats) -> Floats:
+        return self._components.distance(points) / self.threshold
 
     def river_agrees(self, point: Floats, settings: AnomalySettings) -> bool:
         self._river = self._river or RiverModel(settings, self.reference)
         return self._river.finds_rare(point)
 
-    def account(self, alerts: int, budgeted_alerts: float) -> None:
-        self.bar = max(self.bar * BAR_STEP ** (alerts - budgeted_alerts), LOWEST_BAR)
+    def adapt_threshold(self, alerts: int, budgeted_alerts: float) -> None:
+        self.threshold = max(self.threshold * THRESHOLD_STEP ** (alerts - budgeted_alerts), LOWEST_THRESHOLD)
 
     def learn(self, points: Floats, sound: Mask) -> None:
         candidates = points[sound]

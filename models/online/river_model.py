@@ -32,7 +32,7 @@ def build_model(settings: AnomalySettings) -> Any:
 
 
 def check_model(settings: AnomalySettings) -> None:
-    """So that a wrong setting is refused at the start, not at the first strange GPU."""
+    """So that a wrong setting is refused at the start, not at the first anomalous GPU."""
     try:
         RiverModel(settings, np.zeros((3, len(SIGNALS))))
     except (TypeError, ValueError, ArithmeticError, AttributeError) as error:

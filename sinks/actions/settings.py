@@ -17,7 +17,7 @@ class _Strict(BaseModel):
 
     @field_validator("kinds", "checkpoint_kinds", check_fields=False)
     @classmethod
-    def _certain(cls, kinds: list[Kind]) -> list[Kind]:
+    def _certain(cls, kinds: list[str]) -> list[str]:
         if barred := [kind for kind in kinds if kind in NEVER]:
             raise ValueError(f"{barred[0]} is never acted on")
         return kinds
@@ -25,7 +25,7 @@ class _Strict(BaseModel):
 
 class SlurmSettings(_Strict):
     drain: bool = True
-    checkpoint_kinds: list[Kind] = []
+    checkpoint_kinds: list[str] = []
     checkpoint_signal: Literal["USR1", "USR2", "HUP", "INT", "TERM", "URG"] = "USR1"
     checkpoint_comment: str = "gpuvigil-checkpoint"
 
@@ -38,7 +38,7 @@ class KubernetesSettings(_Strict):
 
 
 class ActionSettings(_Strict):
-    kinds: list[Kind]
+    kinds: list[str]
     severities: list[Severity] = [Severity.CRITICAL]
     dry_run: bool = True
     max_nodes_out: int = Field(5, ge=0)

@@ -21,5 +21,5 @@ class Receiver(ABC):
     def send(self, alert: Alert, earlier: Alert | None) -> None:
         """`earlier` is the revision that it was sent last."""
 
-    def refresh(self, open_alerts: Sequence[Alert]) -> None:  # noqa: B027
+    def refresh(self, open_alerts: Sequence[Alert]) -> None:
         """For a service that forgets what it is not told again."""

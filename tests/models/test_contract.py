@@ -1,18 +1,15 @@
 """What must hold for every detector. The fleet here has every fault that the simulator knows."""
 
-import random
-from itertools import pairwise
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuvigil.models.core.gpu_state import Layout, Remember
-from gpuvigil.models.detectors.registry import DETECTORS
+from gpuvigil.checks import check_batches_and_restores, check_blind_without, cut
+from gpuvigil.models.detectors.registry import NODE_DETECTORS, FactDetectors, FleetDetectors, Registry
 from gpuvigil.models.engine import Engine
 from gpuvigil.models.fleet.stage import FleetStage
-from gpuvigil.models.node import window_state as learned
 from gpuvigil.models.node.stage import Logged, NodeStage
+from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.metrics import METRICS
@@ -23,7 +20,8 @@ from gpuvigil.schemas.timeline import as_recording
 from gpuvigil.simulator.faults import Fault
 from gpuvigil.simulator.fleet import Fleet, node_name
 from gpuvigil.simulator.scenarios import SCENARIOS
-from tests.support.scenes import HOUR, alerts_of, at, family
+from tests.support import busy_cluster
+from tests.support.scenes import HOUR, at, family
 
 # What takes days has tests of its own.
 NAMES = [name for name, scenario in SCENARIOS.items() if scenario.lasts_s[0] < 2 * HOUR]
@@ -52,11 +50,6 @@ def undisturbed(log):
     return summaries, FleetStage().process(summaries)
 
 
-def cut(items, seed, pieces):
-    edges = [0, *sorted(random.Random(seed).sample(range(len(items)), pieces - 1)), len(items)]
-    return [items[start:stop] for start, stop in pairwise(edges)]
-
-
 def encoded(records):
     return [record.encode() for record in records]
 
@@ -73,18 +66,8 @@ def test_every_kind_has_a_simulated_fault():
     assert {scenario.kind for scenario in SCENARIOS.values()} - {None} == set(Kind)
 
 
-def test_batches_and_restores_at_any_point_change_no_byte_of_the_output(log, undisturbed):
-    node_snapshot = fleet_snapshot = None
-    summaries, alerts = [], []
-    for batch in cut(log, seed=0, pieces=25):
-        node_stage, fleet_stage = NodeStage(snapshot=node_snapshot), FleetStage(fleet_snapshot)
-        on_the_wire = encoded(node_stage.process(batch))
-        summaries += on_the_wire
-        alerts += fleet_stage.process(map(SUMMARY_ENTRY.validate_json, on_the_wire))
-        node_snapshot, fleet_snapshot = node_stage.snapshot(), fleet_stage.snapshot()
-
-    assert summaries == encoded(undisturbed[0])
-    assert encoded(alerts) == encoded(undisturbed[1])
+def test_batches_and_restores_at_any_point_change_no_byte_of_the_output(log):
+    check_batches_and_restores(log, Registry())
 
 
 def test_repeated_telemetry_and_repeated_summaries_change_no_alert(log, undisturbed):
@@ -106,20 +89,36 @@ def test_lag_between_partitions_changes_no_alert(log, undisturbed):
     assert sorted(encoded(FleetStage().process(interleaved))) == sorted(encoded(undisturbed[1]))
 
 
-@pytest.mark.parametrize("detector", DETECTORS, ids=lambda detector: detector.kind)
+@pytest.mark.parametrize("detector", NODE_DETECTORS, ids=lambda detector: detector.kind)
 def test_a_detector_that_lacks_a_metric_is_blind_and_quiet(detector, log):
-    need = detector.needs[0]
-    missing = {need} if isinstance(need, str) else set(need)
     name = next(node_name(fault.node) for fault in FAULTS if fault.kind is detector.kind)
-    records = [
-        entry.model_copy(update={"metrics": {key: entry.metrics[key] for key in entry.metrics.keys() - missing}})
-        for _, entry, _ in log
-        if entry.type == "telemetry" and entry.node == name
-    ]
-    engine = Engine()
+    records = [entry for _, entry, _ in log if entry.type == "telemetry" and entry.node == name]
 
-    assert detector.kind not in {alert.kind for alert in alerts_of(records, engine=engine)}
-    assert engine.blind[name][detector.kind].startswith("needs ")
+    check_blind_without(detector.choices()[0], detector.kind, records, Registry())
+
+
+def test_every_fact_and_fleet_detector_survives_restores_while_it_has_findings(monkeypatch):
+    methods = {type(each): "observe" for each in FactDetectors()} | {
+        type(each): "findings" for each in FleetDetectors()
+    }
+    had_findings = set()
+
+    def spy_on(detector, original):
+        def spy(*arguments):
+            findings = original(*arguments)
+            findings = findings if isinstance(findings, dict) else list(findings)
+            had_findings.update([detector] if findings else [])
+            return findings
+
+        return spy
+
+    for detector, method in methods.items():
+        monkeypatch.setattr(detector, method, spy_on(detector, getattr(detector, method)))
+    entries, _ = busy_cluster.before_and_after(live=False)
+
+    check_batches_and_restores([Logged(offset, *each) for offset, each in enumerate(entries)], Registry())
+
+    assert had_findings == methods.keys()
 
 
 def test_state_does_not_grow_with_time():
@@ -132,16 +131,14 @@ def test_state_does_not_grow_with_time():
     assert max(sizes[3:]) < 1.5 * max(sizes[:3])
 
 
-def test_a_new_detector_keeps_what_the_others_have_learned(log, undisturbed, monkeypatch):
+def test_a_new_detector_keeps_what_the_others_have_learned(log, undisturbed):
     before = NodeStage()
     first_half = before.process(log[: len(log) // 2])
-    owners = {"newcomer": {"field": Remember(0, 3)}} | learned.OWNERS
-    for module in ("node.evaluation", "node.window_state", "node.stage"):
-        monkeypatch.setattr(f"gpuvigil.models.{module}.LAYOUT", Layout(owners))
+    registry = Registry(DetectionSettings(thresholds=[{"kind": "never", "metric": "power_w", "above": 4000}]))
 
-    second_half = NodeStage(snapshot=before.snapshot()).process(log[len(log) // 2 :])
+    second_half = NodeStage(snapshot=before.snapshot(), registry=registry).process(log[len(log) // 2 :])
 
-    assert encoded(first_half + second_half) == encoded(undisturbed[0])
+    assert encoded(FleetStage().process(first_half + second_half)) == encoded(undisturbed[1])
 
 
 def test_a_snapshot_of_a_later_format_is_refused():

@@ -2,10 +2,10 @@
 
 import pytest
 
+from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.engine import Engine
 from gpuvigil.models.fleet.stage import FleetStage
 from gpuvigil.models.node.stage import Logged, NodeStage
-from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.telemetry import Resolve
 from gpuvigil.schemas.timeline import as_recording
@@ -54,10 +54,10 @@ def test_switching_a_kind_off_closes_its_open_alerts():
     log = [Logged(*each) for each in enumerate(as_recording(scene(600, SLOW, step=5, xids={5: [(0, 48)]}), "r"))]
     node, fleet = NodeStage(), FleetStage()
     fleet.process(node.process(log[:70]))
-    off = Policy(DetectionSettings(rules=[{"enabled": False}]))
+    off = Registry(DetectionSettings(rules=[{"enabled": False}]))
 
     alerts = FleetStage(fleet.snapshot(), off).process(
-        NodeStage(snapshot=node.snapshot(), policy=off).process(log[70:])
+        NodeStage(snapshot=node.snapshot(), registry=off).process(log[70:])
     )
 
     assert sorted(story(alerts)) == [("slow_gpu", "switched_off", [3]), ("xid", "switched_off", [0])]

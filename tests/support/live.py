@@ -1,8 +1,8 @@
 from itertools import count
 
+from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.fleet.stage import FleetStage
 from gpuvigil.models.node.stage import Logged, NodeStage
-from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.telemetry import Tick
 from tests.support.scenes import at, seconds_in
@@ -12,9 +12,9 @@ class Live:
     """Two telemetry partitions, whose broker stamps each record."""
 
     def __init__(self, **settings):
-        policy = Policy(DetectionSettings(**settings))
-        self._nodes = [NodeStage(partition, 2, policy=policy) for partition in (0, 1)]
-        self.fleet, self._offsets = FleetStage(policy=policy), count()
+        registry = Registry(DetectionSettings(**settings))
+        self._nodes = [NodeStage(partition, 2, registry=registry) for partition in (0, 1)]
+        self.fleet, self._offsets = FleetStage(registry=registry), count()
 
     def append(self, entry, seconds, partition=0):
         logged = Logged(next(self._offsets), entry, at(seconds).timestamp())

@@ -3,8 +3,8 @@
 import random
 from datetime import UTC, datetime, timedelta
 
+from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.engine import Engine
-from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.metrics import GIB
 from gpuvigil.schemas.telemetry import Event, Gpu, Telemetry, by_metric
@@ -57,7 +57,7 @@ def between(start, end, gpus, changes):
 
 
 def alerts_of(*scenes, engine=None, **settings):
-    return (engine or Engine(Policy(DetectionSettings(**settings)))).process(as_recording(merged(*scenes), "test"))
+    return (engine or Engine(Registry(DetectionSettings(**settings)))).process(as_recording(merged(*scenes), "test"))
 
 
 def story(alerts):

@@ -1,16 +1,19 @@
 """A GPU that is gone, however its source shows it.
 
 NVML returns an error, the kernel logs Xid 79, and nvidia-smi leaves the GPU out. DCGM goes on serving
-its last readings for days, less its memory and energy. A sound, idle GPU can repeat itself for hours
-too, so unchanged readings count only under load or when other series have vanished.
+its last readings for days, except for memory and energy. A sound, idle GPU can also give the same
+readings for hours, so unchanged readings count only under load or when other series have vanished.
 """
 
-from dataclasses import dataclass, field
 from operator import eq
 from typing import NamedTuple
 
-from gpuvigil.models.core.diagnosis import Diagnosis
+from gpuvigil.models.core.diagnosis import Diagnosis, Findings
 from gpuvigil.models.core.inventory import ABSENT, Sample
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.detectors.base import FactDetector
+from gpuvigil.models.policy import Policy
+from gpuvigil.models.settings import DetectorSettings, Seconds
 from gpuvigil.schemas.alerts import Evidence
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.metrics import FELL_OFF_THE_BUS
@@ -18,25 +21,32 @@ from gpuvigil.schemas.summaries import Finding
 from gpuvigil.schemas.telemetry import Readings
 
 
+class GpuLostSettings(DetectorSettings):
+    kind = Kind.GPU_LOST
+
+    absent_after_s: Seconds = 20
+    frozen_after_s: Seconds = 120
+    resolve_after_s: Seconds = 60
+
+
 class Symptom(NamedTuple):
     name: str
     text: str
-    seconds: float = 0
     records: int = 1
 
 
 BUS = Symptom("xid_79", "fell off the bus (Xid 79)")
 ERROR = Symptom("nvml_error", "is lost: the driver can no longer reach it")
-MISSING = Symptom("absent", "has stopped reporting, while its node has not", 20, 2)
-VANISHED = Symptom("series_vanished", "is gone: its memory is no longer reported, and the rest is frozen", 30, 2)
-FROZEN = Symptom("frozen", "is gone: its readings are frozen under load", 120, 3)
+MISSING = Symptom("absent", "has stopped reporting, while its node has not", 2)
+VANISHED = Symptom("series_vanished", "is gone: its memory is no longer reported, and the rest is frozen", 2)
+FROZEN = Symptom("frozen", "is gone: its readings are frozen under load", 3)
 
 LOADED_PCT = 50
-RECOVERY_S = 60.0
+VANISHED_S = 30.0
 RECOVERY_RECORDS = 3
 
 
-class Vitals(NamedTuple):
+class KeyReadings(NamedTuple):
     power_w: float | None
     temperature_c: float | None
     sm_clock_mhz: float | None
@@ -45,55 +55,54 @@ class Vitals(NamedTuple):
     memory_used_bytes: float | None
 
 
-NO_VITALS = Vitals(*[None] * len(Vitals._fields))
+NO_READINGS = KeyReadings(*[None] * len(KeyReadings._fields))
 
 
-@dataclass
-class Suspicion:
-    symptom: str | None = None
-    since: float = 0.0
-    records: int = 0
-    memory_vanished: bool = False
-    finding: Finding | None = None
-    alive_since: float = 0.0
-    alive_records: int = 0
+@state
+class Suspect:
+    symptom: str | None = stored("symptom", default=None)
+    since: float = stored("since", default=0.0)
+    records: int = stored("records", default=0)
+    memory_vanished: bool = stored("memory_vanished", default=False)
+    finding: Finding | None = stored("finding", default=None)
+    alive_since: float = stored("alive_since", default=0.0)
+    alive_records: int = stored("alive_records", default=0)
 
 
-@dataclass
-class LostGpus:
-    suspects: dict[str, Suspicion] = field(default_factory=dict)
-    previous: Readings = field(default_factory=dict)
-    previous_keys: list[str] = field(default_factory=list)
-    previous_time: float = 0.0
-    # How long this source repeats itself when all is well: an exporter may serve from a cache.
-    usual_hold_s: float = 0.0
+@state
+class GpuLost(FactDetector):
+    suspects: dict[str, Suspect] = stored("suspects", factory=dict)
+    previous: Readings = stored("previous", factory=dict)
+    previous_keys: list[str] = stored("previous_keys", factory=list)
+    previous_time: float = stored("previous_time", default=0.0)
+    # How long this source repeats a reading when all is well: an exporter may serve from a cache.
+    usual_repeat_s: float = stored("usual_hold_s", default=0.0)
     # Power in whole watts can stand still under a cap. With decimals it never does.
-    fine_power: bool = False
+    has_decimal_power: bool = stored("fine_power", default=False)
 
-    def findings(self) -> dict[str, Finding]:
-        return {key: suspect.finding for key, suspect in self.suspects.items() if suspect.finding}
+    def observe(self, sample: Sample, earlier: Findings, policy: Policy) -> Findings:
+        for event in sample.record.events:
+            if event.type == "xid" and event.code == FELL_OFF_THE_BUS and (key := sample.key_of(event)):
+                self._add_symptom(self.suspects.setdefault(key, Suspect()), BUS, sample, key, policy)
+        if sample.has_readings and not sample.record.driver_status:
+            self._observe_readings(sample, policy)
+        if not self.suspects:
+            return {}
+        return {(Kind.GPU_LOST, key): each.finding for key, each in self.suspects.items() if each.finding}
 
-    def observe(self, sample: Sample) -> None:
-        self.observe_events(sample)
-        if sample.record.driver_status:
-            return
+    def _observe_readings(self, sample: Sample, policy: Policy) -> None:
         keys = list(sample.gpus)
         if self.suspects:
             self.suspects = {key: suspect for key, suspect in self.suspects.items() if sample.still_has(key)}
         if keys != self.previous_keys:
             self.previous = {}
-        if not self.fine_power:
-            self.fine_power = any(watts % 1 > 0 for watts in sample.metrics.get("power_w", ()) if watts)
+        if not self.has_decimal_power:
+            self.has_decimal_power = any(watts % 1 > 0 for watts in sample.metrics.get("power_w", ()) if watts)
         if not self._all_is_well(sample):
             for place, key in enumerate(keys):
-                self._examine(sample, place, key)
-        self.previous = {name: sample.metrics[name] for name in Vitals._fields if name in sample.metrics}
+                self._examine(sample, place, key, policy)
+        self.previous = {name: sample.metrics[name] for name in KeyReadings._fields if name in sample.metrics}
         self.previous_keys, self.previous_time = keys, sample.time
-
-    def observe_events(self, sample: Sample) -> None:
-        for event in sample.record.events:
-            if event.type == "xid" and event.code == FELL_OFF_THE_BUS and (key := sample.key_of(event)):
-                self._worsen(self.suspects.setdefault(key, Suspicion()), BUS, sample, key)
 
     def _all_is_well(self, sample: Sample) -> bool:
         power = sample.metrics.get("power_w", (None,))
@@ -105,48 +114,50 @@ class LostGpus:
             or any(gpu.status for gpu in sample.gpus.values())
         )
 
-    def _examine(self, sample: Sample, place: int, key: str) -> None:
+    def _examine(self, sample: Sample, place: int, key: str, policy: Policy) -> None:
         gpu = sample.gpus[key]
         if gpu.status == "stalled":
             return
-        now, before = _vitals(sample.metrics, place), _vitals(self.previous, place)
-        suspect = self.suspects.pop(key, None) or Suspicion()
+        now, before = _key_readings(sample.metrics, place), _key_readings(self.previous, place)
+        suspect = self.suspects.pop(key, None) or Suspect()
         suspect.memory_vanished = now.memory_used_bytes is None and (
             suspect.memory_vanished or before.memory_used_bytes is not None
         )
         symptom = self._symptom(gpu.status, now, before, suspect)
 
         if symptom:
-            self._worsen(suspect, symptom, sample, key)
+            self._add_symptom(suspect, symptom, sample, key, policy)
         else:
             if suspect.symptom == FROZEN.name and not suspect.finding:
-                self.usual_hold_s = self.previous_time - suspect.since
+                self.usual_repeat_s = self.previous_time - suspect.since
             suspect.symptom = None
-            if suspect.finding and now not in (before, NO_VITALS):
-                _recover(suspect, sample.time)
+            if suspect.finding and now not in (before, NO_READINGS):
+                _recover(suspect, sample.time, policy.settings(GpuLostSettings, sample.record, gpu))
         if suspect.symptom or suspect.finding or suspect.memory_vanished:
             self.suspects[key] = suspect
 
-    def _symptom(self, status: str | None, now: Vitals, before: Vitals, suspect: Suspicion) -> Symptom | None:
+    def _symptom(self, status: str | None, now: KeyReadings, before: KeyReadings, suspect: Suspect) -> Symptom | None:
         if status == "lost":
             return ERROR
-        if status == ABSENT or (now == NO_VITALS and (before != NO_VITALS or suspect.symptom)):
+        if status == ABSENT or (now == NO_READINGS and (before != NO_READINGS or suspect.symptom)):
             return MISSING
         if now != before or now.power_w is None:
             return None
         if suspect.memory_vanished and now.energy_j is None:
             return VANISHED
-        should_move = self.fine_power or now.energy_j is not None
+        should_move = self.has_decimal_power or now.energy_j is not None
         return FROZEN if should_move and (now.utilization_pct or 0) >= LOADED_PCT else None
 
-    def _worsen(self, suspect: Suspicion, symptom: Symptom, sample: Sample, key: str) -> None:
+    def _add_symptom(self, suspect: Suspect, symptom: Symptom, sample: Sample, key: str, policy: Policy) -> None:
         if suspect.symptom != symptom.name:
             stands_still = symptom in (VANISHED, FROZEN)
             suspect.since = self.previous_time if stands_still else sample.time
             suspect.symptom, suspect.records = symptom.name, 0
         suspect.records += 1
         suspect.alive_records = 0
-        wait_s = max(symptom.seconds, 3 * self.usual_hold_s) if symptom is FROZEN else symptom.seconds
+        settings = policy.settings(GpuLostSettings, sample.record, sample.gpus.get(key))
+        frozen_s = max(settings.frozen_after_s, 3 * self.usual_repeat_s)
+        wait_s = {MISSING: settings.absent_after_s, VANISHED: VANISHED_S, FROZEN: frozen_s}.get(symptom, 0)
         if not suspect.finding and suspect.records >= symptom.records and sample.time - suspect.since >= wait_s:
             evidence: Evidence = {"seen_by": symptom.name}
             if symptom is BUS:
@@ -155,13 +166,13 @@ class LostGpus:
             suspect.finding = diagnosis.as_fact(Kind.GPU_LOST, sample, key, suspect.since)
 
 
-def _vitals(readings: Readings, place: int) -> Vitals:
-    return Vitals(*(readings[name][place] if name in readings else None for name in Vitals._fields))
+def _key_readings(readings: Readings, place: int) -> KeyReadings:
+    return KeyReadings(*(readings[name][place] if name in readings else None for name in KeyReadings._fields))
 
 
-def _recover(suspect: Suspicion, time: float) -> None:
+def _recover(suspect: Suspect, time: float, settings: GpuLostSettings) -> None:
     if not suspect.alive_records:
         suspect.alive_since = time
     suspect.alive_records += 1
-    if suspect.alive_records >= RECOVERY_RECORDS and time - suspect.alive_since >= RECOVERY_S:
+    if suspect.alive_records >= RECOVERY_RECORDS and time - suspect.alive_since >= settings.resolve_after_s:
         suspect.finding = None

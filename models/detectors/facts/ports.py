@@ -1,31 +1,31 @@
-"""InfiniBand and RoCE ports that drop, flap, slow down or garble symbols. A port that was never up is not cabled."""
+"""InfiniBand and RoCE ports that drop, flap, slow down or have symbol errors. One that was never up is ignored."""
 
 import math
-from dataclasses import dataclass, field
 
-from gpuvigil.models.core.diagnosis import Diagnosis, duration
+from gpuvigil.models.core.diagnosis import Diagnosis, Findings, duration
 from gpuvigil.models.core.inventory import WHOLE_NODE, Sample
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.detectors.base import FactDetector
+from gpuvigil.models.detectors.node.link_degraded import LinkDegradedSettings
+from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.summaries import Finding
 from gpuvigil.schemas.surroundings import Port
 from gpuvigil.schemas.telemetry import MAX_PORTS
 
 HOUR_S = 3600.0
-DOWN_S = 240.0
-FLAPS_PER_HOUR = 3
-SYMBOL_ERRORS_PER_HOUR = 120
 STABLE_S = 1800.0
 
 
-@dataclass
+@state
 class PortHistory:
-    last: Port
-    time: float
-    up_at: float | None = None
-    best_gbps: float = 0.0
-    full_rate_at: float = 0.0
-    flaps: float = 0.0  # counts that fade within an hour
-    symbol_errors: float = 0.0
+    last: Port = stored("last")
+    time: float = stored("time")
+    up_at: float | None = stored("up_at", default=None)
+    best_gbps: float = stored("best_gbps", default=0.0)
+    full_rate_at: float = stored("full_rate_at", default=0.0)
+    flaps: float = stored("flaps", default=0.0)  # this count and the next decay within an hour
+    symbol_errors: float = stored("symbol_errors", default=0.0)
 
     def observe(self, port: Port, time: float) -> None:
         fade = math.exp(-(time - self.time) / HOUR_S)
@@ -41,14 +41,14 @@ class PortHistory:
             self.best_gbps, self.full_rate_at = max(self.best_gbps, port.up * (port.rate_gbps or 0)), time
         self.last, self.time = port, time
 
-    def trouble(self) -> str | None:
-        if self.up_at and self.time - self.up_at >= DOWN_S:
+    def trouble(self, settings: LinkDegradedSettings) -> str | None:
+        if self.up_at and self.time - self.up_at >= settings.port_down_s:
             return f"has been down for {duration(self.time - self.up_at)}"
-        if self.flaps >= FLAPS_PER_HOUR - 0.5:
+        if self.flaps >= settings.flaps_per_hour - 0.5:
             return f"went down {self.flaps:.0f} times in the last hour"
-        if self.time - self.full_rate_at >= DOWN_S:
+        if self.time - self.full_rate_at >= settings.port_down_s:
             return f"runs at {self.last.rate_gbps:.0f} Gb/s, down from {self.best_gbps:.0f}"
-        if self.symbol_errors > SYMBOL_ERRORS_PER_HOUR:
+        if self.symbol_errors > settings.symbol_errors_per_hour:
             return f"had about {self.symbol_errors:,.0f} symbol errors in the last hour"
         return None
 
@@ -57,25 +57,29 @@ def _growth(before: int | None, now: int | None) -> int:
     return 0 if before is None or now is None else max(now - before, 0)
 
 
-@dataclass
-class Ports:
-    histories: dict[str, PortHistory] = field(default_factory=dict)
-    finding: Finding | None = None
-    troubled_at: float = 0.0
+@state
+class Ports(FactDetector):
+    histories: dict[str, PortHistory] = stored("histories", factory=dict)
+    finding: Finding | None = stored("finding", default=None)
+    troubled_at: float = stored("troubled_at", default=0.0)
 
-    def findings(self) -> dict[str, Finding]:
-        return {WHOLE_NODE: self.finding} if self.finding else {}
+    def observe(self, sample: Sample, earlier: Findings, policy: Policy) -> Findings:
+        if sample.record.ports and sample.has_readings:
+            self._observe_ports(sample.record.ports, sample, policy.settings(LinkDegradedSettings, sample.record, None))
+        return {(Kind.LINK_DEGRADED, WHOLE_NODE): self.finding} if self.finding else {}
 
-    def observe(self, sample: Sample) -> None:
-        if not sample.record.ports:
-            return
+    def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
+        if kind == Kind.LINK_DEGRADED and key == WHOLE_NODE and relearn:
+            self.histories, self.finding = {}, None
+
+    def _observe_ports(self, ports: list[Port], sample: Sample, settings: LinkDegradedSettings) -> None:
         troubles = {}
-        for port in sample.record.ports:
+        for port in ports:
             if port.name not in self.histories and len(self.histories) < MAX_PORTS:
                 self.histories[port.name] = PortHistory(port, sample.time)
             if history := self.histories.get(port.name):
                 history.observe(port, sample.time)
-                if trouble := history.trouble():
+                if trouble := history.trouble(settings):
                     troubles[port.name] = trouble
         if troubles:
             self.troubled_at = sample.time

@@ -1,19 +1,21 @@
 """SXid events: faults of a node's NVSwitches. Most are corrected errors, and raise nothing."""
 
-from dataclasses import dataclass
-
-from gpuvigil.models.core.diagnosis import Diagnosis
+from gpuvigil.models.core.diagnosis import Diagnosis, Findings
 from gpuvigil.models.core.inventory import WHOLE_NODE, Sample
-from gpuvigil.models.detectors.facts.xid import QUIET_S
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.detectors.base import FactDetector
+from gpuvigil.models.detectors.facts.xid import XidSettings
+from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.summaries import Finding
 from gpuvigil.schemas.telemetry import Event
 
+# In place of a GPU's key, so that an Xid on the whole node is a finding of its own.
 SWITCHES = "switches"
 
 _FATAL = Diagnosis(Severity.CRITICAL, Action.REBOOT, "a fatal NVSwitch fault", {})
 _STOPS_A_JOB = Diagnosis(Severity.WARNING, Action.RESTART_JOB, "an NVSwitch fault that stops a job", {})
-# These count whatever their line says of itself.
+# These raise an alert even if their log line does not call them fatal.
 _SXIDS = {
     **dict.fromkeys((10003, 12020, 22003, 22011, *range(23001, 23018)), _FATAL),
     **dict.fromkeys((11004, 12028, 19084), _STOPS_A_JOB),
@@ -21,17 +23,17 @@ _SXIDS = {
 }
 
 
-@dataclass
-class Switches:
-    finding: Finding | None = None
-    last_at: float = 0.0
+@state
+class Sxids(FactDetector):
+    finding: Finding | None = stored("finding", default=None)
+    last_at: float = stored("last_at", default=0.0)
 
-    def findings(self) -> dict[str, Finding]:
-        return {SWITCHES: self.finding} if self.finding else {}
-
-    def observe(self, sample: Sample, *, has_lost_a_gpu: bool) -> None:
-        if sample.time - self.last_at > QUIET_S:
+    def observe(self, sample: Sample, earlier: Findings, policy: Policy) -> Findings:
+        if not (self.finding or sample.record.events):
+            return {}
+        if sample.time - self.last_at > policy.settings(XidSettings, sample.record, None).resolve_after_s:
             self.finding = None
+        has_lost_a_gpu = any(kind == Kind.GPU_LOST for kind, _ in earlier)
         # A GPU that falls off the bus takes its links down, and each switch logs that.
         for event in () if has_lost_a_gpu else sample.record.events:
             if event.type == "sxid" and event.code and (diagnosis := _diagnose(event, event.code)):
@@ -39,6 +41,11 @@ class Switches:
                 if not self.finding or diagnosis.severity.rank > self.finding.severity.rank:
                     since = self.finding.since.timestamp() if self.finding else sample.time
                     self.finding = diagnosis.as_fact(Kind.XID, sample, WHOLE_NODE, since)
+        return {(Kind.XID, SWITCHES): self.finding} if self.finding else {}
+
+    def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
+        if kind in (Kind.XID, Kind.APP_FAULT) and key == WHOLE_NODE:
+            self.finding = None
 
 
 def _diagnose(event: Event, code: int) -> Diagnosis | None:

@@ -1,64 +1,90 @@
 """Xid events. One fault logs many codes, so a GPU's codes make one finding, led by the worst."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection
 
-from gpuvigil.models.core.diagnosis import Diagnosis
+from pydantic import Field
+
+from gpuvigil.models.core.diagnosis import Diagnosis, Findings
 from gpuvigil.models.core.inventory import Sample
-from gpuvigil.models.detectors.facts.xid_table import Xid, in_detail
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.detectors.base import FactDetector
+from gpuvigil.models.detectors.facts.xid_table import Xid, XidTable
+from gpuvigil.models.policy import Policy
+from gpuvigil.models.settings import DetectorSettings
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.metrics import RECOVERY_ASKED, is_plausible
 from gpuvigil.schemas.summaries import Finding
 
 BURST_GAP_S = 180.0
-QUIET_S = 3600.0
 HISTORY_S = 24 * 3600.0
-REPEATS_TO_ESCALATE = {Kind.XID: 3, Kind.APP_FAULT: 5}
 MAX_CODES = 32
 
 
-@dataclass
+class XidSettings(DetectorSettings):
+    kind = Kind.XID
+
+    resolve_after_s: float = Field(3600, ge=BURST_GAP_S, le=HISTORY_S)
+    escalate_at_bursts: int = Field(3, ge=2)
+
+
+class AppFaultSettings(XidSettings):
+    kind = Kind.APP_FAULT
+
+    escalate_at_bursts: int = Field(5, ge=2)
+
+
+@state
 class XidHistory:
-    """One GPU's present episode, and the times of its recent bursts."""
+    """The codes of one GPU's present fault, and the times of its recent bursts."""
 
-    last_at: float = 0.0
-    codes: list[int] = field(default_factory=list)
-    details: dict[int, int] = field(default_factory=dict)  # by code
-    finding: Finding | None = None
-    bursts: dict[Kind, list[float]] = field(default_factory=dict)
-    burst_seen_at: dict[Kind, float] = field(default_factory=dict)
+    last_at: float = stored("last_at", default=0.0)
+    codes: list[int] = stored("codes", factory=list)
+    details: dict[int, int] = stored("details", factory=dict)  # by code
+    finding: Finding | None = stored("finding", default=None)
+    bursts: dict[Kind, list[float]] = stored("bursts", factory=dict)
+    burst_seen_at: dict[Kind, float] = stored("burst_seen_at", factory=dict)
+
+    def end(self) -> None:
+        self.codes, self.finding = [], None
 
 
-@dataclass
-class Xids:
-    histories: dict[str, XidHistory] = field(default_factory=dict)
-    recoveries_asked: dict[str, int] = field(default_factory=dict)
+@state
+class Xids(FactDetector):
+    histories: dict[str, XidHistory] = stored("histories", factory=dict)
+    recoveries_asked: dict[str, int] = stored("recoveries_asked", factory=dict)
 
-    def findings(self) -> dict[str, Finding]:
-        return {key: history.finding for key, history in self.histories.items() if history.finding}
-
-    def dismiss(self, key: str, *, forget_repeats: bool) -> None:
-        if forget_repeats:
-            self.histories.pop(key, None)
-        elif history := self.histories.get(key):
-            history.codes, history.finding = [], None
-
-    def observe(self, sample: Sample, table: Mapping[int, Xid], lost: Collection[str]) -> None:
-        for key, history in list(self.histories.items()):
-            quiet_s = sample.time - history.last_at
-            if quiet_s > HISTORY_S or not sample.still_has(key):
-                del self.histories[key]
-            elif quiet_s > QUIET_S or key in lost:
-                history.codes, history.finding = [], None
+    def observe(self, sample: Sample, earlier: Findings, policy: Policy) -> Findings:
+        has_news = sample.record.events or any(sample.metrics.get("recovery_action", ()))
+        if not (has_news or self.histories or self.recoveries_asked):
+            return {}
+        lost = {key for kind, key in earlier if kind == Kind.GPU_LOST}
+        self._expire(sample, lost, policy)
         for event in sample.record.events:
             if event.type == "xid" and event.code and (key := sample.key_of(event)) not in lost:
                 detail = event.recovery_action if event.fatal is None else int(event.fatal)
-                self._add(sample, key, event.code, detail, table)
+                self._add(sample, key, event.code, detail, policy)
         if "recovery_action" in sample.metrics:
-            self._observe_recoveries(sample, table, lost)
+            self._observe_recoveries(sample, lost, policy)
+        return {(each.finding.kind, key): each.finding for key, each in self.histories.items() if each.finding}
 
-    def _observe_recoveries(self, sample: Sample, table: Mapping[int, Xid], lost: Collection[str]) -> None:
-        """The metric says what Xid 154 does, and goes on saying it until it is done."""
+    def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
+        if kind in (Kind.XID, Kind.APP_FAULT) and key in self.histories:
+            if relearn:
+                del self.histories[key]
+            else:
+                self.histories[key].end()
+
+    def _expire(self, sample: Sample, lost: Collection[str], policy: Policy) -> None:
+        for key, history in list(self.histories.items()):
+            quiet_s = sample.time - history.last_at
+            settings = _settings(history.finding.kind if history.finding else Kind.XID, sample, key, policy)
+            if quiet_s > HISTORY_S or not sample.still_has(key):
+                del self.histories[key]
+            elif quiet_s > settings.resolve_after_s or key in lost:
+                history.end()
+
+    def _observe_recoveries(self, sample: Sample, lost: Collection[str], policy: Policy) -> None:
+        """The metric means the same as Xid 154, and stays set until the recovery has been done."""
         before, actions = self.recoveries_asked, zip(sample.gpus, sample.metrics["recovery_action"], strict=True)
         self.recoveries_asked = {
             key: int(action)
@@ -67,13 +93,14 @@ class Xids:
         }
         for key, action in self.recoveries_asked.items():
             if action != before.get(key):
-                self._add(sample, key, RECOVERY_ASKED, action, table)
+                self._add(sample, key, RECOVERY_ASKED, action, policy)
             elif history := self.histories.get(key):
                 history.last_at = sample.time
 
-    def _add(self, sample: Sample, key: str, code: int, detail: int | None, table: Mapping[int, Xid]) -> None:
+    def _add(self, sample: Sample, key: str, code: int, detail: int | None, policy: Policy) -> None:
         history = self.histories.setdefault(key, XidHistory())
-        kind = in_detail(code, detail, table).kind
+        table = XidTable(policy.config.xids)
+        kind = table.look_up(code, detail).kind
         if not history.finding and sample.time - history.last_at > BURST_GAP_S:
             history.codes = []
         history.details = {known: history.details[known] for known in history.codes if known in history.details}
@@ -89,7 +116,8 @@ class Xids:
 
         lead, xid = _lead(history, table)
         if xid.kind:
-            finding = _diagnose(lead, xid, history).as_fact(xid.kind, sample, key, sample.time)
+            diagnosis = _diagnose(lead, xid, history, _settings(xid.kind, sample, key, policy))
+            finding = diagnosis.as_fact(xid.kind, sample, key, sample.time)
             earlier = history.finding
             if earlier and earlier.kind == finding.kind:
                 severity = max(earlier.severity, finding.severity, key=lambda severity: severity.rank)
@@ -98,19 +126,24 @@ class Xids:
             history.finding = finding
 
 
-def _lead(history: XidHistory, table: Mapping[int, Xid]) -> tuple[int, Xid]:
-    """A recovery that the driver asks for says what to do, and leaves the lead to the fault behind it."""
-    xids = {code: in_detail(code, history.details.get(code), table) for code in history.codes}
+def _settings(kind: str, sample: Sample, key: str, policy: Policy) -> XidSettings:
+    settings_type = AppFaultSettings if kind == Kind.APP_FAULT else XidSettings
+    return policy.settings(settings_type, sample.record, sample.gpus.get(key))
+
+
+def _lead(history: XidHistory, table: XidTable) -> tuple[int, Xid]:
+    """The code that the alert is named for. Xid 154 sets the action, but the fault that led to it gives the name."""
+    xids = {code: table.look_up(code, history.details.get(code)) for code in history.codes}
     causes = [code for code, xid in xids.items() if code != RECOVERY_ASKED and xid.kind is Kind.XID]
-    lead = max(causes or xids, key=lambda code: _gravity(xids[code]))
+    lead = max(causes or xids, key=lambda code: _importance(xids[code]))
     xid, recovery = xids[lead], xids.get(RECOVERY_ASKED)
     if recovery and recovery.kind and recovery.severity.rank >= xid.severity.rank and xid.action is not Action.REPLACE:
         xid = xid._replace(severity=recovery.severity, action=recovery.action)
     return lead, xid
 
 
-def _gravity(xid: Xid) -> tuple[bool, int, bool]:
-    """Of codes that are equally grave, `max` takes the first, which is the likelier cause."""
+def _importance(xid: Xid) -> tuple[bool, int, bool]:
+    """Of codes that are equally important, `max` takes the first, which is the likelier cause."""
     return xid.kind is Kind.XID, xid.severity.rank, xid.kind is not None
 
 
@@ -121,7 +154,7 @@ def _count_burst(history: XidHistory, kind: Kind, time: float) -> None:
     history.burst_seen_at[kind] = time
 
 
-def _diagnose(lead: int, xid: Xid, history: XidHistory) -> Diagnosis:
+def _diagnose(lead: int, xid: Xid, history: XidHistory, settings: XidSettings) -> Diagnosis:
     assert xid.kind
     bursts = len(history.bursts.get(xid.kind, ()))
     followers = [code for code in history.codes if code != lead]
@@ -129,7 +162,7 @@ def _diagnose(lead: int, xid: Xid, history: XidHistory) -> Diagnosis:
     if followers:
         text += f" (with Xid {', '.join(map(str, followers))})"
     severity, action = xid.severity, xid.action
-    if bursts >= REPEATS_TO_ESCALATE[xid.kind]:
+    if bursts >= settings.escalate_at_bursts:
         text += f"; {bursts} bursts in 24 h"
         severity = list(Severity)[min(severity.rank + 1, Severity.CRITICAL.rank)]
         action = xid.on_repeat or action

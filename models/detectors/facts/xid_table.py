@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from gpuvigil.models.settings import XidOverride
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.metrics import FELL_OFF_THE_BUS, RECOVERY_ASKED
 
@@ -94,11 +95,21 @@ _RECOVERIES = {
 }
 
 
-def in_detail(code: int, detail: int | None, table: Mapping[int, Xid]) -> Xid:
-    """`detail` is the recovery action or the fatal flag. An operator's override stands above it."""
-    xid = table.get(code, UNKNOWN)
-    if detail is None or xid != XIDS.get(code):
-        return xid
-    if code in NVLINK_5_FAULTS:
-        return _fatal("a fatal NVLink 5 fault") if detail else _ticket("an NVLink 5 fault that is not fatal")
-    return _RECOVERIES.get(detail, xid) if code == RECOVERY_ASKED else xid
+class XidTable(NamedTuple):
+    overrides: Mapping[int, XidOverride]
+
+    def look_up(self, code: int, detail: int | None) -> Xid:
+        """`detail` is the recovery action or the fatal flag. An operator's override takes precedence over it."""
+        xid = XIDS.get(code, UNKNOWN)
+        if code in self.overrides and (overridden := _overridden(xid, self.overrides[code])) != xid:
+            return overridden
+        if detail is not None and code in NVLINK_5_FAULTS:
+            return _fatal("a fatal NVLink 5 fault") if detail else _ticket("an NVLink 5 fault that is not fatal")
+        return _RECOVERIES.get(detail, xid) if detail is not None and code == RECOVERY_ASKED else xid
+
+
+def _overridden(xid: Xid, override: XidOverride) -> Xid:
+    if override.kind == "ignore":
+        return xid._replace(kind=None)
+    kind = Kind(override.kind) if override.kind else xid.kind or Kind.XID
+    return xid._replace(kind=kind, **override.model_dump(exclude={"kind"}, exclude_none=True))

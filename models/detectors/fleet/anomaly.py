@@ -1,26 +1,50 @@
-"""`anomaly`: a GPU that both of its cohort's models find strange, for minutes on end."""
+"""A GPU that both of its cohort's models find anomalous, for several minutes."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuvigil.models.core.arrays import Floats, known, otherwise
+from gpuvigil.models.core.debounce import Hold
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.detectors.base import FleetDetector, FleetWindow
+from gpuvigil.models.detectors.fleet.suspects import Suspect
 from gpuvigil.models.features.signals import SIGNALS
 from gpuvigil.models.online.cohort import Cohort
 from gpuvigil.models.policy import Policy
+from gpuvigil.models.settings import HoldSettings, Seconds
 from gpuvigil.schemas.alerts import Subject
-from gpuvigil.schemas.kinds import Action, Kind, Severity
-from gpuvigil.schemas.summaries import Finding, Summary
+from gpuvigil.schemas.kinds import BUILT_IN_KINDS, Action, Kind, Severity
+from gpuvigil.schemas.summaries import Finding, NodeReport, Summary
 from gpuvigil.schemas.telemetry import Gpu
 
-# Longer than the named detectors take, so that they speak first.
-FIRE_S = 300.0
-FIRE_SAMPLES = 36
-CLEAR_S = 900.0
-ORDINARY_BELOW = 0.7
+HOLD_SAMPLES = 36
+NORMAL_BELOW = 0.7
+
+
+class AnomalyHoldSettings(HoldSettings):
+    kind = Kind.ANOMALY
+
+    fire_after_s: Seconds = 300  # longer than the other detectors take, so that they name a fault first
+    resolve_after_s: Seconds = 900
+
+    @property
+    def hold(self) -> Hold:
+        """The models' scores are noisy, so windows that are not anomalous cancel less than they do elsewhere."""
+        return Hold(
+            fire_s=self.fire_after_s,
+            fire_samples=HOLD_SAMPLES,
+            resolve_s=self.resolve_after_s,
+            resolve_samples=HOLD_SAMPLES,
+            sound_below=NORMAL_BELOW,
+            sound_cancels=2,
+            borderline_cancels=0.5,
+            fire_slack=0,
+            resolve_slack=0,
+        )
 
 
 class _Member(NamedTuple):
@@ -28,87 +52,73 @@ class _Member(NamedTuple):
     gpu: Gpu
 
 
-@dataclass
-class _Suspect:
-    since: float
-    strange_s: float = 0.0
-    strange_samples: float = 0.0
-    ordinary_s: float = 0.0
-    finding: Finding | None = None
+@state
+class Anomaly(FleetDetector):
+    cohorts: dict[str, Cohort] = stored("cohorts", factory=dict)  # by GPU model
+    suspects: dict[str, dict[str, Suspect]] = stored("suspects", factory=dict)  # by node, then GPU
 
-
-@dataclass
-class Anomalies:
-    cohorts: dict[str, Cohort] = field(default_factory=dict)
-    suspects: dict[str, dict[str, _Suspect]] = field(default_factory=dict)  # by node, then GPU
-
-    def judge(self, summaries: list[Summary], policy: Policy) -> None:
+    def observe_summaries(self, summaries: Sequence[Summary], window: FleetWindow) -> None:
         """Scores every GPU first, and only then learns."""
         members: dict[str, list[_Member]] = defaultdict(list)
         points: dict[str, list[Floats]] = defaultdict(list)
         for summary in summaries:
-            explained = {finding.subject.gpu for finding in summary.findings}
+            explained = {finding.subject.gpu for finding in summary.findings if finding.kind in BUILT_IN_KINDS}
             if suspects := self.suspects.get(summary.node):
-                open_to_doubt = {_key(gpu.uuid, gpu.index) for gpu in summary.gpus if gpu.index not in explained}
-                self.suspects[summary.node] = {key: each for key, each in suspects.items() if key in open_to_doubt}
+                unexplained = {_key(gpu.uuid, gpu.index) for gpu in summary.gpus if gpu.index not in explained}
+                self.suspects[summary.node] = {key: each for key, each in suspects.items() if key in unexplained}
             for gpu, point in _points(summary):
                 if gpu.index not in explained:
                     members[gpu.model or ""].append(_Member(summary, gpu))
                     points[gpu.model or ""].append(point)
         for model in members:
-            self._judge_cohort(self._cohort(model), members[model], np.array(points[model]), policy)
+            self._score_cohort(self._cohort(model), members[model], np.array(points[model]), window.policy)
         self.suspects = {node: suspects for node, suspects in self.suspects.items() if suspects}
 
-    def findings_on(self, node: str) -> list[Finding]:
-        return [suspect.finding for suspect in self.suspects.get(node, {}).values() if suspect.finding]
+    def findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> Iterable[Finding]:
+        return (finding for report in reports for finding in self._findings_on(report.node))
 
-    def forget(self, subject: Subject) -> None:
-        self.suspects.get(subject.node, {}).pop(_key(subject.uuid, subject.gpu), None)
+    def dismiss(self, kind: str, subject: Subject, *, relearn: bool) -> None:
+        """With `relearn` it stays a suspect, so that its alert stays closed until the GPU has been normal again."""
+        if kind == Kind.ANOMALY and not relearn:
+            self.suspects.get(subject.node, {}).pop(_key(subject.uuid, subject.gpu), None)
+
+    def forget(self, node: str) -> None:
+        self.suspects.pop(node, None)
+
+    def _findings_on(self, node: str) -> list[Finding]:
+        return [suspect.finding for suspect in self.suspects.get(node, {}).values() if suspect.finding]
 
     def _cohort(self, model: str) -> Cohort:
         if model not in self.cohorts or self.cohorts[model].signals != list(SIGNALS):
             self.cohorts[model] = Cohort()
         return self.cohorts[model]
 
-    def _judge_cohort(self, cohort: Cohort, members: list[_Member], points: Floats, policy: Policy) -> None:
-        strangeness = cohort.strangeness(points)
-        alerts = 0
-        for member, point, score in zip(members, points, strangeness.tolist(), strict=True):
+    def _score_cohort(self, cohort: Cohort, members: list[_Member], points: Floats, policy: Policy) -> None:
+        scores, alerts = cohort.score(points), 0
+        for member, point, score in zip(members, points, scores.tolist(), strict=True):
             summary, gpu = member
-            tuning = policy.tuning(Kind.ANOMALY, summary.node, gpu.model, summary.labels)
-            score *= tuning.sensitivity * tuning.enabled
-            # River costs far more than the PCA, so it votes only where its vote can matter.
-            if score >= 1 and cohort.river_agrees(point, policy.anomaly):
-                was_quiet = not self.findings_on(summary.node)
-                self._suspect(member, point)
-                alerts += was_quiet and bool(self.findings_on(summary.node))
-            elif summary.node in self.suspects:
-                self._reprieve(member, ordinary=score < ORDINARY_BELOW)
+            score *= policy.tuning(Kind.ANOMALY, summary, gpu).gain
+            # River costs far more than the PCA, so it is asked only where its answer can matter.
+            if score >= 1 and not cohort.river_agrees(point, policy.config.anomaly):
+                score = NORMAL_BELOW
+            if score >= 1 or _key(gpu.uuid, gpu.index) in self.suspects.get(summary.node, ()):
+                had_none = not self._findings_on(summary.node)
+                self._debounce(member, point, score, policy)
+                alerts += had_none and bool(self._findings_on(summary.node))
         gpu_days = sum(member.summary.seconds for member in members) / 86_400
-        cohort.account(alerts, gpu_days * policy.anomaly.alerts_per_100_gpu_days / 100)
-        cohort.learn(points, sound=strangeness < ORDINARY_BELOW)
+        cohort.adapt_threshold(alerts, gpu_days * policy.config.anomaly.alerts_per_100_gpu_days / 100)
+        cohort.learn(points, sound=scores < NORMAL_BELOW)
 
-    def _suspect(self, member: _Member, point: Floats) -> None:
+    def _debounce(self, member: _Member, point: Floats, score: float, policy: Policy) -> None:
         summary, gpu = member
-        suspects = self.suspects.setdefault(summary.node, {})
-        suspect = suspects.setdefault(_key(gpu.uuid, gpu.index), _Suspect(summary.start.timestamp()))
-        suspect.strange_s += summary.seconds
-        suspect.strange_samples += summary.samples
-        suspect.ordinary_s = 0
-        if not suspect.finding and suspect.strange_s >= FIRE_S and suspect.strange_samples >= FIRE_SAMPLES:
+        suspects, key = self.suspects.setdefault(summary.node, {}), _key(gpu.uuid, gpu.index)
+        suspect = suspects.setdefault(key, Suspect(summary.start.timestamp()))
+        hold = policy.settings(AnomalyHoldSettings, summary, gpu).hold
+        fires, is_over = suspect.update(score, summary.seconds, summary.samples, hold)
+        if fires:
             suspect.finding = _diagnose(point).as_finding(Kind.ANOMALY, summary.node, gpu, suspect.since)
-
-    def _reprieve(self, member: _Member, *, ordinary: bool) -> None:
-        summary, gpu = member
-        suspects, key = self.suspects[summary.node], _key(gpu.uuid, gpu.index)
-        if suspect := suspects.get(key):
-            weight = 2 if ordinary else 0.5
-            suspect.strange_s -= weight * summary.seconds
-            suspect.strange_samples -= weight * summary.samples
-            suspect.ordinary_s += summary.seconds * ordinary
-            is_over = suspect.ordinary_s >= max(CLEAR_S, FIRE_SAMPLES * summary.seconds / max(summary.samples, 1))
-            if is_over if suspect.finding else suspect.strange_s <= 0:
-                del suspects[key]
+        elif is_over:
+            del suspects[key]
 
 
 def _key(uuid: str | None, index: int | None) -> str:

@@ -1,66 +1,79 @@
 """A node whose driver differs from that of most nodes with its GPU model."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 
 from gpuvigil.models.core.diagnosis import Diagnosis
-from gpuvigil.models.features.node_traits import DRIVER, Census
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.detectors.base import FleetDetector, FleetWindow
+from gpuvigil.models.features.node_traits import DRIVER, NodeTraits
+from gpuvigil.models.settings import DetectorSettings, Seconds
+from gpuvigil.schemas.alerts import Evidence
 from gpuvigil.schemas.kinds import Action, Kind, Severity
-from gpuvigil.schemas.summaries import Finding
+from gpuvigil.schemas.summaries import Finding, NodeReport
 
-MIXED_FOR_S = 120.0
 # How long after one node's upgrade the next is expected to go down for its own, and may stay down.
 ROLLING_S = 1800.0
 
 
-@dataclass
-class Cohort:
-    usual: str
-    counts: dict[str, int]
-    mixed_since: float | None = None
-    upgraded_at: float | None = None
-    upgraded_to: str | None = None
+class DriverDriftSettings(DetectorSettings):
+    kind = Kind.DRIVER_DRIFT
+
+    fire_after_s: Seconds = 120
 
 
-@dataclass
-class Drivers:
-    cohorts: dict[str, Cohort] = field(default_factory=dict)
+@state
+class Versions:
+    """The drivers of the nodes that have one GPU model."""
 
-    def judge(self, census: Census, now: float) -> None:
+    usual: str = stored("usual")
+    counts: dict[str, int] = stored("counts")
+    mixed_since: float | None = stored("mixed_since", default=None)
+    upgraded_at: float | None = stored("upgraded_at", default=None)
+    upgraded_to: str | None = stored("upgraded_to", default=None)
+
+
+@state
+class DriverDrift(FleetDetector):
+    by_model: dict[str, Versions] = stored("cohorts", factory=dict)
+
+    def observe_window(self, window: FleetWindow) -> None:
         counted: dict[str, Counter[str]] = defaultdict(Counter)
-        for model, traits in census.nodes.values():
+        for model, traits in window.traits.nodes.values():
             if DRIVER in traits:
                 counted[model][traits[DRIVER]] += 1
-        self.cohorts = {model: _follow(self.cohorts.get(model), counts, now) for model, counts in counted.items()}
+        self.by_model = {model: _update(self.by_model.get(model), own, window.start) for model, own in counted.items()}
 
-    def findings_on(self, node: str, census: Census, now: float) -> list[Finding]:
-        cohort, driver = self._cohort_of(node, census), census.trait(node, DRIVER)
-        if not (cohort and driver and cohort.mixed_since) or driver == cohort.usual:
-            return []
-        if now - cohort.mixed_since < MIXED_FOR_S:
-            return []
-        text = f"runs driver {driver}, where most nodes with its GPUs run {cohort.usual}"
-        diagnosis = Diagnosis(Severity.INFO, Action.INSPECT, text, {"driver": driver, "usual_driver": cohort.usual})
-        return [diagnosis.as_finding(Kind.DRIVER_DRIFT, node, None, cohort.mixed_since)]
+    def findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> Iterable[Finding]:
+        for report in reports:
+            versions, driver = self._versions_of(report.node, window.traits), window.traits.trait(report.node, DRIVER)
+            if not (versions and driver and versions.mixed_since) or driver == versions.usual:
+                continue
+            settings = window.policy.settings(DriverDriftSettings, report, next(iter(report.gpus), None))
+            if window.start - versions.mixed_since >= settings.fire_after_s:
+                text = f"runs driver {driver}, where most nodes with its GPUs run {versions.usual}"
+                evidence: Evidence = {"driver": driver, "usual_driver": versions.usual}
+                diagnosis = Diagnosis(Severity.INFO, Action.INSPECT, text, evidence)
+                yield diagnosis.as_finding(Kind.DRIVER_DRIFT, report.node, None, versions.mixed_since)
 
-    def is_its_turn(self, silent: Finding, census: Census, now: float) -> bool:
-        """Whether a node that has gone quiet is probably the next in a rolling upgrade."""
-        node, since = silent.subject.node, silent.since.timestamp()
-        cohort = self._cohort_of(node, census)
-        if not (cohort and cohort.upgraded_at) or census.trait(node, DRIVER) == cohort.upgraded_to:
+    def explains(self, finding: Finding, window: FleetWindow) -> bool:
+        """A node that goes silent with the old driver during a rolling upgrade is probably being upgraded."""
+        node, since = finding.subject.node, finding.since.timestamp()
+        versions = self._versions_of(node, window.traits) if finding.kind == Kind.NODE_SILENT else None
+        if not (versions and versions.upgraded_at) or window.traits.trait(node, DRIVER) == versions.upgraded_to:
             return False
-        return since - cohort.upgraded_at < ROLLING_S and now - since < ROLLING_S
+        return since - versions.upgraded_at < ROLLING_S and window.start - since < ROLLING_S
 
-    def _cohort_of(self, node: str, census: Census) -> Cohort | None:
-        return self.cohorts.get(census.nodes[node].model) if node in census.nodes else None
+    def _versions_of(self, node: str, traits: NodeTraits) -> Versions | None:
+        return self.by_model.get(traits.nodes[node].model) if node in traits.nodes else None
 
 
-def _follow(cohort: Cohort | None, counts: Counter[str], now: float) -> Cohort:
-    cohort = cohort or Cohort(max(counts), dict(counts))
-    risen = [driver for driver, count in counts.items() if count > cohort.counts.get(driver, 0)]
-    if risen and any(counts[driver] < count for driver, count in cohort.counts.items()):
-        cohort.upgraded_at, cohort.upgraded_to = now, max(risen)
+def _update(versions: Versions | None, counts: Counter[str], now: float) -> Versions:
+    versions = versions or Versions(max(counts), dict(counts))
+    risen = [driver for driver, count in counts.items() if count > versions.counts.get(driver, 0)]
+    if risen and any(counts[driver] < count for driver, count in versions.counts.items()):
+        versions.upgraded_at, versions.upgraded_to = now, max(risen)
     # At a tie, the one that was usual stays so.
-    cohort.usual = max(counts, key=lambda driver: (counts[driver], driver == cohort.usual, driver))
-    cohort.counts, cohort.mixed_since = dict(counts), (cohort.mixed_since or now) if len(counts) > 1 else None
-    return cohort
+    versions.usual = max(counts, key=lambda driver: (counts[driver], driver == versions.usual, driver))
+    versions.counts, versions.mixed_since = dict(counts), (versions.mixed_since or now) if len(counts) > 1 else None
+    return versions

@@ -1,79 +1,87 @@
-"""Turns the fleet stage's scores into findings that do not flap. Only suspects take any room."""
+"""Debounces the fleet stage's scores. Only a GPU or a job that has scored as faulty has any state."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from gpuvigil.models.core.debounce import SOUND_BELOW
+from gpuvigil.models.core.debounce import Counts, Hold, debounce
 from gpuvigil.models.core.diagnosis import Diagnosis
-from gpuvigil.models.detectors.base import Patience
-from gpuvigil.models.policy import Policy
-from gpuvigil.schemas.kinds import Kind
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.detectors.base import FleetWindow
+from gpuvigil.models.settings import HoldSettings
+from gpuvigil.schemas.kinds import category_of
 from gpuvigil.schemas.summaries import Finding, Summary
 from gpuvigil.schemas.telemetry import Gpu
 
 
-@dataclass
-class Watch:
-    since: float
-    faulty_s: float = 0.0
-    faulty_samples: float = 0.0
-    sound_s: float = 0.0
-    finding: Finding | None = None
-
-    def weigh(self, score: float, seconds: float, samples: int, patience: Patience) -> bool | None:
-        """True once it has been faulty for long enough, and False once it is over."""
-        if score >= 1:
-            self.faulty_s, self.faulty_samples, self.sound_s = self.faulty_s + seconds, self.faulty_samples + samples, 0
-            is_due = self.faulty_s + 0.1 * seconds >= patience.fire_s and self.faulty_samples >= patience.fire_samples
-            return is_due or None
-        is_sound = score < SOUND_BELOW
-        weight = 3 if is_sound else 1
-        self.faulty_s -= weight * seconds
-        self.faulty_samples -= weight * samples
-        self.sound_s += seconds * is_sound
-        is_over = self.sound_s >= max(patience.clear_s, 2 * seconds) if self.finding else self.faulty_s <= 0
-        return False if is_over else None
+class Score(NamedTuple):
+    kind: str
+    value: float
+    hold: Hold
+    explain: Callable[[], Diagnosis]
 
 
-@dataclass
-class Watches:
-    by_node: dict[str, dict[tuple[Kind, int], Watch]] = field(default_factory=dict)  # then by kind and GPU index
+def fleet_hold(settings: HoldSettings, fire_samples: int) -> Hold:
+    """Peers come and go between windows, so one sound window does not cancel all the faulty ones."""
+    return Hold(
+        settings.fire_after_s,
+        fire_samples,
+        settings.resolve_after_s,
+        resolve_windows=2,
+        sound_cancels=3,
+        resolve_slack=0,
+    )
 
-    def findings_on(self, node: str) -> list[Finding]:
-        return [watch.finding for watch in self.by_node.get(node, {}).values() if watch.finding]
 
-    def weigh(
-        self,
-        summary: Summary,
-        gpu: Gpu,
-        kind: Kind,
-        score: float,
-        patience: Patience,
-        explain: Callable[[], Diagnosis],
-        policy: Policy,
-    ) -> None:
-        tuning = policy.tuning(kind, summary.node, gpu.model, summary.labels)
-        score *= tuning.sensitivity * tuning.enabled
-        watches, key = self.by_node.get(summary.node, {}), (kind, gpu.index)
-        if score < 1 and key not in watches:
+@state
+class Suspect:
+    since: float = stored("since")
+    counts: Counts = stored("counts", factory=Counts)
+    finding: Finding | None = stored("finding", default=None)
+
+    def update(self, score: float, seconds: float, samples: int, hold: Hold) -> tuple[bool, bool]:
+        """Whether it should now fire for the first time, and whether it is no longer a suspect."""
+        counts, faulty, fires, resolves = debounce(self.counts, score, seconds, samples, hold)
+        self.counts = Counts(*map(float, counts))
+        if self.finding:
+            return False, bool(resolves)
+        return bool(fires), not faulty and self.counts.faulty_s <= 0
+
+
+@state
+class GpuSuspects:
+    by_node: dict[str, dict[tuple[str, int], Suspect]] = stored("by_node", factory=dict)  # then by kind and GPU index
+
+    def findings(self) -> Iterator[Finding]:
+        return (each.finding for own in self.by_node.values() for each in own.values() if each.finding)
+
+    def update(self, summary: Summary, gpu: Gpu, score: Score, window: FleetWindow) -> None:
+        value = score.value * window.policy.tuning(score.kind, summary, gpu).gain
+        suspects, key = self.by_node.get(summary.node, {}), (score.kind, gpu.index)
+        if value < 1 and key not in suspects:
             return
-        watch = self.by_node.setdefault(summary.node, watches).setdefault(key, Watch(summary.start.timestamp()))
-        verdict = watch.weigh(score, summary.seconds, summary.samples, patience)
-        if verdict and not watch.finding:
-            watch.finding = explain().as_finding(kind, summary.node, gpu, watch.since)
-        elif verdict is False:
-            del watches[key]
+        suspect = self.by_node.setdefault(summary.node, suspects).setdefault(key, Suspect(summary.start.timestamp()))
+        fires, is_over = suspect.update(value, summary.seconds, summary.samples, score.hold)
+        if fires:
+            suspect.finding = score.explain().as_finding(score.kind, summary.node, gpu, suspect.since)
+        elif is_over:
+            del suspects[key]
 
-    def drop_what_has_left(self, summary: Summary, working: set[int]) -> None:
-        """A GPU that was replaced takes its findings with it, and a job those of its workload."""
+    def drop_departed(self, summary: Summary, window: FleetWindow) -> bool:
+        """Ends the findings of a GPU that was replaced, and the workload findings of a job that has left.
+
+        Returns whether the node still has suspects.
+        """
+        if not (suspects := self.by_node.pop(summary.node, None)):
+            return False
         gpus = {gpu.index: gpu for gpu in summary.gpus}
+        working = {index for group in window.groups[summary.node] for index in group.utilization}
 
-        def applies(kind: Kind, index: int, finding: Finding | None) -> bool:
+        def applies(kind: str, index: int, finding: Finding | None) -> bool:
             if index not in gpus or not finding:
                 return index in working
             same_job = index in working and finding.jobs == (gpus[index].jobs or [])
-            return finding.subject.uuid == gpus[index].uuid and (kind.category == "hardware" or same_job)
+            return finding.subject.uuid == gpus[index].uuid and (category_of(kind) == "hardware" or same_job)
 
-        watches = self.by_node.pop(summary.node, {})
-        if kept := {key: watch for key, watch in watches.items() if applies(*key, watch.finding)}:
+        if kept := {key: each for key, each in suspects.items() if applies(*key, each.finding)}:
             self.by_node[summary.node] = kept
+        return bool(kept)

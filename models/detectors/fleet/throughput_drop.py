@@ -1,33 +1,35 @@
 """A run whose reported steps have slowed against its own past, and the likeliest reason.
 
-Where ranks report their time in collectives, the one that the others wait for gives itself away: its own
+Where ranks report their time in collectives, the one that the others wait for can be found: its own
 share of the step has grown and theirs has not. Only the change counts, since stages differ by design.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from statistics import median, median_low
 from typing import NamedTuple
 
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
-from gpuvigil.models.detectors.base import Patience
-from gpuvigil.models.detectors.fleet.suspects import Watch
-from gpuvigil.models.detectors.fleet.unlike_peers import holding_back
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.detectors.base import FleetDetector, FleetWindow
+from gpuvigil.models.detectors.fleet.job_cost import job_cost
+from gpuvigil.models.detectors.fleet.suspects import Suspect, fleet_hold
 from gpuvigil.models.features.host import bottleneck
 from gpuvigil.models.features.peers import Fleet
 from gpuvigil.models.policy import Policy
+from gpuvigil.models.settings import HoldSettings, Percent, Seconds
 from gpuvigil.schemas.jobs import workload_of
 from gpuvigil.schemas.kinds import Action, Kind, Severity
-from gpuvigil.schemas.summaries import Finding, Summary
+from gpuvigil.schemas.summaries import Finding, NodeReport, Summary
 from gpuvigil.schemas.surroundings import Steps
 from gpuvigil.schemas.telemetry import Gpu
 
-DROP = 0.15
-# Longer than an evaluation, whose steps may be reported too. Samples are steps: a checkpoint is one long one.
-PATIENCE = Patience(fire_s=420, fire_samples=10, clear_s=300)
-# Long enough for a fault of the hardware to be named first.
-WITH_A_CULPRIT = PATIENCE._replace(fire_s=180)
+# Samples are steps here, so a checkpoint counts as one.
+FIRE_SAMPLES = 10
+# When a few ranks are to blame it fires sooner, but late enough for a fault of the hardware to be named first.
+STRAGGLER_AFTER_S = 180.0
+# A fall of utilisation that shows GPUs to be waiting.
+WAITING_SHARE = 0.075
 REMEMBERED_WINDOWS = 120
 FIRST_WINDOWS = 6
 ENDED_AFTER_S, PAUSED_FOR_S = 600.0, 1800.0
@@ -37,6 +39,14 @@ MOST_CULPRITS = 0.25
 Report = tuple[Summary, Steps]
 
 
+class ThroughputDropSettings(HoldSettings):
+    kind = Kind.THROUGHPUT_DROP
+
+    fire_after_s: Seconds = 420  # longer than an evaluation, whose steps may be reported too
+    resolve_after_s: Seconds = 300
+    slower_by_pct: Percent = 15
+
+
 class Pace(NamedTuple):
     step_s: float
     rate: float  # of tokens, samples or else steps, for one process
@@ -44,41 +54,42 @@ class Pace(NamedTuple):
     utilization_pct: float | None
 
 
-@dataclass
+@state
 class Run:
-    heard_at: float
-    past: list[Pace] = field(default_factory=list)
-    own_s: dict[str, float] = field(default_factory=dict)  # by process: its usual time outside collectives
-    watch: Watch | None = None
-    findings: list[Finding] = field(default_factory=list)
+    reported_at: float = stored("heard_at")
+    past: list[Pace] = stored("past", factory=list)
+    own_s: dict[str, float] = stored("own_s", factory=dict)  # by process: its usual time outside collectives
+    suspect: Suspect | None = stored("watch", default=None)
+    findings: list[Finding] = stored("findings", factory=list)
 
     def usual(self, reading: str) -> float | None:
         return _middle(getattr(pace, reading) for pace in self.past)
 
 
-@dataclass
-class Throughput:
-    runs: dict[str, Run] = field(default_factory=dict)
+@state
+class ThroughputDrop(FleetDetector):
+    runs: dict[str, Run] = stored("runs", factory=dict)
 
-    def findings(self) -> list[Finding]:
+    def findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> Iterable[Finding]:
         return [finding for run in self.runs.values() for finding in run.findings]
 
-    def judge(self, summaries: Iterable[Summary], fleet: Fleet, now: float, policy: Policy) -> None:
+    def observe_window(self, window: FleetWindow) -> None:
+        fleet, now = window.fleet, window.start
         reports: dict[str, list[Report]] = defaultdict(list)
-        for summary in summaries:
+        for summary in window.summaries:
             for steps in summary.steps or ():
                 reports[workload_of(steps.job)].append((summary, steps))
         # One that still holds its GPUs may only be pausing.
         self.runs = {
             job: run
             for job, run in self.runs.items()
-            if now - run.heard_at < (PAUSED_FOR_S if workload_of(job) in fleet.jobs else ENDED_AFTER_S)
+            if now - run.reported_at < (PAUSED_FOR_S if workload_of(job) in fleet.jobs else ENDED_AFTER_S)
         }
         for workload, pooled in reports.items():
             for job, own in _runs_in(workload, pooled).items():
                 run = self.runs.setdefault(job, Run(now))
-                run.heard_at = now
-                _judge(job, run, own, fleet, policy)
+                run.reported_at = now
+                _evaluate(job, run, own, fleet, window.policy)
 
 
 def _runs_in(workload: str, reports: list[Report]) -> dict[str, list[Report]]:
@@ -90,28 +101,33 @@ def _runs_in(workload: str, reports: list[Report]) -> dict[str, list[Report]]:
     return {workload: reports} if max(paces) <= IN_STEP * min(paces) else by_name
 
 
-def _judge(job: str, run: Run, reports: list[Report], fleet: Fleet, policy: Policy) -> None:
+def _evaluate(job: str, run: Run, reports: list[Report], fleet: Fleet, policy: Policy) -> None:
     first, pace = reports[0][0], _pace(reports)
     usual_s, usual_rate = run.usual("step_s"), run.usual("rate")
-    # Longer steps that get through as much more are a larger batch.
+    # Steps that are longer but process as much more come from a larger batch, and are no drop.
     drop = min(1 - usual_s / pace.step_s, 1 - pace.rate / usual_rate) if usual_s and usual_rate else 0
-    tuning = policy.tuning(Kind.THROUGHPUT_DROP, first.node, first.gpus[0].model if first.gpus else None, first.labels)
-    score = drop / DROP * tuning.sensitivity * (len(run.past) >= FIRST_WINDOWS)
+    gpu = first.gpus[0] if first.gpus else None
+    settings = policy.settings(ThroughputDropSettings, first, gpu)
+    sensitivity = policy.tuning(Kind.THROUGHPUT_DROP, first, gpu).sensitivity
+    score = drop / (settings.slower_by_pct / 100) * sensitivity * (len(run.past) >= FIRST_WINDOWS)
     if score < 0.5:
         _learn(run, pace, reports)
-    if score < 1 and not run.watch:
+    if score < 1 and not run.suspect:
         return
-    run.watch = run.watch or Watch(first.start.timestamp())
+    run.suspect = run.suspect or Suspect(first.start.timestamp())
     culprits = _culprits(run, reports, pace.step_s - (usual_s or 0))
     count = median_low(steps.count for _, steps in reports)
     seconds = max(first.seconds, pace.step_s * (count > 1))
-    verdict = run.watch.weigh(score, seconds, count, WITH_A_CULPRIT if culprits else PATIENCE)
-    if verdict is False:
-        run.watch, run.findings = None, []
-    elif verdict and not run.findings:
-        gpus = sum(len(load.utilization) for load in fleet.jobs.get(job, ())) or len(reports)
+    hold = fleet_hold(settings, FIRE_SAMPLES)
+    if culprits:
+        hold = hold._replace(fire_s=min(hold.fire_s, STRAGGLER_AFTER_S))
+    fires, is_over = run.suspect.update(score, seconds, count, hold)
+    if is_over:
+        run.suspect, run.findings = None, []
+    elif fires:
+        gpus = sum(len(group.utilization) for group in fleet.jobs.get(job, ())) or len(reports)
         run.findings = _findings(job, run, reports, culprits, pace, drop, gpus)
-        run.watch.finding = run.findings[0]
+        run.suspect.finding = run.findings[0]
 
 
 def _pace(reports: Sequence[Report]) -> Pace:
@@ -156,10 +172,10 @@ def _culprits(run: Run, reports: Sequence[Report], added_s: float) -> list[Repor
 def _findings(
     job: str, run: Run, reports: list[Report], culprits: list[Report], pace: Pace, drop: float, gpus: int
 ) -> list[Finding]:
-    assert run.watch
+    assert run.suspect
     usual_s = run.usual("step_s") or 0
     steps_text = f"steps take {pace.step_s:.3g} s, up from {usual_s:.3g} s"
-    cost, evidence = holding_back(job, gpus, drop)
+    cost, evidence = job_cost(job, gpus, drop)
     evidence |= measured(step_s=pace.step_s, usual_step_s=usual_s)
     if culprits:
         kind, text = Kind.STRAGGLER, f"keeps the other ranks waiting: {steps_text}{cost}"
@@ -172,7 +188,7 @@ def _findings(
     for summary, steps in culprits or reports:
         named: list[Gpu | None] = [gpu for gpu in summary.gpus if culprits and gpu.index in steps.gpus]
         for gpu in named or [None]:
-            finding = diagnosis.as_finding(kind, summary.node, gpu, run.watch.since)
+            finding = diagnosis.as_finding(kind, summary.node, gpu, run.suspect.since)
             findings[finding.subject] = finding.model_copy(update={"jobs": [steps.job]})
     return list(findings.values())
 
@@ -184,7 +200,7 @@ def _cause(run: Run, pace: Pace, reports: Sequence[Report]) -> tuple[str, str]:
         return "collectives", "the time goes into collectives on all ranks, so suspect the network"
     if pace.utilization_pct is None or not usual_pct:
         return "unknown", "the cause does not show"
-    if pace.utilization_pct > (1 - DROP / 2) * usual_pct:
+    if pace.utilization_pct > (1 - WAITING_SHARE) * usual_pct:
         return "more_work", "the GPUs are as busy as before, so each step is more work or waits in collectives"
     hosts = [summary.host for summary, _ in reports if summary.host]
     return bottleneck(hosts) or ("input", "the GPUs wait, probably for their input")

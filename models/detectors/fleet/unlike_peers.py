@@ -1,83 +1,101 @@
-"""A load that is slow or hot beside its peers on other nodes. Its own node cannot show that if all of it is."""
+"""GPUs that are slow or hot beside their peers on other nodes. A node cannot see that when all its GPUs are."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
-from gpuvigil.models.detectors.base import Patience
-from gpuvigil.models.detectors.node.cooling_degraded import ABOVE_PEERS_C, RISE_ABOVE_PEERS, CoolingDegraded
-from gpuvigil.models.detectors.node.slow_gpu import SHORTFALL, SlowGpu
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.detectors.base import FleetDetector, FleetWindow
+from gpuvigil.models.detectors.fleet.job_cost import job_cost
+from gpuvigil.models.detectors.fleet.suspects import GpuSuspects, Score, fleet_hold
+from gpuvigil.models.detectors.node.cooling_degraded import RISE_ABOVE_PEERS, CoolingDegraded, CoolingDegradedSettings
+from gpuvigil.models.detectors.node.slow_gpu import SlowGpu, SlowGpuSettings
 from gpuvigil.models.features.baselines.clock import NEAR_CAP
 from gpuvigil.models.features.baselines.hot_spot import ROOM_C
-from gpuvigil.models.features.gpu_groups import Load
+from gpuvigil.models.features.gpu_groups import GpuGroup
 from gpuvigil.models.features.peers import Fleet
-from gpuvigil.schemas.alerts import Evidence
-from gpuvigil.schemas.jobs import is_replica, workload_of
+from gpuvigil.schemas.jobs import is_replica
 from gpuvigil.schemas.kinds import Action, Kind, Severity
-from gpuvigil.schemas.summaries import Finding
+from gpuvigil.schemas.summaries import Finding, NodeReport, Summary
+from gpuvigil.schemas.telemetry import Gpu
 
-# The nodes of a team run one program, so they differ only by their air. One GPU adds the luck of its slot.
+# The nodes of a team run one program, so they differ only by their air. A single GPU also differs by its slot.
 ABOVE_TEAM_C = 12.5
 RISE_ABOVE_TEAM = 0.35
-SLOT_LUCK = 0.6
+SLOT_ALLOWANCE = 0.6
 COHORT_SIGMAS = 4.0
 LIKE_DRAW = 0.95
 LEAST_LOAD = 0.4
+# No sensitivity can raise a lower score to 1.
+LOWEST_SUSPECT_SCORE = 0.1
 
 
-class Score(NamedTuple):
-    kind: Kind
-    score: float
-    patience: Patience
-    explain: Callable[[], Diagnosis]
+class StragglerSettings(SlowGpuSettings):
+    kind = Kind.STRAGGLER
 
 
-def compare(load: Load, fleet: Fleet, job: str | None) -> Iterator[Score]:
-    """`job` is the name that one of its GPUs has. Nothing is yielded where nothing can be said."""
-    if score := _heat(load, fleet):
-        yield score
-    if score := _speed(load, fleet, job):
-        yield score
+@state
+class UnlikePeers(FleetDetector):
+    suspects: GpuSuspects = stored("suspects", factory=GpuSuspects)
+
+    def observe_window(self, window: FleetWindow) -> None:
+        for summary in window.summaries:
+            has_suspects, gpus = self.suspects.drop_departed(summary, window), {gpu.index: gpu for gpu in summary.gpus}
+            for group in window.current_groups(summary.node):
+                # A group shares its readings, so it is scored with the settings of its first GPU.
+                first = gpus[next(iter(group.utilization))]
+                cooling = window.policy.settings(CoolingDegradedSettings, summary, first)
+                for score in (_heat(group, window.fleet, cooling), _speed(group, window, summary, first)):
+                    if score and (has_suspects or score.value >= LOWEST_SUSPECT_SCORE):
+                        for index in group.compared:
+                            self.suspects.update(summary, gpus[index], score, window)
+
+    def findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> Iterable[Finding]:
+        return self.suspects.findings()
+
+    def forget(self, node: str) -> None:
+        self.suspects.by_node.pop(node, None)
 
 
-def _speed(load: Load, fleet: Fleet, job: str | None) -> Score | None:
-    """At its power cap a GPU gives up clock by design, so then only a team that draws as much can say."""
-    clock, draw, team, cohort = load.clock_mhz, load.busy_w or 0, fleet.team(load), fleet.cohort(load)
+def _speed(group: GpuGroup, window: FleetWindow, summary: Summary, gpu: Gpu) -> Score | None:
+    """At its power cap a GPU lowers its clock by design, so it is then compared only with a team that draws as much."""
+    fleet, job = window.fleet, gpu.jobs[0] if gpu.jobs else None
+    clock, draw, team, cohort = group.clock_mhz, group.busy_w or 0, fleet.team(group), fleet.cohort(group)
     uncapped = 0 < draw < NEAR_CAP * cohort.ceiling_w
-    pace = team and team.pace
-    if not pace or not (uncapped or LIKE_DRAW * draw <= pace.busy_w):
-        pace, team = cohort.pace if uncapped else None, None
-    if not (clock and pace):
+    typical = team and team.clock
+    if not typical or not (uncapped or LIKE_DRAW * draw <= typical.busy_w):
+        typical, team = cohort.clock if uncapped else None, None
+    if not (clock and typical):
         return None
-    shortfall = 1 - clock / pace.clock_mhz
-    job_gpus = fleet.gpus_across_nodes(load.job) if job and not is_replica(job) else 0
+    expected = typical.clock_mhz
+    shortfall = 1 - clock / expected
+    job_gpus = fleet.gpus_across_nodes(group.job) if job and not is_replica(job) else 0
 
     def explain() -> Diagnosis:
         whose = "its job's other nodes" if team and job else "like GPUs on other nodes"
-        text = (
-            f"runs at {clock:.0f} MHz under load, {100 * shortfall:.0f} % below the {pace.clock_mhz:.0f} MHz of {whose}"
-        )
-        evidence = measured(sm_clock_mhz=clock, expected_clock_mhz=pace.clock_mhz, power_w=draw)
+        text = f"runs at {clock:.0f} MHz under load, {100 * shortfall:.0f} % below the {expected:.0f} MHz of {whose}"
+        evidence = measured(sm_clock_mhz=clock, expected_clock_mhz=expected, power_w=draw)
         if job_gpus:
-            words, loss = holding_back(load.job, job_gpus, shortfall)
+            words, loss = job_cost(group.job, job_gpus, shortfall)
             text, evidence = text + words, evidence | loss
         return Diagnosis(Severity.WARNING, Action.INSPECT, text, evidence | {"compared_with": "other_nodes"})
 
-    return Score(Kind.STRAGGLER if job_gpus else Kind.SLOW_GPU, shortfall / SHORTFALL, SlowGpu.patience, explain)
+    settings = window.policy.settings(StragglerSettings if job_gpus else SlowGpuSettings, summary, gpu)
+    score = shortfall / (settings.slower_by_pct / 100)
+    return Score(settings.kind, score, fleet_hold(settings, SlowGpu.fire_samples), explain)
 
 
-def _heat(load: Load, fleet: Fleet) -> Score | None:
-    temperature, draw, team, cohort = load.temperature_c, load.power_w, fleet.team(load), fleet.cohort(load)
-    peers = team if team and team.warmth else cohort
-    warmth = peers.warmth
-    if not (temperature and draw and warmth) or min(draw, warmth.power_w) < LEAST_LOAD * cohort.ceiling_w:
+def _heat(group: GpuGroup, fleet: Fleet, settings: CoolingDegradedSettings) -> Score | None:
+    temperature, draw, team, cohort = group.temperature_c, group.power_w, fleet.team(group), fleet.cohort(group)
+    peers = team if team and team.heat else cohort
+    typical = peers.heat
+    if not (temperature and draw and typical) or min(draw, typical.power_w) < LEAST_LOAD * cohort.ceiling_w:
         return None
     # Scaled up for peers that draw less, and never down: the coolant may be warmer than a room.
-    rise = (warmth.temperature_c - ROOM_C) * max(draw / warmth.power_w, 1)
+    rise = (typical.temperature_c - ROOM_C) * max(draw / typical.power_w, 1)
     if peers.is_team:
-        allowed = max(ABOVE_TEAM_C, RISE_ABOVE_TEAM * rise) * (1 + SLOT_LUCK / len(load.judged))
+        allowed = max(ABOVE_TEAM_C, RISE_ABOVE_TEAM * rise) * (1 + SLOT_ALLOWANCE / len(group.compared))
     else:
-        allowed = max(ABOVE_PEERS_C, RISE_ABOVE_PEERS * rise, COHORT_SIGMAS * warmth.scatter_c)
+        allowed = max(settings.above_peers_c, RISE_ABOVE_PEERS * rise, COHORT_SIGMAS * typical.scatter_c)
     excess = temperature - ROOM_C - rise
 
     def explain() -> Diagnosis:
@@ -89,28 +107,7 @@ def _heat(load: Load, fleet: Fleet) -> Score | None:
         return Diagnosis(Severity.WARNING, Action.INSPECT, text, evidence | {"compared_with": "other_nodes"})
 
     score = (max(excess, 0) / allowed) ** 2
-    # A lighter load may hide the fault, so only one like its peers' can clear it.
-    is_telling = score >= 1 or draw >= 0.85 * warmth.power_w
-    return Score(Kind.COOLING_DEGRADED, score, CoolingDegraded.patience, explain) if is_telling else None
-
-
-def holding_back(job: str, gpus: int, share: float) -> tuple[str, Evidence]:
-    """Ranks that work in step all go at the pace of the slowest."""
-    lost = gpus * share
-    text = f", which costs the {gpus:,} GPUs of job {job} about {lost:,.{int(lost < 10)}f} GPU-hours an hour"
-    return text, measured(job_gpus=gpus, gpu_hours_lost_per_hour=lost)
-
-
-def with_its_cost(finding: Finding, fleet: Fleet) -> Finding:
-    """A slow GPU that its own node found keeps its kind, and gains what a straggler's alert says."""
-    clock, expected = (finding.evidence.get(name) for name in ("sm_clock_mhz", "expected_clock_mhz"))
-    if finding.kind not in (Kind.SLOW_GPU, Kind.OVERHEATING) or not finding.jobs or is_replica(finding.jobs[0]):
-        return finding
-    job = workload_of(finding.jobs[0])
-    gpus = fleet.gpus_across_nodes(job)
-    if not (
-        gpus and isinstance(clock, int | float) and isinstance(expected, int | float) and 0 < clock < 0.95 * expected
-    ):
-        return finding
-    words, loss = holding_back(job, gpus, 1 - clock / expected)
-    return finding.model_copy(update={"text": finding.text + words, "evidence": finding.evidence | loss})
+    # A lighter load may hide the fault, so only a load like its peers' can resolve it.
+    if score < 1 and draw < 0.85 * typical.power_w:
+        return None
+    return Score(Kind.COOLING_DEGRADED, score, fleet_hold(settings, CoolingDegraded.fire_samples), explain)

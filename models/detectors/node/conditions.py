@@ -1,4 +1,4 @@
-"""For detectors that watch several signs of one kind of fault."""
+"""For detectors that check several conditions of one kind of fault."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,28 +7,28 @@ import numpy as np
 
 from gpuvigil.models.core.arrays import Floats, known, only, otherwise
 from gpuvigil.models.core.diagnosis import Diagnosis
-from gpuvigil.models.core.gpu_state import Memory
+from gpuvigil.models.core.gpu_state import GpuState
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.detectors.base import At, Verdict
 
 
-class Sign(NamedTuple):
+class Condition(NamedTuple):
     score: Floats
     explain: Callable[[At], Diagnosis]
 
 
-def gravest(*signs: Sign) -> Verdict:
-    """The signs come gravest first, and the first that shows does the explaining."""
+def most_severe(*conditions: Condition) -> Verdict:
+    """Pass the most severe first. The score is the highest, and the first condition that is met gives the text."""
 
     def explain(at: At) -> Diagnosis:
-        return max(signs, key=lambda sign: min(otherwise(sign.score, 0)[at], 1)).explain(at)
+        return max(conditions, key=lambda each: min(otherwise(each.score, 0)[at], 1)).explain(at)
 
-    return Verdict(np.fmax.reduce([sign.score for sign in signs]), explain)
+    return Verdict(np.fmax.reduce([each.score for each in conditions]), explain)
 
 
-def recent(name: str, events: Floats, span_s: float, window: Window, memory: Memory) -> Floats:
-    """About how many came within the last `span_s`: a count that fades. Unknown if the counter is."""
-    # What piled up over a long gap is spread over it.
+def recent(name: str, events: Floats, span_s: float, window: Window, state: GpuState) -> Floats:
+    """About how many came within the last `span_s`, as a count that decays. Unknown if the counter is."""
+    # Events that built up during a long gap are taken to be spread evenly over it.
     spread_out = otherwise(events, 0) * np.minimum(span_s / window.elapsed, 1)
-    memory[name] = count = memory[name] * np.exp(-window.elapsed / span_s) + spread_out
+    state[name] = count = state[name] * np.exp(-window.elapsed / span_s) + spread_out
     return only(known(events), count)

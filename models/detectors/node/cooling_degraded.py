@@ -1,6 +1,6 @@
 """A GPU that is hotter than its power explains, though it may be far from any limit.
 
-Its own past shows a step or a drift of a few degrees. One that was sick from its first sample has no
+Its own past shows a step or a drift of a few degrees. One that was faulty from its first sample has no
 sound past, and shows only against its peers, from which sound GPUs differ by up to about 18 °C.
 """
 
@@ -9,35 +9,46 @@ import numpy as np
 from gpuvigil.models.core.arrays import known, only, otherwise
 from gpuvigil.models.core.debounce import SOUND_BELOW
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
-from gpuvigil.models.core.gpu_state import Memory, Remember
+from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.window import Window
-from gpuvigil.models.detectors.base import At, Detector, Patience, Verdict
-from gpuvigil.models.features.baselines import Expected
+from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
+from gpuvigil.models.features.baselines import Baselines
 from gpuvigil.models.features.baselines.hot_spot import ROOM_C
+from gpuvigil.models.settings import HoldSettings, Positive, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 
-ABOVE_PEERS_C = 21.0
 RISE_ABOVE_PEERS = 0.6
 
 
-class CoolingDegraded(Detector):
+class CoolingDegradedSettings(HoldSettings):
     kind = Kind.COOLING_DEGRADED
+
+    fire_after_s: Seconds = 120
+    resolve_after_s: Seconds = 600
+    above_peers_c: Positive = 21
+
+
+class CoolingDegraded(NodeDetector[CoolingDegradedSettings]):
+    settings = CoolingDegradedSettings
     needs = ("temperature_c", "power_w")
-    patience = Patience(fire_s=120, fire_samples=12, clear_s=600, needs_like_load=True)
-    remembers = {"against_peers": Remember(0)}
+    fire_samples = 12
+    needs_like_load = True
+    columns = {"against_peers": Column(0)}
     relearns = ("thermal",)
 
-    def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
-        thermal, temperature, draw = expected.thermal, window.mean["temperature_c"], window.mean["power_w"]
+    def evaluate(
+        self, window: Window, baselines: Baselines, state: GpuState, settings: CoolingDegradedSettings
+    ) -> Verdict:
+        thermal, temperature, draw = baselines.thermal, window.mean["temperature_c"], window.mean["power_w"]
         against_past = only(known(thermal.temperature), thermal.excess / thermal.margin)
         like_peers = thermal.like_peers
-        allowed = np.maximum(ABOVE_PEERS_C, RISE_ABOVE_PEERS * (like_peers - ROOM_C))
-        # Squared, so that an ordinary difference between two slots counts as sound and lets an alert clear.
+        allowed = np.maximum(settings.above_peers_c, RISE_ABOVE_PEERS * (like_peers - ROOM_C))
+        # Squared, so that an ordinary difference between two slots counts as sound and lets an alert resolve.
         against_peers = (np.maximum(temperature - like_peers, 0) / allowed) ** 2
-        score = only(expected.power.loaded, np.fmax(against_past, against_peers))
-        # A GPU that was always sick matches its own past, so only its peers can clear it.
-        memory["against_peers"] = otherwise(only(expected.power.loaded, against_peers), memory["against_peers"])
-        score = only((score >= 1) | known(against_peers) | (memory["against_peers"] < SOUND_BELOW), score)
+        score = only(baselines.power.loaded, np.fmax(against_past, against_peers))
+        # A GPU that was always faulty matches its own past, so only a comparison with peers can resolve its alert.
+        state["against_peers"] = otherwise(only(baselines.power.loaded, against_peers), state["against_peers"])
+        score = only((score >= 1) | known(against_peers) | (state["against_peers"] < SOUND_BELOW), score)
 
         def explain(at: At) -> Diagnosis:
             by_peers = otherwise(against_peers, 0)[at] > otherwise(against_past, 0)[at]
@@ -50,8 +61,8 @@ class CoolingDegraded(Detector):
                 temperature_c=temperature[at],
                 expected_c=normal,
                 power_w=draw[at],
-                sm_clock_mhz=expected.clock.actual[at],
-                expected_clock_mhz=expected.clock.expected[at],
+                sm_clock_mhz=baselines.clock.actual[at],
+                expected_clock_mhz=baselines.clock.expected[at],
                 inlet_temperature_c=window.hosts[at[0]].inlet_temperature_c,
             )
             compared = {"compared_with": "peers" if by_peers else "own_past"}

@@ -1,4 +1,4 @@
-"""A fan that hunts: a peak in the spectrum of its speed, with none in the power that heats the GPU.
+"""A fan whose speed oscillates: a peak in the spectrum of its speed, with none in the power that heats the GPU.
 
 It sees periods from a quarter of a window to four windows: 8 s to 2 min with dense samples.
 """
@@ -7,40 +7,48 @@ import numpy as np
 
 from gpuvigil.models.core.arrays import Floats, centred, known, only, otherwise
 from gpuvigil.models.core.diagnosis import Diagnosis, duration, measured
-from gpuvigil.models.core.gpu_state import Memory, Remember
+from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.window import Window
-from gpuvigil.models.detectors.base import At, Detector, Patience, Verdict
-from gpuvigil.models.features.baselines import Expected
+from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
+from gpuvigil.models.features.baselines import Baselines
+from gpuvigil.models.settings import HoldSettings, Percent, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 
 POINTS_PER_WINDOW = 8
 POINTS = 12 * POINTS_PER_WINDOW
 FEWEST_CYCLES = 3
-AMPLITUDE_PCT = 4.0
 PURITY = 0.5  # the share of the fan's movement that the peak must hold
 # A fan crosses its whole range as power does, so a smaller swing of power cannot be the cause.
 EXPLAINING_SWING = 0.5
 _TAPER = np.hanning(POINTS)
 
 
-class FanUnstable(Detector):
+class FanUnstableSettings(HoldSettings):
     kind = Kind.FAN_UNSTABLE
-    needs = ("fan_pct", "power_w")
-    patience = Patience(fire_s=240, fire_samples=24, clear_s=600)
-    remembers = {"fan_pct": Remember(width=POINTS), "power_w": Remember(width=POINTS)}
 
-    def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
+    fire_after_s: Seconds = 240
+    resolve_after_s: Seconds = 600
+    amplitude_pct: Percent = 4
+
+
+class FanUnstable(NodeDetector[FanUnstableSettings]):
+    settings = FanUnstableSettings
+    needs = ("fan_pct", "power_w")
+    fire_samples = 24
+    columns = {"fan_pct": Column(width=POINTS), "power_w": Column(width=POINTS)}
+
+    def evaluate(self, window: Window, baselines: Baselines, state: GpuState, settings: FanUnstableSettings) -> Verdict:
         has_fan = window.has("fan_pct")
         if not has_fan.any():
             return Verdict.nothing(window)
-        fan = _spectrum(_extend("fan_pct", window, memory))
-        load = _spectrum(_extend("power_w", window, memory)) * (100 / expected.power.ceiling[..., None])
+        fan = _spectrum(_extend("fan_pct", window, state))
+        load = _spectrum(_extend("power_w", window, state)) * (100 / baselines.power.ceiling[..., None])
 
         peak = otherwise(fan, 0).argmax(-1)
         near_peak = np.abs(np.arange(fan.shape[-1]) - peak[..., None]) <= 1
         amplitude, load_amplitude = (fan * near_peak).max(-1), (load * near_peak).max(-1)
         purity = otherwise((fan**2 * near_peak).sum(-1) / (fan**2).sum(-1), 0)
-        score = amplitude / AMPLITUDE_PCT * (purity >= PURITY)
+        score = amplitude / settings.amplitude_pct * (purity >= PURITY)
         explained = (score >= 0.5) & ~(load_amplitude < EXPLAINING_SWING * amplitude)
         score = only(has_fan & ~explained, score)
 
@@ -56,14 +64,14 @@ class FanUnstable(Detector):
         return Verdict(score, explain, blind=(~known(amplitude), "is still learning"))
 
 
-def _extend(metric: str, window: Window, memory: Memory) -> Floats:
+def _extend(metric: str, window: Window, state: GpuState) -> Floats:
     """The recent history, with this window resampled onto its end. Kept only for GPUs that have a fan."""
     starts = np.arange(POINTS_PER_WINDOW) * window.samples // POINTS_PER_WINDOW
     lengths = np.maximum(np.diff(starts, append=window.samples), 1)
     samples = otherwise(window.series[metric], window.mean[metric][..., None])
-    earlier = only(~window.after_gap[..., None], memory[metric][..., POINTS_PER_WINDOW:])
+    earlier = only(~window.after_gap[..., None], state[metric][..., POINTS_PER_WINDOW:])
     history = np.concatenate([earlier, np.add.reduceat(samples, starts, -1) / lengths], -1)
-    memory[metric] = np.where(window.has("fan_pct")[..., None], history, memory[metric])
+    state[metric] = np.where(window.has("fan_pct")[..., None], history, state[metric])
     return history
 
 

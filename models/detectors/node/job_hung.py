@@ -4,10 +4,11 @@ import numpy as np
 
 from gpuvigil.models.core.arrays import known, only
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
-from gpuvigil.models.core.gpu_state import Memory
+from gpuvigil.models.core.gpu_state import GpuState
 from gpuvigil.models.core.window import Window
-from gpuvigil.models.detectors.base import At, Detector, Patience, Verdict
-from gpuvigil.models.features.baselines import Expected
+from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
+from gpuvigil.models.features.baselines import Baselines
+from gpuvigil.models.settings import HoldSettings, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.metrics import MIB
 
@@ -18,22 +19,30 @@ FLAT = 0.08
 MEMORY_TRAFFIC_PCT = 3.0
 
 
-class JobHung(Detector):
+class JobHungSettings(HoldSettings):
     kind = Kind.JOB_HUNG
-    needs = ("utilization_pct", "power_w")
-    # Ranks also spin while one of them writes a checkpoint or evaluates, which takes minutes.
-    patience = Patience(fire_s=420, fire_samples=6, clear_s=60)
+    has_bounded_score = True
 
-    def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
+    # Ranks also spin while one of them writes a checkpoint or evaluates, which takes minutes.
+    fire_after_s: Seconds = 420
+    resolve_after_s: Seconds = 60
+
+
+class JobHung(NodeDetector[JobHungSettings]):
+    settings = JobHungSettings
+    needs = ("utilization_pct", "power_w")
+    fire_samples = 6
+
+    def evaluate(self, window: Window, baselines: Baselines, state: GpuState, settings: JobHungSettings) -> Verdict:
         utilization, draw = window.mean["utilization_pct"], window.mean["power_w"]
-        traffic, working_w = window.mean["memory_utilization_pct"], expected.job.working_w
-        fell = (draw < SHARE_OF_WORKING_POWER * working_w) & (expected.job.worked_s >= 60)
+        traffic, working_w = window.mean["memory_utilization_pct"], baselines.job.working_w
+        fell = (draw < SHARE_OF_WORKING_POWER * working_w) & (baselines.job.busy_s >= 60)
         # A job can hang before it ever worked. A light one looks the same, except that it moves memory.
         never_started = (traffic == 0) & (draw < SHARE_OF_LIMIT * window.latest["power_limit_w"])
         stands_still = (window.spread["power_w"] < FLAT * draw) & ~(window.spread["memory_used_bytes"] > 64 * MIB)
         hung = (utilization >= SPINNING_PCT) & (fell | never_started) & stands_still
-        # Where memory traffic is reported, it has the last word unless power is at the very floor.
-        hung &= ~(traffic > MEMORY_TRAFFIC_PCT) | (draw < np.fmin(2 * expected.power.idle, 0.25 * working_w))
+        # Where memory traffic is reported, it rules out a hang unless power is down at its idle level.
+        hung &= ~(traffic > MEMORY_TRAFFIC_PCT) | (draw < np.fmin(2 * baselines.power.idle, 0.25 * working_w))
 
         def explain(at: At) -> Diagnosis:
             text = f"looks hung: {utilization[at]:.0f} % busy, yet drawing only {draw[at]:.0f} W"

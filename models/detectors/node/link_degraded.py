@@ -3,59 +3,73 @@
 from collections.abc import Callable
 
 import numpy as np
+from pydantic import Field
 
 from gpuvigil.models.core.arrays import Floats, known, only, otherwise
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
-from gpuvigil.models.core.gpu_state import Memory, Remember
+from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.window import Window
-from gpuvigil.models.detectors.base import At, Detector, Patience, Verdict
-from gpuvigil.models.detectors.node.conditions import Sign, gravest, recent
-from gpuvigil.models.features.baselines import Expected
+from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
+from gpuvigil.models.detectors.node.conditions import Condition, most_severe, recent
+from gpuvigil.models.features.baselines import Baselines
+from gpuvigil.models.settings import HoldSettings, Positive, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 
 HOUR_S = 3600.0
 REPLAY_SPAN_S = 300.0
 # What a bit error rate of 1e-12 allows on a fourth-generation x16 link. It doubles with each generation.
 GEN4_REPLAYS_PER_MINUTE = 16
-CRC_ERRORS_PER_HOUR = 100
-FLAPS_PER_HOUR = 3
 
 _LEVELS = ("pcie_link_width", "pcie_link_generation", "nvlink_links_up")
 
 
-class LinkDegraded(Detector):
+class LinkDegradedSettings(HoldSettings):
     kind = Kind.LINK_DEGRADED
+
+    fire_after_s: Seconds = 120
+    resolve_after_s: Seconds = 900
+    flaps_per_hour: int = Field(3, ge=1)
+    crc_errors_per_hour: Positive = 100
+    # For InfiniBand and RoCE ports, which are checked as facts.
+    port_down_s: Positive = 240
+    symbol_errors_per_hour: Positive = 120
+
+
+class LinkDegraded(NodeDetector[LinkDegradedSettings]):
+    settings = LinkDegradedSettings
     needs = ((*_LEVELS, "pcie_replays_total", "nvlink_crc_errors_total", "nvlink_recoveries_total", "fabric_ready"),)
-    patience = Patience(fire_s=120, fire_samples=3, clear_s=900)
-    relearns = (kind,)
-    remembers = {f"best_{level}": Remember() for level in _LEVELS} | {
-        "links_up": Remember(),
-        "narrowed": Remember(0),
-        "replays": Remember(0),
-        "crc_errors": Remember(0),
-        "flaps": Remember(0),
+    fire_samples = 3
+    relearns = (Kind.LINK_DEGRADED,)
+    columns = {f"best_{level}": Column() for level in _LEVELS} | {
+        "links_up": Column(),
+        "narrowed": Column(0),
+        "replays": Column(0),
+        "crc_errors": Column(0),
+        "flaps": Column(0),
     }
 
-    def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
+    def evaluate(
+        self, window: Window, baselines: Baselines, state: GpuState, settings: LinkDegradedSettings
+    ) -> Verdict:
         for level in _LEVELS:
-            memory[f"best_{level}"] = np.fmax(memory[f"best_{level}"], window.latest[level])
+            state[f"best_{level}"] = np.fmax(state[f"best_{level}"], window.latest[level])
         width, generation, links = (window.latest[level] for level in _LEVELS)
-        best_width, best_generation, best_links = (memory[f"best_{level}"] for level in _LEVELS)
+        best_width, best_generation, best_links = (state[f"best_{level}"] for level in _LEVELS)
 
         # An idle GPU slows and narrows its link to save power, so the last verdict under load stands.
         shrinkage = only(window.busy_samples[..., -1], _lost(width, best_width) + _lost(generation, best_generation))
-        memory["narrowed"] = otherwise(shrinkage, memory["narrowed"])
+        state["narrowed"] = otherwise(shrinkage, state["narrowed"])
 
-        replays = recent("replays", window.growth["pcie_replays_total"], REPLAY_SPAN_S, window, memory)
+        replays = recent("replays", window.growth["pcie_replays_total"], REPLAY_SPAN_S, window, state)
         replays_per_minute = replays * 60 / REPLAY_SPAN_S
         budget = GEN4_REPLAYS_PER_MINUTE * 2 ** (otherwise(best_generation, 5) - 4) * otherwise(best_width, 16) / 16
 
-        crc_errors = recent("crc_errors", window.growth["nvlink_crc_errors_total"], HOUR_S, window, memory)
-        dropped = only(known(links), ((links < memory["links_up"]) & ~window.after_gap).astype(float))
-        flaps = recent("flaps", np.fmax(dropped, window.growth["nvlink_recoveries_total"]), HOUR_S, window, memory)
-        memory["links_up"] = otherwise(links, memory["links_up"])
+        crc_errors = recent("crc_errors", window.growth["nvlink_crc_errors_total"], HOUR_S, window, state)
+        dropped = only(known(links), ((links < state["links_up"]) & ~window.after_gap).astype(float))
+        flaps = recent("flaps", np.fmax(dropped, window.growth["nvlink_recoveries_total"]), HOUR_S, window, state)
+        state["links_up"] = otherwise(links, state["links_up"])
 
-        def sign(score: Floats, text: Callable[[At], str], action: Action = Action.INSPECT) -> Sign:
+        def condition(score: Floats, text: Callable[[At], str], action: Action = Action.INSPECT) -> Condition:
             def explain(at: At) -> Diagnosis:
                 evidence = measured(
                     pcie_link_width=width[at],
@@ -67,7 +81,7 @@ class LinkDegraded(Detector):
                 )
                 return Diagnosis(Severity.WARNING, action, text(at), evidence)
 
-            return Sign(score, explain)
+            return Condition(score, explain)
 
         def down(at: At) -> str:
             return f"has {links[at]:.0f} NVLinks up, down from {best_links[at]:.0f}"
@@ -79,7 +93,7 @@ class LinkDegraded(Detector):
         def flapping(at: At) -> str:
             return f"has NVLinks that flap: {flaps[at]:.0f} times in the last hour"
 
-        def garbled(at: At) -> str:
+        def damaged(at: At) -> str:
             return f"had about {crc_errors[at]:,.0f} NVLink CRC errors in the last hour"
 
         def replaying(at: At) -> str:
@@ -88,15 +102,15 @@ class LinkDegraded(Detector):
         def outside(_: At) -> str:
             return "has not joined its NVSwitch fabric, or is unhealthy there: check the fabric manager"
 
-        verdict = gravest(
-            sign(8 * (1 - window.latest["fabric_ready"]), outside),
-            sign(_lost(links, best_links, unknown=np.nan), down, Action.RESET_GPU),
-            sign(shrinkage, narrowed),
-            sign(flaps / (FLAPS_PER_HOUR - 0.5), flapping),
-            sign(crc_errors / CRC_ERRORS_PER_HOUR, garbled),
-            sign(replays_per_minute / budget, replaying),
+        verdict = most_severe(
+            condition(8 * (1 - window.latest["fabric_ready"]), outside),
+            condition(_lost(links, best_links, unknown=np.nan), down, Action.RESET_GPU),
+            condition(shrinkage, narrowed),
+            condition(flaps / (settings.flaps_per_hour - 0.5), flapping),
+            condition(crc_errors / settings.crc_errors_per_hour, damaged),
+            condition(replays_per_minute / budget, replaying),
         )
-        undecided = (memory["narrowed"] > 0) & (verdict.score < 1)
+        undecided = (state["narrowed"] > 0) & (verdict.score < 1)
         return verdict._replace(score=only(~undecided, verdict.score))
 
 

@@ -7,38 +7,46 @@ every hour.
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, Mask, blend, known, only
+from gpuvigil.models.core.arrays import Floats, Mask, ewma, known, only
 from gpuvigil.models.core.diagnosis import Diagnosis, duration, measured
-from gpuvigil.models.core.gpu_state import Memory, Remember
+from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.window import Window
-from gpuvigil.models.detectors.base import At, Detector, Patience, Verdict
-from gpuvigil.models.features.baselines import Expected
+from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
+from gpuvigil.models.features.baselines import Baselines
+from gpuvigil.models.settings import HoldSettings, Positive, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.metrics import GIB, MIB
 
 RISES = 5
 UNLIKE = 4.0  # a rise or a pause this many times the typical one ends the run
-HORIZON_S = 3600.0
 HORIZON_RISES = 4
 
 
-class OomRisk(Detector):
+class OomRiskSettings(HoldSettings):
     kind = Kind.OOM_RISK
+
+    fire_after_s: Seconds = 60
+    resolve_after_s: Seconds = 300
+    horizon_s: Positive = 3600
+
+
+class OomRisk(NodeDetector[OomRiskSettings]):
+    settings = OomRiskSettings
     needs = ("memory_used_bytes", "memory_total_bytes")
-    patience = Patience(fire_s=60, fire_samples=3, clear_s=300)
-    remembers = {
-        "floor": Remember(),
-        "rises": Remember(0),
-        "rose_at": Remember(),
-        "typical_rise": Remember(),
-        "typical_pause": Remember(),
+    fire_samples = 3
+    columns = {
+        "floor": Column(),
+        "rises": Column(0),
+        "rose_at": Column(),
+        "typical_rise": Column(),
+        "typical_pause": Column(),
     }
 
-    def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
-        leaking, growth = _follow_rises(window, memory)
+    def evaluate(self, window: Window, baselines: Baselines, state: GpuState, settings: OomRiskSettings) -> Verdict:
+        leaking, growth = _follow_rises(window, state)
         used, total = window.highest["memory_used_bytes"], window.latest["memory_total_bytes"]
         left_s = np.maximum(total - used, 0) / growth
-        horizon_s = np.maximum(HORIZON_S, HORIZON_RISES * memory["typical_pause"])
+        horizon_s = np.maximum(settings.horizon_s, HORIZON_RISES * state["typical_pause"])
         score = only(known(used) & known(total), np.where(leaking, horizon_s / left_s, 0))
 
         def explain(at: At) -> Diagnosis:
@@ -57,24 +65,24 @@ class OomRisk(Detector):
         return Verdict(score, explain)
 
 
-def _follow_rises(window: Window, memory: Memory) -> tuple[Mask, Floats]:
+def _follow_rises(window: Window, state: GpuState) -> tuple[Mask, Floats]:
     """Whether memory is leaking, and how many bytes a second."""
     floor = window.lowest["memory_used_bytes"]
-    rise, pause = floor - memory["floor"], window.end - memory["rose_at"]
-    typical_rise, typical_pause = memory["typical_rise"], memory["typical_pause"]
+    rise, pause = floor - state["floor"], window.end - state["rose_at"]
+    typical_rise, typical_pause = state["typical_rise"], state["typical_pause"]
     # A model that is being loaded fills memory steadily too, but computes nothing.
     rose = (rise >= MIB) & ~(window.mean["utilization_pct"] < 10)
     ends = (rise <= -MIB) | (rise > UNLIKE * typical_rise) | (pause > UNLIKE * typical_pause) | window.after_gap
     dwindles = rose & (UNLIKE * rise < typical_rise)
 
-    rises = np.where(ends | dwindles, 0, memory["rises"]) + rose
+    rises = np.where(ends | dwindles, 0, state["rises"]) + rose
     goes_on = rises > rose
     weight = np.maximum(1 / rises, 0.25)
-    typical_rise = blend(only(goes_on, typical_rise), only(rose, rise), weight)
-    typical_pause = blend(only(goes_on, typical_pause), only(rose & goes_on, pause), weight)
+    typical_rise = ewma(only(goes_on, typical_rise), only(rose, rise), weight)
+    typical_pause = ewma(only(goes_on, typical_pause), only(rose & goes_on, pause), weight)
 
-    memory["floor"] = np.where((np.abs(rise) < MIB) | np.isnan(floor), memory["floor"], floor)
-    memory["rises"] = rises
-    memory["rose_at"] = np.where(rose, window.end, only(goes_on, memory["rose_at"]))
-    memory["typical_rise"], memory["typical_pause"] = typical_rise, typical_pause
+    state["floor"] = np.where((np.abs(rise) < MIB) | np.isnan(floor), state["floor"], floor)
+    state["rises"] = rises
+    state["rose_at"] = np.where(rose, window.end, only(goes_on, state["rose_at"]))
+    state["typical_rise"], state["typical_pause"] = typical_rise, typical_pause
     return (rises >= RISES) & (rose | (pause < 2 * typical_pause)), typical_rise / typical_pause

@@ -2,31 +2,43 @@
 
 from gpuvigil.models.core.arrays import known
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
-from gpuvigil.models.core.gpu_state import Memory
+from gpuvigil.models.core.gpu_state import GpuState
 from gpuvigil.models.core.window import Window
-from gpuvigil.models.detectors.base import At, Detector, Patience, Verdict
-from gpuvigil.models.features.baselines import Expected
+from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
+from gpuvigil.models.features.baselines import Baselines
+from gpuvigil.models.settings import HoldSettings, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 
 
-class PowerUnstable(Detector):
+class PowerUnstableSettings(HoldSettings):
     kind = Kind.POWER_UNSTABLE
-    needs = ("power_w", "utilization_pct")
-    patience = Patience(fire_s=240, fire_samples=30, clear_s=600)
 
-    def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
-        power = expected.power
+    fire_after_s: Seconds = 240
+    resolve_after_s: Seconds = 600
+
+
+class PowerUnstable(NodeDetector[PowerUnstableSettings]):
+    settings = PowerUnstableSettings
+    needs = ("power_w", "utilization_pct")
+    fire_samples = 30
+
+    def evaluate(
+        self, window: Window, baselines: Baselines, state: GpuState, settings: PowerUnstableSettings
+    ) -> Verdict:
+        power = baselines.power
 
         def explain(at: At) -> Diagnosis:
             text = (
-                f"draws unsteady power: it swings by {power.wobble[at]:.0f} W under a load "
-                f"that moves its peers by {power.peers_wobble[at]:.0f} W"
+                f"draws unsteady power: it swings by {power.swing[at]:.0f} W under a load "
+                f"that moves its peers by {power.peers_swing[at]:.0f} W"
             )
             evidence = measured(
-                power_swing_w=power.wobble[at], peers_swing_w=power.peers_wobble[at], power_w=window.mean["power_w"][at]
+                power_swing_w=power.swing[at], peers_swing_w=power.peers_swing[at], power_w=window.mean["power_w"][at]
             )
             return Diagnosis(Severity.WARNING, Action.INSPECT, text, evidence)
 
         return Verdict(
-            power.unrest, explain, blind=(~known(power.unrest), "has no two GPUs under the same steady load")
+            power.excess_swing,
+            explain,
+            blind=(~known(power.excess_swing), "has no two GPUs under the same steady load"),
         )

@@ -2,40 +2,49 @@
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import among, known, only
+from gpuvigil.models.core.arrays import known, of_peers, only
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
-from gpuvigil.models.core.gpu_state import Memory, Remember
+from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.window import Window
-from gpuvigil.models.detectors.base import At, Detector, Patience, Verdict
+from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
 from gpuvigil.models.detectors.node.overheating import THERMAL_SLOWDOWN
-from gpuvigil.models.features.baselines import Expected
+from gpuvigil.models.features.baselines import Baselines
+from gpuvigil.models.settings import HoldSettings, Percent, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.metrics import ClockEvent
 
-# Sound chips at one power cap differ by up to about 8 %.
-SHORTFALL = 0.13
 LOWERED_LIMIT = 0.15
 
 
-class SlowGpu(Detector):
+class SlowGpuSettings(HoldSettings):
     kind = Kind.SLOW_GPU
-    needs = ("sm_clock_mhz", "utilization_pct")
-    patience = Patience(fire_s=120, fire_samples=12, clear_s=300, needs_like_load=True)
-    remembers = {"usual_limit": Remember()}
-    relearns = ("clock", kind)
 
-    def judge(self, window: Window, expected: Expected, memory: Memory) -> Verdict:
-        clock = expected.clock
+    fire_after_s: Seconds = 120
+    resolve_after_s: Seconds = 300
+    # Sound chips at one power cap differ by up to about 8 %.
+    slower_by_pct: Percent = 13
+
+
+class SlowGpu(NodeDetector[SlowGpuSettings]):
+    settings = SlowGpuSettings
+    needs = ("sm_clock_mhz", "utilization_pct")
+    fire_samples = 12
+    needs_like_load = True
+    columns = {"usual_limit": Column()}
+    relearns = ("clock", Kind.SLOW_GPU)
+
+    def evaluate(self, window: Window, baselines: Baselines, state: GpuState, settings: SlowGpuSettings) -> Verdict:
+        clock = baselines.clock
         busy = known(clock.actual)
         braked = only(busy, window.share_with(ClockEvent.POWER_BRAKE))
 
         limit = window.latest["power_limit_w"]
-        memory["usual_limit"] = np.fmax(memory["usual_limit"], limit)
-        usual_limit = np.fmax(memory["usual_limit"], among(window.same_model, limit, 0.75))
+        state["usual_limit"] = np.fmax(state["usual_limit"], limit)
+        usual_limit = np.fmax(state["usual_limit"], of_peers(window.same_model, limit, 0.75))
         # A limit matters only while the GPU runs into it.
         lowered = only(busy & (window.mean["power_w"] > 0.9 * limit), 1 - limit / usual_limit)
 
-        score = np.fmax(clock.shortfall / SHORTFALL, np.fmax(2 * braked, lowered / LOWERED_LIMIT))
+        score = np.fmax(clock.shortfall / (settings.slower_by_pct / 100), np.fmax(2 * braked, lowered / LOWERED_LIMIT))
         # A clock that heat holds down belongs on the thermal alert.
         score = only(~(window.share_with(THERMAL_SLOWDOWN) >= 0.5), score)
 

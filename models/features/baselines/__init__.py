@@ -3,27 +3,27 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpuvigil.models.core.gpu_state import Memory
+from gpuvigil.models.core.gpu_state import GpuState
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.features.baselines import clock, job, power, thermal
 
-REMEMBERS = {"power": power.REMEMBERS, "job": job.REMEMBERS, "thermal": thermal.REMEMBERS, "clock": clock.REMEMBERS}
+COLUMNS = {"power": power.COLUMNS, "job": job.COLUMNS, "thermal": thermal.COLUMNS, "clock": clock.COLUMNS}
 
 
-class Expected(NamedTuple):
+class Baselines(NamedTuple):
     power: power.PowerBaseline
     job: job.JobBaseline
     thermal: thermal.ThermalBaseline
     clock: clock.ClockBaseline
 
 
-def expect(window: Window, memory_of: Callable[[str], Memory]) -> Expected:
-    """Each baseline judges the window by what it knew before, then learns from it if it looks sound."""
-    load = power.expect(window, memory_of("power"))
-    work = job.expect(window, load, memory_of("job"))
-    return Expected(
+def update_baselines(window: Window, state_of: Callable[[str], GpuState]) -> Baselines:
+    """Each baseline compares the window with what it knew before, then learns from it if it looks sound."""
+    load = power.update(window, state_of("power"))
+    work = job.update(window, load, state_of("job"))
+    return Baselines(
         power=load,
         job=work,
-        thermal=thermal.expect(window, load, work, memory_of("thermal")),
-        clock=clock.expect(window, load, memory_of("clock")),
+        thermal=thermal.update(window, load, work, state_of("thermal")),
+        clock=clock.update(window, load, state_of("clock")),
     )

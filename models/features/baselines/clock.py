@@ -1,20 +1,20 @@
 """The clock that a busy GPU should reach.
 
 A GPU at its power cap gives up clock speed by design, and how much depends on the job. So a GPU that
-may be capped is compared only with the ranks of its own job. One that is well below the cap has no such
-excuse, and is compared with every busy peer and with its own past.
+may be capped is compared only with the ranks of its own job. One that is well below the cap should reach
+its full clock, and is compared with every busy peer and with its own past.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, among, blend, highest, only, otherwise, ratios
-from gpuvigil.models.core.gpu_state import Memory, Remember
+from gpuvigil.models.core.arrays import Floats, ewma, highest, of_peers, only, otherwise, ratios
+from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.features.baselines.power import PowerBaseline
 
-REMEMBERS = {"usual": Remember(), "learned_s": Remember(0)}
+COLUMNS = {"usual": Column(), "learned_s": Column(0)}
 
 NEAR_CAP = 0.92
 GOOD_CHIP = 0.95
@@ -31,26 +31,26 @@ class ClockBaseline(NamedTuple):
     shortfall: Floats  # as a share of the expected clock; negative for a GPU that is faster
 
 
-def expect(window: Window, power: PowerBaseline, memory: Memory) -> ClockBaseline:
+def update(window: Window, power: PowerBaseline, state: GpuState) -> ClockBaseline:
     actual = only(window.busy_share >= 0.5, window.busy_mean["sm_clock_mhz"])
     draw = window.busy_mean["power_w"]
     uncapped = draw < NEAR_CAP * power.ceiling
 
     like_load = window.same_job & ~(ratios(draw) < 0.95)
     comparable = like_load | (window.same_model & uncapped[..., None])
-    # When most of a node is slow so is its median, but not its fastest, less the luck of a good chip.
-    peers = np.fmax(among(comparable, actual), GOOD_CHIP * among(comparable, actual, 1))
-    own_past = only(uncapped & (memory["learned_s"] >= WARM_UP_S), memory["usual"])
+    # When most of a node is slow, so is its median. The fastest GPU still shows it, less 5 % for a good chip.
+    peers = np.fmax(of_peers(comparable, actual), GOOD_CHIP * of_peers(comparable, actual, 1))
+    own_past = only(uncapped & (state["learned_s"] >= WARM_UP_S), state["usual"])
 
-    # Bursts can hit the cap even when the mean draw is low, so against its past only a held clock counts.
+    # Bursts can hit the cap even when the mean draw is low, so its past is compared with its highest clock.
     below_own_past = only(actual > 0, 1 - highest(window.when_busy["sm_clock_mhz"]) / own_past)
     below_peers = 1 - actual / peers
     shortfall = np.fmax(below_peers, below_own_past)
 
     sound = (actual > 0) & ~(shortfall > LEARNS_WITHIN)
-    memory["learned_s"] = learned_s = memory["learned_s"] + np.where(sound, window.seconds, 0)
+    state["learned_s"] = learned_s = state["learned_s"] + np.where(sound, window.seconds, 0)
     weight = window.seconds / np.minimum(learned_s, LEARNING_TIME_S)
-    memory["usual"] = blend(memory["usual"], only(sound, actual), weight)
+    state["usual"] = ewma(state["usual"], only(sound, actual), weight)
 
     expected = np.where(below_own_past > below_peers, own_past, otherwise(peers, own_past))
     return ClockBaseline(actual, only(actual > 0, draw), peers, only(actual > 0, expected), shortfall)

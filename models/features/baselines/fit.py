@@ -1,28 +1,28 @@
-"""A linear model for each GPU, fitted online by a Kalman filter, that knows how sure it is."""
+"""A linear model for each GPU, fitted online by a Kalman filter, with the uncertainty of its predictions."""
 
 import numpy as np
 
 from gpuvigil.models.core.arrays import Floats, Mask, known, otherwise
-from gpuvigil.models.core.gpu_state import Declaration, Memory, Remember
+from gpuvigil.models.core.gpu_state import Column, Columns, GpuState
 
 
 class Fit:
-    """Stored as departures from the prior, so that a blank memory is the prior itself."""
+    """Stored as departures from the prior, so that a blank row is the prior itself."""
 
     @staticmethod
-    def remembers(terms: int) -> Declaration:
-        return {"coefficients": Remember(0, terms), "certainty": Remember(0, terms**2)}
+    def columns(terms: int) -> Columns:
+        return {"coefficients": Column(0, terms), "certainty": Column(0, terms**2)}
 
-    def __init__(self, memory: Memory, prior: Floats, prior_spread: Floats) -> None:
-        self._memory, self._prior, self._prior_covariance = memory, prior, np.diag(prior_spread**2)
-        self._departures = memory["coefficients"]
-        self._certainty = memory["certainty"].reshape(*self._departures.shape, len(prior))
+    def __init__(self, state: GpuState, prior: Floats, prior_spread: Floats) -> None:
+        self._state, self._prior, self._prior_covariance = state, prior, np.diag(prior_spread**2)
+        self._departures = state["coefficients"]
+        self._certainty = state["certainty"].reshape(*self._departures.shape, len(prior))
 
     @property
     def coefficients(self) -> Floats:
         return self._prior + self._departures
 
-    def forget(self, terms: Mask) -> None:
+    def reset(self, terms: Mask) -> None:
         if terms.any():
             self._departures = np.where(terms, 0, self._departures)
             self._certainty = np.where(terms[..., :, None] | terms[..., None, :], 0, self._certainty)
@@ -38,8 +38,8 @@ class Fit:
         gain = np.where(known(residual)[..., None], leverage / ((leverage * terms).sum(-1) + noise**2)[..., None], 0)
         certainty = self._certainty + gain[..., :, None] * otherwise(leverage, 0)[..., None, :]
         certainty[..., 0, 0] -= drift**2
-        self._memory["coefficients"] = self._departures + gain * otherwise(residual, 0)[..., None]
-        self._memory["certainty"] = certainty.reshape(*residual.shape, -1)
+        self._state["coefficients"] = self._departures + gain * otherwise(residual, 0)[..., None]
+        self._state["certainty"] = certainty.reshape(*residual.shape, -1)
 
     def _leverage(self, terms: Floats) -> Floats:
         leverage: Floats = ((self._prior_covariance - self._certainty) * terms[..., None, :]).sum(-1)

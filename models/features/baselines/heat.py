@@ -5,8 +5,8 @@ temperature = coolant + resistance * power - heat still soaking in + neighbours'
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, Mask, blend, mean, only, otherwise
-from gpuvigil.models.core.gpu_state import Memory, Remember
+from gpuvigil.models.core.arrays import Floats, Mask, ewma, mean, only, otherwise
+from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.samples import Samples
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.features.baselines.power import PowerBaseline
@@ -28,23 +28,23 @@ JUMP = 0.25  # of full power, between two samples
 JUMP_SAMPLES = 24
 BURSTY_JUMPS = 0.1
 
-REMEMBERS = {
-    "full_power": Remember(),
-    "began_at": Remember(),
-    "soaked": Remember(width=len(TIME_CONSTANTS_S)),
-    "jumps": Remember(0),
+COLUMNS = {
+    "full_power": Column(),
+    "began_at": Column(),
+    "soaked": Column(width=len(TIME_CONSTANTS_S)),
+    "jumps": Column(0),
 }
 
 
-def terms_of(window: Window, power: PowerBaseline, memory: Memory) -> Floats:
+def terms_of(window: Window, power: PowerBaseline, state: GpuState) -> Floats:
     draw = window.mean["power_w"]
     # Only the priors depend on this scale, so a rough guess will do where no limit is reported.
     guess = np.where(window.has("power_limit_w"), power.ceiling, np.clip(5 * draw, 70, 700))
-    memory["full_power"] = full = otherwise(memory["full_power"], guess)
+    state["full_power"] = full = otherwise(state["full_power"], guess)
     load = draw / full
     neighbours = window.derive(_draw_of_neighbours) / full
-    soaking = _soaking(window, memory) / full[..., None]
-    memory["began_at"] = began_at = otherwise(only(~window.after_gap, memory["began_at"]), window.start)
+    soaking = _soaking(window, state) / full[..., None]
+    state["began_at"] = began_at = otherwise(only(~window.after_gap, state["began_at"]), window.start)
     initial_heat = mean(np.exp((began_at[..., None] - window.times)[..., None, :] / TIME_CONSTANTS_S[:, None]))
     steady, bend = np.stack([np.ones_like(load), load], -1), np.stack([neighbours, load * (1 - load)], -1)
     return np.concatenate([steady, soaking, bend, initial_heat], -1)
@@ -54,7 +54,7 @@ def _draw_of_neighbours(samples: Samples) -> Floats:
     return otherwise(mean(only(samples.others, samples.mean["power_w"][:, None, :])), 0)
 
 
-def _soaking(window: Window, memory: Memory) -> Floats:
+def _soaking(window: Window, state: GpuState) -> Floats:
     """The watts that went into warming the metal, for each time constant.
 
     For a first-order lag the mean of (input - output) is exactly tau * (change of output) / duration,
@@ -64,18 +64,18 @@ def _soaking(window: Window, memory: Memory) -> Floats:
     samples = otherwise(window.series["power_w"], draw[..., None])
     edges = np.concatenate([(window.start - window.interval)[:, :1, None], window.times], -1)
     remaining = np.exp((edges - edges[..., -1:])[..., None, :] / TIME_CONSTANTS_S[:, None])
-    before = otherwise(only(~window.after_gap[..., None], memory["soaked"]), draw[..., None])
+    before = otherwise(only(~window.after_gap[..., None], state["soaked"]), draw[..., None])
     after = before * remaining[..., 0] + (samples[..., None, :] * np.diff(remaining)).sum(-1)
-    memory["soaked"] = after
+    state["soaked"] = after
     soaking: Floats = TIME_CONSTANTS_S * (after - before) / (edges[..., -1:] - edges[..., :1])
     return soaking
 
 
-def power_is_known(window: Window, memory: Memory) -> Mask:
+def power_is_known(window: Window, state: GpuState) -> Mask:
     """Sparse samples of a bursty load say little of its mean, and a fit on them would come out too flat."""
-    jumps = mean((np.abs(np.diff(window.series["power_w"])) > JUMP * memory["full_power"][..., None]).astype(float))
-    memory["jumps"] = blend(memory["jumps"], jumps, window.samples / JUMP_SAMPLES)
-    is_known: Mask = (window.interval <= DENSE_S) | ((jumps == 0) & (memory["jumps"] < BURSTY_JUMPS))
+    jumps = mean((np.abs(np.diff(window.series["power_w"])) > JUMP * state["full_power"][..., None]).astype(float))
+    state["jumps"] = ewma(state["jumps"], jumps, window.samples / JUMP_SAMPLES)
+    is_known: Mask = (window.interval <= DENSE_S) | ((jumps == 0) & (state["jumps"] < BURSTY_JUMPS))
     return is_known
 
 
@@ -85,10 +85,10 @@ def unseen_heat(samples: Samples) -> Floats:
     return unseen
 
 
-def error_under_change(window: Window, terms: Floats, memory: Memory) -> Floats:
+def error_under_change(window: Window, terms: Floats, state: GpuState) -> Floats:
     """No two heat sinks have the same time constant, and samples far apart miss most of a bursty load."""
     soaking = SOAKING_ERROR_C * np.abs(terms[..., SOAKS]).sum(-1)
-    swing = PRIOR[LOAD] * window.spread["power_w"] / memory["full_power"]
+    swing = PRIOR[LOAD] * window.spread["power_w"] / state["full_power"]
     missed = np.minimum(window.interval / TIME_CONSTANTS_S[0], 1)
     error: Floats = np.hypot(soaking, missed * swing / np.sqrt(window.samples))
     return error

@@ -1,12 +1,12 @@
-"""What the job on each GPU has done so far. Where jobs are not reported, holding memory stands for one."""
+"""What the job on each GPU has done so far. Where jobs are not reported, holding memory counts as having one."""
 
 import zlib
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, Mask, blend, only, otherwise
-from gpuvigil.models.core.gpu_state import Memory, Remember
+from gpuvigil.models.core.arrays import Floats, Mask, ewma, only, otherwise
+from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.samples import Samples
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.features.baselines.power import PowerBaseline
@@ -16,12 +16,12 @@ from gpuvigil.schemas.metrics import GIB
 HOLDS_BYTES = 1 * GIB
 ACTIVE_PCT = 2.0
 
-REMEMBERS = {
-    "name": Remember(0),
-    "memory": Remember(),
-    "worked_s": Remember(0),
-    "dabbled_s": Remember(0),
-    "working_w": Remember(),
+COLUMNS = {
+    "name": Column(0),
+    "memory": Column(),
+    "busy_s": Column(0),
+    "partly_busy_s": Column(0),
+    "working_w": Column(),
 }
 
 
@@ -29,30 +29,30 @@ class JobBaseline(NamedTuple):
     present: Mask
     is_new: Mask
     memory_moved: Mask  # a new job, or a new phase of one
-    worked_s: Floats  # time flat out
-    dabbled_s: Floats  # time active, but not flat out
-    working_w: Floats  # its power when flat out
+    busy_s: Floats  # time fully busy
+    partly_busy_s: Floats  # time active, but not fully busy
+    working_w: Floats  # its power when fully busy
 
 
-def expect(window: Window, power: PowerBaseline, memory: Memory) -> JobBaseline:
+def update(window: Window, power: PowerBaseline, state: GpuState) -> JobBaseline:
     name = window.derive(_name_as_a_number)
     used = window.mean["memory_used_bytes"]
-    held = otherwise(used, memory["memory"])
+    held = otherwise(used, state["memory"])
     present = (name != 0) | (held >= HOLDS_BYTES)
     # With no names to go by, memory that was given back is a job that ended, and so may a gap be.
-    ended = (name == 0) & ((window.lowest["memory_used_bytes"] < 0.5 * memory["memory"]) | window.after_gap)
-    is_new = (name != memory["name"]) | ended
-    memory_moved = is_new | window.after_gap | (np.abs(used / memory["memory"] - 1) > 0.1)
-    memory["name"], memory["memory"] = name, held
+    ended = (name == 0) & ((window.lowest["memory_used_bytes"] < 0.5 * state["memory"]) | window.after_gap)
+    is_new = (name != state["name"]) | ended
+    memory_moved = is_new | window.after_gap | (np.abs(used / state["memory"] - 1) > 0.1)
+    state["name"], state["memory"] = name, held
 
     works = power.steady & power.loaded
-    dabbles = ~power.steady & (window.mean["utilization_pct"] >= ACTIVE_PCT)
-    memory["worked_s"] = worked_s = memory["worked_s"] * ~is_new + works * window.seconds
-    memory["dabbled_s"] = dabbled_s = memory["dabbled_s"] * ~is_new + dabbles * window.seconds
-    working_w = only(~is_new, memory["working_w"])
+    is_partly_busy = ~power.steady & (window.mean["utilization_pct"] >= ACTIVE_PCT)
+    state["busy_s"] = busy_s = state["busy_s"] * ~is_new + works * window.seconds
+    state["partly_busy_s"] = partly_busy_s = state["partly_busy_s"] * ~is_new + is_partly_busy * window.seconds
+    working_w = only(~is_new, state["working_w"])
     draw = only(works & ~(window.mean["power_w"] < 0.6 * working_w), window.mean["power_w"])
-    memory["working_w"] = working_w = blend(working_w, draw, 0.2)
-    return JobBaseline(present, is_new, memory_moved, worked_s, dabbled_s, working_w)
+    state["working_w"] = working_w = ewma(working_w, draw, 0.2)
+    return JobBaseline(present, is_new, memory_moved, busy_s, partly_busy_s, working_w)
 
 
 def _name_as_a_number(samples: Samples) -> Floats:

@@ -1,0 +1,39 @@
+"""Brings the fleet stage's checkpoints of older formats up to date. Each works on plain data, by stored names."""
+
+from typing import Any
+
+
+def _from_2(state: Any) -> None:
+    """The fleet detectors move into one table, and all keep their suspects in the debouncer's form."""
+    for cluster in state["clusters"].values():
+        compared, anomaly = cluster.pop("comparisons", {}), cluster.pop("anomalies", {})
+        unlike_peers: Any = {}
+        imbalance: Any = {}
+        for node, watches in compared.get("watches", {}).get("by_node", {}).items():
+            for (kind, index), watch in watches.items():
+                by_node = imbalance if kind == "load_imbalance" else unlike_peers
+                by_node.setdefault(node, {})[kind, index] = _count_watch(watch)
+        for run in compared.get("throughput", {}).get("runs", {}).values():
+            run["watch"] = run["watch"] and _count_watch(run["watch"])
+        for suspects in anomaly.get("suspects", {}).values():
+            for each in suspects.values():
+                # Sound samples were not counted. One a second leaves it to the sound time to resolve the finding.
+                sound_s = each.pop("ordinary_s")
+                each["counts"] = each.pop("strange_s"), each.pop("strange_samples"), sound_s, sound_s
+        cluster["groups"] = compared.get("loads", {})
+        cluster["detectors"] = {
+            "unlike_peers": {"suspects": {"by_node": unlike_peers}},
+            "load_imbalance": compared.get("imbalance", {}) | {"suspects": {"by_node": imbalance}},
+            "throughput_drop": compared.get("throughput", {}),
+            "anomaly": anomaly,
+            "driver_drift": cluster.pop("drivers", {}),
+            "failure_risk": cluster.pop("risks", {}),
+        }
+
+
+def _count_watch(watch: Any) -> Any:
+    watch["counts"] = watch.pop("faulty_s"), watch.pop("faulty_samples"), watch.pop("sound_s"), 0
+    return watch
+
+
+MIGRATIONS = {2: _from_2}

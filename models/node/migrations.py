@@ -1,0 +1,33 @@
+"""Brings the node stage's checkpoints of older formats up to date. Each works on plain data, by stored names."""
+
+from typing import Any
+
+from gpuvigil.models.core.window_buffer import pack
+
+
+def _from_1(state: Any) -> None:
+    """An open window was one mapping for each sample, and is now one packed series for each metric."""
+    for node in state["nodes"].values():
+        buffer = node["buffer"]
+        blank, samples = [None] * len(buffer["gpus"]), buffer["series"]
+        buffer["series"] = {
+            name: b"".join(pack(sample.get(name) or blank) for sample in samples)
+            for name in sorted({name for sample in samples for name in sample})
+        }
+
+
+def _from_2(state: Any) -> None:
+    """The fact detectors move into one table, and some columns are renamed."""
+    renamed = {"job.worked_s": "job.busy_s", "job.dabbled_s": "job.partly_busy_s", "power.unrest": "power.excess_swing"}
+    state["columns"] = {
+        renamed.get(name, name.replace(".latch.", ".debouncer.")): span for name, span in state["columns"].items()
+    }
+    detectors = {"lost": "gpu_lost", "xids": "xids", "switches": "sxids", "stalls": "driver_stalled", "ports": "ports"}
+    for node in state["nodes"].values():
+        node["fact_detectors"] = {new: node.pop(old) for old, new in detectors.items() if old in node}
+        node["activity"] = node.pop("silence", {})
+        # The same finding is among the node's facts.
+        node["activity"].pop("finding", None)
+
+
+MIGRATIONS = {1: _from_1, 2: _from_2}

@@ -1,0 +1,72 @@
+"""A GPU's history of faults and trends, and the score that ranks it.
+
+It is only a ranking. Faults do cluster in time, but no public data supports a claim to predict a sudden one.
+"""
+
+from collections import Counter
+
+from gpuvigil.models.core.diagnosis import duration
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.features.trends import BOUNDS
+from gpuvigil.models.online.hazard import FITTED
+from gpuvigil.schemas.alerts import Subject
+from gpuvigil.schemas.health import Trend
+from gpuvigil.schemas.summaries import Finding
+
+HOUR_S, DAY_S = 3600.0, 86_400.0
+RECENT_S = 30 * DAY_S
+# Judgement, not a fit: the public record has no telemetry. A trend that is due counts as a fresh fault.
+PER_REMAPPED_ROW = 1.0
+
+_TREND_WORDS = {
+    "temperature": ("it runs ever warmer than its peers", "its limit"),
+    "corrected_errors": ("its corrected memory errors multiply", "1,000 an hour"),
+    "remapped_rows": ("it keeps remapping rows", "the last spare one"),
+}
+
+
+@state
+class History:
+    subject: Subject = stored("subject")
+    seen_at: float = stored("heard_at")
+    faults: list[tuple[float, str]] = stored("faults", factory=list)
+    faulty_at: float = stored("faulty_at", default=0.0)
+    rows: int = stored("rows", default=0)
+    due: dict[str, tuple[float, ...]] = stored("due", factory=dict)  # by trend, the times of its `BOUNDS`
+    finding: Finding | None = stored("finding", default=None)
+
+    def recent(self, now: float) -> list[str]:
+        return [name for time, name in self.faults if now - time < RECENT_S]
+
+    def trends(self, now: float) -> list[Trend]:
+        return [
+            Trend(
+                signal=name,
+                **{bound: round(max(at - now, 0) / HOUR_S, 1) for bound, at in zip(BOUNDS, due, strict=True)},
+            )
+            for name, due in sorted(self.due.items(), key=lambda item: item[1][1])
+        ]
+
+    def score(self, now: float) -> float:
+        # The last fault's age counts from when it ended.
+        times = [*(time for time, _ in self.faults[:-1]), self.faulty_at] if self.faults else []
+        of_faults = sum(FITTED.added_by((now - time) / DAY_S) for time in times)
+        of_trends = sum(FITTED.recent / (1 + max(due[1] - now, 0) / (7 * DAY_S)) for due in self.due.values())
+        return round(1 + of_faults + of_trends + PER_REMAPPED_ROW * self.rows, 2)
+
+    def reasons(self, now: float) -> list[str]:
+        reasons = []
+        if self.faults:
+            names = Counter(name for _, name in self.faults).most_common(4)
+            listed = ", ".join(f"{name}{f' {count} times' * (count > 1)}" for name, count in names)
+            sound_s = now - self.faulty_at
+            reasons.append(
+                f"it has had {listed}, " + (f"until {duration(sound_s)} ago" if sound_s > HOUR_S else "until now")
+            )
+        for trend in self.trends(now):
+            what, limit = _TREND_WORDS[trend.signal]
+            span = f"{duration(trend.soonest_h * HOUR_S)} to {duration(trend.latest_h * HOUR_S)}"
+            reasons.append(f"{what}, and would reach {limit} in {span}")
+        if self.rows:
+            reasons.append(f"it has remapped {self.rows} row{'s' * (self.rows > 1)} after uncorrectable errors")
+        return reasons

@@ -1,0 +1,68 @@
+"""Nothing that a checkpoint holds can be lost without an error."""
+
+import dataclasses
+import typing
+from pathlib import Path
+
+import pytest
+import zstandard
+from msgspec import msgpack
+
+from gpuvigil.models.detectors.registry import NODE_DETECTORS
+from gpuvigil.models.fleet.stage import FleetStage, FleetStageState
+from gpuvigil.models.node.stage import NodeStage, NodeStageState
+from gpuvigil.models.node.window_state import Rows
+from gpuvigil.schemas.errors import GpuvigilError
+
+STORED = Path(__file__).with_name("stored")
+
+
+def stored_names(annotation):
+    """Each attribute that a checkpoint holds, and its stored name. A named tuple stores its fields by position."""
+    if dataclasses.is_dataclass(annotation):
+        names = {field.name: field.metadata["alias"] for field in dataclasses.fields(annotation)}
+    else:
+        names = {name: place for place, name in enumerate(getattr(annotation, "_fields", ()))}
+    for name, stored_as in names.items():
+        yield f"{annotation.__name__}.{name} {stored_as}"
+        yield from stored_names(typing.get_type_hints(annotation)[name])
+    for argument in typing.get_args(annotation):
+        yield from stored_names(argument)
+
+
+def test_the_stored_names_are_those_on_record():
+    """A field with a default may be added to the list. Any other change of a stored name needs a migration."""
+    columns = [f"column {name} {stop - start}" for name, (start, stop) in Rows(NODE_DETECTORS).spans.items()]
+    names = {*stored_names(NodeStageState), *stored_names(FleetStageState), *columns}
+
+    assert sorted(names) == (STORED / "names.txt").read_text().splitlines()
+
+
+def edited(name, edit):
+    snapshot = (STORED / "v2" / f"live.{name}.snapshot").read_bytes()
+    plain = msgpack.decode(zstandard.decompress(snapshot[1:]))
+    edit(plain)
+    return snapshot[:1] + zstandard.compress(msgpack.encode(plain))
+
+
+def test_a_stored_field_that_no_class_declares_is_an_error():
+    def rename(state):
+        (history,) = (
+            each
+            for each in state["nodes"]["default", None, "xids"]["xids"]["histories"].values()
+            if each["bursts"] and 48 in each["codes"]
+        )
+        history["burst_times"] = history.pop("bursts")
+
+    with pytest.raises(GpuvigilError, match=r"cannot restore .*burst_times"):
+        NodeStage(snapshot=edited("node", rename))
+    with pytest.raises(GpuvigilError, match=r"cannot restore .*unheard_of"):
+        FleetStage(edited("fleet", lambda state: state.update(unheard_of=1)))
+
+
+def test_a_stored_column_that_nothing_declares_is_an_error():
+    def rename(state):
+        state["columns"]["clock.typical"] = state["columns"].pop("clock.usual")
+
+    with pytest.raises(GpuvigilError, match=r"cannot restore \(column clock.typical\)"):
+        NodeStage(snapshot=edited("node", rename))
