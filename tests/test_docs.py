@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from gpuvigil import GpuWindow
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.features.signals import SIGNALS
+from gpuvigil.models.settings import Rule, Threshold
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Action, Kind, Resolution
 from gpuvigil.schemas.metrics import METRICS
@@ -41,6 +43,8 @@ def test_each_kind_has_a_section_with_the_runbook_that_its_alerts_carry(kind):
         ("notifications.md", ReceiverSettings.model_fields),
         ("actions.md", ActionSettings.model_fields.keys() - {"slurm", "kubernetes", "dry_run"}),
         ("actions.md", SlurmSettings.model_fields | KubernetesSettings.model_fields),
+        ("tuning.md", Rule.model_fields),
+        ("extending.md", [*Threshold.model_fields, *GpuWindow.__annotations__.keys() - {"samples"}]),
         ("alerts.md", [*Action, *Resolution]),
         ("detectors.md", [name.removeprefix("signal.") for name in SIGNALS]),
     ],
@@ -49,10 +53,24 @@ def test_catalogues_are_complete(name, terms):
     assert [term for term in terms if f"`{term}`" not in page(name)] == []
 
 
+@pytest.mark.parametrize(("kind", "info"), Registry().policy.kinds.items())
+def test_each_setting_of_a_kind_is_listed_with_its_default(kind, info):
+    row = page("tuning.md").partition("## Rules")[0].partition(f"\n| `{kind}` |")[2].partition("\n")[0] or "|||"
+    fire, resolve, others, _ = (cell.strip() for cell in row.split("|"))
+
+    listed = {"fire_after_s": fire, "resolve_after_s": resolve} | dict(re.findall(r"`(\w+)` \((.+?)\)", others))
+
+    defaults = {name: str(field.default).lower() for name, field in info.settings.model_fields.items()}
+    assert {name: default for name, default in listed.items() if default} == defaults
+
+
 def test_the_examples_are_valid(tmp_path):
     (example,) = blocks("json", page("alerts.md"))
     assert Alert.model_validate_json(example).model_fields_set == Alert.model_fields.keys()
-    configs = blocks("toml", page("tuning.md") + page("notifications.md") + page("actions.md") + page("history.md"))
+    configs = blocks(
+        "toml",
+        page("tuning.md") + page("extending.md") + page("notifications.md") + page("actions.md") + page("history.md"),
+    )
     assert configs
     for text in configs:
         (tmp_path / "c.toml").write_text(text)
