@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from gpuvigil.collectors.rows import INSTANCE, MEMORY_FREE, PROCESS, XID_COUNT, XID_GAUGE, Row, Sweep
 from gpuvigil.schemas.base import Model, utc
-from gpuvigil.schemas.metrics import METRICS, is_plausible
+from gpuvigil.schemas.metrics import Metric
+from gpuvigil.schemas.site_metrics import SiteMetric, all_metrics
 from gpuvigil.schemas.surroundings import MigInstance, Process
 from gpuvigil.schemas.telemetry import (
     MAX_DETAILS,
@@ -21,27 +22,30 @@ from gpuvigil.schemas.telemetry import (
     Readings,
     Telemetry,
     by_metric,
+    decode_telemetry,
 )
 
 Part = TypeVar("Part", bound=Model)
 
 
 class RecordBuilder:
-    def __init__(self, cluster: str, *, renames_cluster: bool = False) -> None:
+    def __init__(self, cluster: str, site_metrics: Mapping[str, SiteMetric], *, renames_cluster: bool = False) -> None:
+        self._metrics = all_metrics(site_metrics)
         self._cluster = cluster
         self._renames_cluster = renames_cluster
         self._xid_readings: dict[tuple[str, int], dict[str, float]] = {}
         self._described: dict[str, tuple[object, list[Gpu]]] = {}
 
     def decode(self, json: str) -> Telemetry:
-        record = Telemetry.model_validate_json(json)
+        record = decode_telemetry(json, self._metrics)
+        assert isinstance(record, Telemetry)
         return record.model_copy(update={"cluster": self._cluster}) if self._renames_cluster else record
 
     def build(
         self, time: float, node: str, rows: Sequence[Row], jobs: Mapping[int, set[str]], logged: list[Event]
     ) -> Telemetry:
         events = [*logged, *(Event(type="xid", gpu=row.gpu, code=code) for row in rows for code in self._xids(row))]
-        metrics = by_metric([_readings(row) for row in rows])
+        metrics = by_metric([_readings(row, self._metrics) for row in rows])
         return Telemetry(
             cluster=self._cluster,
             node=node,
@@ -66,7 +70,8 @@ class RecordBuilder:
             time=utc(sweep.time),
             driver_version=sweep.labels.get("driver_version", [None])[0],
             gpus=self._described[sweep.node][1],
-            metrics=_if_all_plausible(sweep.values) or by_metric([_readings(row) for row in sweep.rows()]),
+            metrics=_if_all_plausible(sweep.values, self._metrics)
+            or by_metric([_readings(row, self._metrics) for row in sweep.rows()]),
         )
 
     def _xids(self, row: Row) -> list[int]:
@@ -82,7 +87,7 @@ class RecordBuilder:
         return [int(code) for code in dict.fromkeys(codes) if 0 < code < 2**31]
 
 
-def _readings(row: Row) -> dict[str, float]:
+def _readings(row: Row, metrics: Mapping[str, Metric]) -> dict[str, float]:
     values = _with_total(row.values)
     if row.parts and "memory_used_bytes" not in values:
         # Under MIG, DCGM reports memory by instance only.
@@ -90,16 +95,20 @@ def _readings(row: Row) -> dict[str, float]:
         for name in ("memory_used_bytes", "memory_total_bytes"):
             if instances and all(name in instance for instance in instances):
                 values[name] = sum(instance[name] for instance in instances)
-    return {name: value for name, value in values.items() if name in METRICS and is_plausible(name, value)}
+    return {
+        name: value
+        for name, value in values.items()
+        if (metric := metrics.get(name)) and metric.low <= value <= metric.high
+    }
 
 
-def _if_all_plausible(values: Mapping[str, list[Any]]) -> Readings | None:
+def _if_all_plausible(values: Mapping[str, list[Any]], metrics: Mapping[str, Metric]) -> Readings | None:
     columns = dict(values)
     try:
         if (free := columns.pop(MEMORY_FREE, None)) and "memory_used_bytes" in columns:
             columns["memory_total_bytes"] = list(map(add, columns["memory_used_bytes"], free))
         for name, column in columns.items():
-            _, low, high, _ = METRICS[name]
+            _, low, high, _ = metrics[name]
             if min(column) < low or max(column) > high:
                 return None
     except TypeError:  # a value is missing

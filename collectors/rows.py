@@ -58,7 +58,19 @@ class WholeRecord(NamedTuple):
     json: str
 
 
+class SiteSample(NamedTuple):
+    """A value of a site's own metric, sampled apart from the GPU's other readings."""
+
+    time: float
+    node: str
+    gpu: int | str | None  # an index, a UUID or a PCI address; None for all of the node's GPUs
+    metric: str
+    value: float | None
+
+
 Item = Row | Sweep | LogLine | WholeRecord
+# What a reader yields. `assemble_with_site_values` takes both.
+Parsed = Item | SiteSample
 
 
 class GpuIndices:

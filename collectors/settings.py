@@ -5,9 +5,10 @@ import socket
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from gpuvigil.schemas.base import Label, Name
+from gpuvigil.schemas.site_metrics import MetricSettings
 
 SourceName = Literal["kernel_log", "ports", "host", "processes", "slurm", "kubernetes", "steps"]
 
@@ -16,7 +17,7 @@ def _usual_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "gpuvigil")  # noqa: PTH111
 
 
-class CollectorSettings(BaseModel):
+class CollectorSettings(MetricSettings):
     cluster: Name = "default"
     node: Name = Field(default_factory=socket.gethostname)
     labels: dict[Name, Label] = Field({}, max_length=64)

@@ -4,7 +4,8 @@ Most of a record repeats its node's last one. msgspec cuts it into its fields an
 have changed are read: fields by pydantic, numbers by msgspec. Whatever is unusual is left to pydantic as a whole.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import compress
 from operator import ne
 from typing import Any, NamedTuple
@@ -22,16 +23,6 @@ REMEMBERED_BYTES = 8 << 20
 _ABSENT = Raw()
 _FIELDS = {name: field for name, field in Telemetry.model_fields.items() if name != "metrics"}
 _VALIDATORS = {name: TypeAdapter[Any](field.rebuild_annotation()).validator for name, field in _FIELDS.items()}
-_PARTS = msgspec.defstruct(
-    "Parts",
-    [
-        *((name, Raw) if field.is_required() else (name, Raw, _ABSENT) for name, field in _FIELDS.items()),
-        ("metrics", msgspec.defstruct("Metrics", [(name, Raw, _ABSENT) for name in METRICS], gc=False)),
-    ],
-    kw_only=True,
-    gc=False,
-)
-_split = msgspec.json.Decoder[Any](_PARTS).decode
 _read_arrays = msgspec.json.Decoder(list[list[float | None]]).decode
 
 
@@ -43,13 +34,33 @@ class _Last(NamedTuple):
 
 
 _DEFAULTS = Telemetry.model_construct(gpus=[])  # type: ignore[call-arg]
-_NOTHING_YET = _Last([_ABSENT] * len(_FIELDS), [_ABSENT] * len(METRICS), _DEFAULTS, 0)
+
+
+@cache
+def _splitter(metrics: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
+    """Cuts a record into the raw bytes of each field, and of each of these metrics."""
+    parts = msgspec.defstruct(
+        "Parts",
+        [
+            *((name, Raw) if field.is_required() else (name, Raw, _ABSENT) for name, field in _FIELDS.items()),
+            ("metrics", msgspec.defstruct("Metrics", [(name, Raw, _ABSENT) for name in metrics], gc=False)),
+        ],
+        kw_only=True,
+        gc=False,
+    )
+    return msgspec.json.Decoder(parts)
 
 
 class TelemetryDecoder:
-    """What has not changed is the very same object as before, so nothing may edit it. Unknown metrics are left out."""
+    """Keeps the built-in metrics and the site's own, and may leave out any other.
 
-    def __init__(self) -> None:
+    A value that has not changed is the same object as in the node's previous record, so callers must not edit it.
+    """
+
+    def __init__(self, site_metrics: Iterable[str] = ()) -> None:
+        self._metrics = tuple(dict.fromkeys([*METRICS, *site_metrics]))
+        self._split = _splitter(self._metrics).decode
+        self._empty = _Last([_ABSENT] * len(_FIELDS), [_ABSENT] * len(self._metrics), _DEFAULTS, 0)
         self._last: dict[bytes, _Last] = {}
         self._size = 0
 
@@ -58,12 +69,12 @@ class TelemetryDecoder:
         try:
             return self._decode_changes(raw)
         except (ValueError, RecursionError):
-            return decode_telemetry(raw)
+            return decode_telemetry(raw, self._metrics)
 
     def _decode_changes(self, raw: bytes) -> Telemetry:
-        parts = _split(raw)
+        parts = self._split(raw)
         fields, metrics, node = astuple(parts)[:-1], astuple(parts.metrics), bytes(parts.node)
-        last = self._last.get(node, _NOTHING_YET)
+        last = self._last.get(node, self._empty)
         changes = {
             name: _VALIDATORS[name].validate_json(bytes(part)) if part else getattr(_DEFAULTS, name)
             for name, part in compress(zip(_FIELDS, fields, strict=True), map(ne, fields, last.fields))
@@ -71,7 +82,8 @@ class TelemetryDecoder:
         gpus = changes.get("gpus", last.record.gpus)
         if "gpus" in changes:
             require_distinct_indices(gpus)
-        changes["metrics"] = _readings(metrics, len(gpus), last if len(gpus) == len(last.record.gpus) else _NOTHING_YET)
+        comparable = last if len(gpus) == len(last.record.gpus) else self._empty
+        changes["metrics"] = self._readings(metrics, len(gpus), comparable)
         record = last.record.model_copy(update=changes)
 
         self._last[node] = _Last(fields, metrics, record, len(raw))
@@ -80,16 +92,15 @@ class TelemetryDecoder:
             self._last, self._size = {}, 0
         return record
 
-
-def _readings(parts: Sequence[Raw], gpus: int, last: _Last) -> Readings:
-    has_changed = list(map(ne, parts, last.metrics))
-    changed = list(compress(parts, has_changed))
-    if not all(changed):
-        # A metric has gone.
-        return _readings(parts, gpus, _NOTHING_YET)
-    arrays = _read_arrays(b"[%b]" % b",".join(changed))
-    if not {gpus}.issuperset(map(len, arrays)):
-        raise ValueError("not one value for each GPU")
-    readings = last.record.metrics.copy()
-    readings.update(zip(compress(METRICS, has_changed), arrays, strict=True))
-    return readings
+    def _readings(self, parts: Sequence[Raw], gpus: int, last: _Last) -> Readings:
+        has_changed = list(map(ne, parts, last.metrics))
+        changed = list(compress(parts, has_changed))
+        if not all(changed):
+            # A metric has gone.
+            return self._readings(parts, gpus, self._empty)
+        arrays = _read_arrays(b"[%b]" % b",".join(changed))
+        if not {gpus}.issuperset(map(len, arrays)):
+            raise ValueError("not one value for each GPU")
+        readings = last.record.metrics.copy()
+        readings.update(zip(compress(self._metrics, has_changed), arrays, strict=True))
+        return readings

@@ -4,11 +4,13 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from gpuvigil.schemas.metrics import METRICS, Metric, Shape
 
 MAX_SITE_METRICS = 64
+
+_SERIES = re.compile(r'[A-Za-z_:][\w:]*(\{(\s*\w+\s*=\s*"([^"\\]|\\.)*"\s*,?)*\})?', re.ASCII)
 
 
 class SiteMetric(BaseModel):
@@ -17,7 +19,14 @@ class SiteMetric(BaseModel):
     series: str | None = Field(None, min_length=1, description="The exporter's name for it, if that differs.")
     column: str | None = Field(None, min_length=1, description="Its CSV heading, if that differs.")
     low: float = Field(-1e18, description="A lower reading is a glitch, and is treated as missing.")
-    high: float = Field(1e18, description="Likewise a higher one.")
+    high: float = Field(1e18, description="A higher reading is treated as missing too.")
+
+    @field_validator("series")
+    @classmethod
+    def _name_and_labels(cls, series: str | None) -> str | None:
+        if series and not _SERIES.fullmatch(series):
+            raise ValueError('write the series as name, or as name{label="value"}')
+        return series
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:

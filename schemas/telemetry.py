@@ -1,6 +1,6 @@
 """What the telemetry topic holds: one record per node per tick, ticks that mark time, and operators' commands."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
@@ -125,7 +125,7 @@ TelemetryEntry = Telemetry | Tick | Resolve
 _BY_TYPE = TypeAdapter[TelemetryEntry](Annotated[TelemetryEntry, Field(discriminator="type")])
 
 
-def decode_telemetry(raw: bytes | str) -> TelemetryEntry:
+def decode_telemetry(raw: bytes | str, site_metrics: Container[str] = ()) -> TelemetryEntry:
     """Raises `ValidationError`. Nearly every record is telemetry, so that is tried first."""
     try:
         return Telemetry.model_validate_json(raw)
@@ -134,15 +134,17 @@ def decode_telemetry(raw: bytes | str) -> TelemetryEntry:
         if any(problem["loc"] == ("type",) for problem in problems):
             return _BY_TYPE.validate_json(raw)
         if all(problem["loc"][:1] == ("metrics",) or problem["type"] == "value_error" for problem in problems):
-            return Telemetry.model_validate_json(_without_unknown_metrics(raw))
+            return Telemetry.model_validate_json(_without_unknown_metrics(raw, site_metrics))
         raise
 
 
-def _without_unknown_metrics(raw: bytes | str) -> bytes:
+def _without_unknown_metrics(raw: bytes | str, site_metrics: Container[str]) -> bytes:
     """A later collector may add metrics of any number or shape."""
     fields = from_json(raw)
     if isinstance(metrics := fields.get("metrics"), dict):
-        fields["metrics"] = {name: values for name, values in metrics.items() if name in METRICS}
+        fields["metrics"] = {
+            name: values for name, values in metrics.items() if name in METRICS or name in site_metrics
+        }
     return to_json(fields)
 
 

@@ -1,6 +1,7 @@
 """What a worker makes of records that no sound collector would send."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 from hypothesis import given
@@ -17,6 +18,7 @@ from gpuvigil.streams.stages import LOG_APPEND_TIME, Place, SummariesToAlerts, T
 from tests.support.scenes import at, scene
 
 PLACE = Place(Topics("gpu"), 0, 1, Registry(), max_nodes=4)
+SITE = ("coolant_flow_lpm", "class")
 SOUND = [json.loads(record.encode()) for record in scene(400, step=10, gpus=2)]
 
 numbers = st.sampled_from([None, 0, 1, -1, 0.5, 100, 1e-320, 1e308, 2**64, float("nan"), float("inf")])
@@ -29,7 +31,9 @@ events = st.fixed_dictionaries(
     {"type": st.sampled_from(["xid", "sxid"]), "code": st.sampled_from([0, 48, 79, 154, 12020])},
     optional={"gpu": st.integers(-1, 3), "pci": st.just("0000:01:00")},
 )
-readings = st.dictionaries(st.sampled_from([*METRICS, "new"]), st.lists(numbers, min_size=2, max_size=2) | st.just("x"))
+readings = st.dictionaries(
+    st.sampled_from([*METRICS, *SITE, "new"]), st.lists(numbers, min_size=2, max_size=2) | st.just("x")
+)
 changes = st.fixed_dictionaries(
     {},
     optional={
@@ -71,15 +75,26 @@ def outcome(decode, raw):
         record = decode(raw)
     except ValidationError as error:
         return str(error)
-    known = {name: values for name, values in record.metrics.items() if name in METRICS}
+    known = {name: values for name, values in record.metrics.items() if name in (*METRICS, *SITE)}
     return json.loads(record.model_copy(update={"metrics": known}).encode())
 
 
 @given(logs)
 def test_the_quick_decoder_agrees_with_pydantic(log):
-    decoder = TelemetryDecoder()
+    decoder = TelemetryDecoder(SITE)
+    plain = partial(decode_telemetry, site_metrics=SITE)
 
-    assert [outcome(decoder.decode, raw) for raw in log] == [outcome(decode_telemetry, raw) for raw in log]
+    assert [outcome(decoder.decode, raw) for raw in log] == [outcome(plain, raw) for raw in log]
+
+
+def test_the_decoder_keeps_the_sites_metrics_as_they_change_and_vanish():
+    given = [{"coolant_flow_lpm": [1, 2]}, {"coolant_flow_lpm": [1, None]}, {}, {"class": [3, 4]}]
+    log = [json.dumps(SOUND[0] | {"metrics": metrics | {"new": [0, 0]}}).encode() for metrics in given]
+    misshapen = json.dumps(SOUND[0] | {"metrics": given[0] | {"new": "x"}})
+
+    assert [record.metrics for record in map(TelemetryDecoder(SITE).decode, log)] == given
+    assert [record.metrics for record in map(TelemetryDecoder().decode, log)] == [{}] * 4
+    assert decode_telemetry(misshapen, SITE).metrics == given[0]
 
 
 @given(logs, st.integers(0, len(SOUND)))

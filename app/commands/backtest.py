@@ -30,7 +30,7 @@ def back_test(settings: Settings, start: float, end: float, *, as_json: bool, ht
         if not left:
             raise InputError(f"{topic} holds nothing from that time. Try an earlier --since.")
         run, latest = LocalRun(settings, as_json=as_json, html=html, partitions=len(firsts)), start
-        decoders = {partition: TelemetryDecoder() for partition in firsts}
+        decoders = {partition: TelemetryDecoder(settings.metrics) for partition in firsts}
         reader.start(firsts)
         with progress_bar("Replaying", sum(ends.values()) - sum(firsts.values())) as advance:
             while left and not reader.has_caught_up:

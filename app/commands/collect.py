@@ -67,6 +67,7 @@ def collect(
         renames=renames,
         start=start,
         interval_s=interval,
+        site_metrics=settings.metrics,
     )
     records = islice(open_recording([*files, *map(Path, more or ())], reading), count)
     if stdout:

@@ -79,8 +79,10 @@ def _check_node(settings: Settings, records: list[Telemetry]) -> Iterator[Check]
 
 def _check_exporters(settings: Settings, urls: Sequence[str], records: list[Telemetry]) -> Iterator[Check]:
     from gpuvigil.collectors.dcgm.exporters import Exporter
+    from gpuvigil.collectors.site_values import SiteValues
 
-    for exporter in [Exporter(url, settings.cluster) for url in urls]:
+    site_values = SiteValues(settings.metrics)
+    for exporter in [Exporter(url, settings.cluster, site_values) for url in urls]:
         try:
             scraped = exporter.scrape()
         except GpuvigilError as error:
@@ -88,6 +90,9 @@ def _check_exporters(settings: Settings, urls: Sequence[str], records: list[Tele
         else:
             records += scraped
             yield from (_check_gpus("dcgm", record) for record in scraped)
+    found = {name for record in records for name in site_values.add_to(record).metrics}
+    if records and (missing := [name for name in settings.metrics if name not in found]):
+        yield Check("dcgm", "warning", f"No series gives these metrics of the config: {', '.join(missing)}.")
 
 
 def _check_gpus(name: str, record: Telemetry) -> Check:

@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
 from pathlib import Path
@@ -14,6 +14,7 @@ from gpuvigil.collectors.recordings.options import DateOrder, ReadOptions
 from gpuvigil.config import Settings
 from gpuvigil.display import plural, progress_bar
 from gpuvigil.schemas.errors import InputError
+from gpuvigil.schemas.site_metrics import SiteMetric
 from gpuvigil.schemas.telemetry import Telemetry
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
@@ -30,9 +31,12 @@ def read_options(
     renames: Sequence[str] | None = None,
     start: str | None = None,
     interval_s: float | None = None,
+    site_metrics: Mapping[str, SiteMetric] | None = None,
 ) -> ReadOptions:
     names = tuple(name.strip() for name in columns.removeprefix("--query-gpu=").split(",")) if columns else ()
-    return ReadOptions(cluster, node, _zone(zone), date_order, names, _renames(renames or ()), start, interval_s)
+    return ReadOptions(
+        cluster, node, _zone(zone), date_order, names, _renames(renames or ()), start, interval_s, site_metrics or {}
+    )
 
 
 def open_recording(files: Sequence[Path], options: ReadOptions) -> Iterator[Telemetry]:
@@ -59,7 +63,7 @@ def read_history(
     endpoint = Endpoint(url, PORT, token=read_secret(None, settings.prometheus_token_file))
     with progress_bar("Replaying", end - start) as advance:
         # A page leaves out its start.
-        yield from History(endpoint, start - 1, end, selector).records(settings.cluster, advance)
+        yield from History(endpoint, start - 1, end, selector, settings.metrics).records(settings.cluster, advance)
 
 
 def period(since: str, until: str | None, options: ReadOptions) -> tuple[int, int]:

@@ -47,6 +47,7 @@ def replay(
         renames=renames,
         start=start,
         interval_s=interval,
+        site_metrics=settings.metrics,
     )
     if html:
         require_room_for_a_page(html)

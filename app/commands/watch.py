@@ -1,7 +1,7 @@
 from itertools import chain, islice
 
 from gpuvigil.commands import options
-from gpuvigil.commands.live import counted, this_node
+from gpuvigil.commands.live import counted, exporters, this_node
 from gpuvigil.commands.local_engine import LocalRun
 from gpuvigil.commands.running import listen, new_monitor, stop_on_signal
 from gpuvigil.config import load_settings
@@ -9,6 +9,8 @@ from gpuvigil.display import plural, say
 
 
 def watch(
+    more: options.More = None,
+    dcgm: options.Dcgm = None,
     as_json: options.Json = False,
     count: options.Count = None,
     interval: options.Interval = None,
@@ -17,11 +19,15 @@ def watch(
     address: options.Listen = None,
     config: options.Config = None,
 ) -> None:
-    """Watch this machine's GPUs and print alerts. Needs no broker."""
+    """Watch this machine's GPUs, or those of some dcgm-exporters, and print alerts. Needs no broker."""
     settings = load_settings(config, cluster=cluster, node=node, interval_s=interval, listen=address)
-    monitor = new_monitor("watch", settings)
+    urls = options.continued("--dcgm", dcgm, more)
+    stop, monitor = stop_on_signal(), new_monitor("watch", settings)
     listen(monitor, settings)
-    with this_node(settings, stop_on_signal()) as source:
-        first = next(source)
-        say(f"Watching {plural(len(first.gpus), 'GPU')} on {settings.node}. Ctrl-C stops.")
-        LocalRun(settings, as_json=as_json).play(islice(counted(chain([first], source), monitor), count), live=True)
+    with exporters(urls, settings, stop) if urls else this_node(settings, stop) as source:
+        records = islice(counted(source, monitor), count)
+        if not (first := next(records, None)):
+            return
+        what = plural(len(urls), "exporter") if urls else f"{plural(len(first.gpus), 'GPU')} on {settings.node}"
+        say(f"Watching {what}. Ctrl-C stops.")
+        LocalRun(settings, as_json=as_json).play(chain([first], records), live=True)

@@ -11,6 +11,7 @@ from gpuvigil.collectors.dcgm.exposition import read_sample
 from gpuvigil.collectors.dcgm.repeats import Repeats
 from gpuvigil.collectors.dcgm.series import SeriesReader
 from gpuvigil.collectors.record_builder import RecordBuilder
+from gpuvigil.collectors.site_values import SiteValues
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.telemetry import Telemetry
 
@@ -24,20 +25,28 @@ MAX_THREADS = 128
 
 
 class Exporter:
-    def __init__(self, url: str, cluster: str, node: str | None = None) -> None:
+    def __init__(self, url: str, cluster: str, site_values: SiteValues, node: str | None = None) -> None:
+        """Exporters share `site_values`, so that one may serve a site's metrics for the GPUs of another."""
         self.endpoint = Endpoint(url, PORT)
-        self._series = SeriesReader(node or self.endpoint.host[:255])
-        self._builder = RecordBuilder(cluster)
+        self._series = SeriesReader(node or self.endpoint.host[:255], site_values.metrics)
+        self._builder = RecordBuilder(cluster, site_values.metrics)
+        self._site_values = site_values
 
     def scrape(self) -> list[Telemetry]:
         """Raises `GpuvigilError`. A proxy in front of several exporters gives several records."""
         body = self.endpoint.fetch(self.endpoint.path or "/metrics", TIMEOUT_S)
         now = time.time()
-        samples = filter(None, map(read_sample, body.decode(errors="replace").splitlines()))
+        samples = list(filter(None, map(read_sample, body.decode(errors="replace").splitlines())))
         rows = filter(None, (self._series.row(now, each.name, each.labels, each.value) for each in samples))
-        if not (records := list(assemble(rows, self._builder))):
+        records = list(assemble(rows, self._builder))
+        of_site = [
+            own for each in samples for own in self._series.site.samples(now, each.name, each.labels, each.value)
+        ]
+        if not records and not of_site:
             raise EndpointError("it serves no DCGM metrics of a GPU")
-        return records
+        for sample in of_site:
+            self._site_values.update(sample)
+        return list(map(self._site_values.add_to, records))
 
 
 class Exporters:

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpuvigil.collectors.dcgm.series import Labels
+from gpuvigil.collectors.dcgm.labels import Labels
 
 _SAMPLE = re.compile(r"([A-Za-z_:][\w:]*+)(?:\s*\{(.*)\}\s*|\s+)(\S++)(?:\s+(\d{9,13}(?:\.\d+)?))?\s*")
 _LABEL = re.compile(r'\b(\w++)\s*=\s*"((?:[^"\\]|\\.)*+)"')
@@ -29,11 +29,11 @@ def read_sample(line: str) -> Sample | None:
         return None
     # Prometheus writes milliseconds, and OpenMetrics seconds.
     time = stamp and (float(stamp) / 1000 if float(stamp) > 1e10 else float(stamp))
-    return Sample(name.upper(), _labels(labels or ""), number, time or None)
+    return Sample(name.upper(), read_labels(labels or ""), number, time or None)
 
 
 @lru_cache(maxsize=1 << 15)
-def _labels(text: str) -> Labels:
+def read_labels(text: str) -> Labels:
     return tuple((name, _ESCAPE.sub(_unescaped, value)) for name, value in _LABEL.findall(text))
 
 

@@ -4,21 +4,22 @@ It asks for raw samples. A stepped range query would carry each series on for fi
 and so hide the very sign of a lost GPU.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from operator import attrgetter
 
 from pydantic import ValidationError
 
-from gpuvigil.collectors.assemble import assemble
 from gpuvigil.collectors.dcgm.endpoint import Endpoint, EndpointError, TooMuchError
 from gpuvigil.collectors.dcgm.fields import FIELDS
 from gpuvigil.collectors.dcgm.repeats import Repeats
 from gpuvigil.collectors.dcgm.series import SeriesReader
 from gpuvigil.collectors.record_builder import RecordBuilder
-from gpuvigil.collectors.rows import Row
+from gpuvigil.collectors.rows import Row, SiteSample
+from gpuvigil.collectors.site_values import SiteValues, assemble_with_site_values
 from gpuvigil.schemas.base import Model, utc
 from gpuvigil.schemas.errors import GpuvigilError, InputError
+from gpuvigil.schemas.site_metrics import SiteMetric
 from gpuvigil.schemas.telemetry import Telemetry
 
 PORT = 9090
@@ -28,8 +29,6 @@ FIRST_PAGE_S = 300
 # At one scrape a second, this is still under Prometheus's 11,000 points for a series.
 LONGEST_PAGE_S = 3 * 3600
 SHORTEST_PAGE_S = 5
-
-_NAMES = '__name__=~"' + "|".join(FIELDS) + '"'
 
 
 class _Series(Model):
@@ -46,17 +45,21 @@ class _Answer(Model):
 
 
 class History:
-    def __init__(self, endpoint: Endpoint, start: int, end: int, selector: str | None) -> None:
+    def __init__(
+        self, endpoint: Endpoint, start: int, end: int, selector: str | None, site_metrics: Mapping[str, SiteMetric]
+    ) -> None:
         self._endpoint = endpoint
         self._start, self._end = start, end
         self._selector = (selector or "").strip().removeprefix("{").removesuffix("}")
-        self._series = SeriesReader(endpoint.host[:255])
+        self._series = SeriesReader(endpoint.host[:255], site_metrics)
+        self._site_metrics = site_metrics
 
     def records(self, cluster: str, advance_s: Callable[[int], None]) -> Iterator[Telemetry]:
         rows = chain.from_iterable(self._pages(advance_s))
-        return filter(Repeats().is_new, assemble(rows, RecordBuilder(cluster)))
+        builder, site_values = RecordBuilder(cluster, self._site_metrics), SiteValues(self._site_metrics)
+        return filter(Repeats().is_new, assemble_with_site_values(rows, builder, site_values))
 
-    def _pages(self, advance_s: Callable[[int], None]) -> Iterator[list[Row]]:
+    def _pages(self, advance_s: Callable[[int], None]) -> Iterator[list[Row | SiteSample]]:
         """Each is as long as the one before suggests will fit."""
         start, span_s, longest_s, found = self._start, FIRST_PAGE_S, LONGEST_PAGE_S, False
         while start < self._end:
@@ -70,27 +73,31 @@ class History:
                 continue
             yield sorted(rows, key=attrgetter("time"))
             advance_s(span_s)
-            start, found = start + span_s, found or bool(rows)
+            start, found = start + span_s, found or any(isinstance(row, Row) for row in rows)
             span_s = max(min(4 * span_s, span_s * PAGE_SAMPLES // (len(rows) + 1)), SHORTEST_PAGE_S)
         if not found:
             period = " to ".join(f"{utc(time):%Y-%m-%d %H:%M}" for time in (self._start, self._end))
             flags = "--since and --selector" if self._selector else "--since, and that it scrapes dcgm-exporter"
             raise InputError(f"{self._endpoint} has no DCGM metrics from {period} UTC. Check {flags}.")
 
-    def _page(self, after: int, until: int) -> list[Row]:
-        matchers = ",".join(filter(None, (_NAMES, self._selector)))
+    def _page(self, after: int, until: int) -> list[Row | SiteSample]:
+        names = "|".join([*FIELDS, *self._series.site.names])
+        matchers = ",".join(filter(None, (f'__name__=~"{names}"', self._selector)))
         form = {"query": f"{{{matchers}}}[{until - after}s]", "time": str(until)}
         body = self._endpoint.fetch(f"{self._endpoint.path}/api/v1/query", TIMEOUT_S, form)
         try:
             result = _Answer.model_validate_json(body).data.result
         except ValidationError:
             raise EndpointError("its answer is not that of Prometheus's API") from None
-        rows = []
-        for series in result:
-            name, labels = series.metric.pop("__name__", ""), tuple(series.metric.items())
+        rows: list[Row | SiteSample] = []
+        # DCGM's series come first, since they say which node an address belongs to.
+        for series in sorted(result, key=lambda each: each.metric.get("__name__") not in FIELDS):
+            name, labels = series.metric.pop("__name__", "").upper(), tuple(series.metric.items())
             # Prometheus 2 includes a range's start, and Prometheus 3 does not.
-            points = ((time, value) for time, value in series.values if after < time <= until)
+            points = [(time, value) for time, value in series.values if after < time <= until]
             rows += [row for time, value in points if (row := self._series.row(time, name, labels, value))]
+            if self._series.site.wants(name):
+                rows += [own for time, value in points for own in self._series.site.samples(time, name, labels, value)]
         return rows
 
     def _failure(self, error: EndpointError) -> GpuvigilError:

@@ -1,6 +1,7 @@
 """dcgm-exporter refreshes every 30 s by default. Scraped faster, it serves the same values again."""
 
-from gpuvigil.schemas.telemetry import Telemetry
+from gpuvigil.schemas.metrics import METRICS
+from gpuvigil.schemas.telemetry import Readings, Telemetry
 
 # A little over that, so that an idle or frozen node is still heard.
 HOLD_S = 35.0
@@ -13,8 +14,13 @@ class Repeats:
 
     def is_new(self, record: Telemetry) -> bool:
         last = self._last.get(record.node)
-        is_repeat = last and (record.metrics, record.gpus) == (last.metrics, last.gpus) and not record.events
+        is_repeat = last and (_built_in(record), record.gpus) == (_built_in(last), last.gpus) and not record.events
         if last and is_repeat and (record.time - last.time).total_seconds() < self._hold_s:
             return False
         self._last[record.node] = record
         return True
+
+
+def _built_in(record: Telemetry) -> Readings:
+    """A site's metric that changes faster than DCGM refreshes must not make DCGM's old values count as new samples."""
+    return {name: values for name, values in record.metrics.items() if name in METRICS}

@@ -1,20 +1,19 @@
 """A value of a DCGM series as a row, whether it came from a scrape, Prometheus or an export."""
 
 import math
-import re
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
 from gpuvigil.collectors.dcgm.fields import FIELDS, OF_AN_INSTANCE, RATIO
+from gpuvigil.collectors.dcgm.labels import INDEX, Labels, first_of, host_names, normalized, small_number
+from gpuvigil.collectors.dcgm.site_series import SiteSeriesReader
 from gpuvigil.collectors.rows import INSTANCE, XID_COUNT, GpuIndices, Parts, Row
 from gpuvigil.schemas.metrics import is_blank_marker
+from gpuvigil.schemas.site_metrics import SiteMetric
 from gpuvigil.schemas.telemetry import short_pci
 
-Labels = tuple[tuple[str, str], ...]
-
 # Label names, without case or punctuation. `job` is Prometheus's scrape job, not the GPU's.
-_NODE = ("node", "kubernetesnode", "nodename", "hostname", "host", "instance")
-_INDEX = ("gpu", "index", "gpuindex", "gpuid")
 _PODS = (("exportedpod", "exportednamespace"), ("pod", "namespace"), ("podname", "podnamespace"))
 _IDENTITY = {
     "uuid": ("uuid",),
@@ -23,9 +22,6 @@ _IDENTITY = {
     "driver_version": ("dcgmfidriverversion", "dcgmfisystemdriverversion", "driverversion"),
 }
 _NOT_A_GPU = {"nvlink", "nvswitch", "cpu"}
-# What an exporter in a container takes for its host's name.
-_NOT_A_HOST = re.compile(r"[0-9a-f]{12}|[0-9a-f]{64}|.*dcgm-exporter-\w{5}|localhost")
-_NUMBER = re.compile(r"(\d{1,4})([.,]0*)?")
 
 
 class _Series(NamedTuple):
@@ -38,17 +34,19 @@ class _Series(NamedTuple):
 
 
 class SeriesReader:
-    def __init__(self, default_node: str) -> None:
+    def __init__(self, default_node: str, site_metrics: Mapping[str, SiteMetric]) -> None:
+        self.site = SiteSeriesReader(site_metrics, default_node)
         self._default_node = default_node
         self._indices = GpuIndices()
         self._in_percent: set[str] = set()
 
     def row(self, time: float, name: str, labels: Labels, value: float | None) -> Row | None:
-        """None if the series is not one that gpuvigil reads."""
+        """None if the series is not a built-in one. The site's own are read by `site`."""
         field, series = FIELDS.get(name), _series(labels)
         if not field or not series:
             return None
         node, gpu = series.node or self._default_node, series.gpu
+        self.site.note_gpu_series(node, labels)
         if gpu is None:
             gpu = self._indices.of(node, series.labels.get("pci") or series.labels.get("uuid", ""))
         metric = f"{XID_COUNT}{series.xid or 0}" if field.metric == XID_COUNT else field.metric
@@ -69,35 +67,21 @@ class SeriesReader:
 
 @lru_cache(maxsize=1 << 15)
 def _series(labels: Labels) -> _Series | None:
-    named = {re.sub(r"[\W_]", "", name.lower()): text[:255] for name, text in labels if _is_set(text)}
-    index = _number(_first(named, _INDEX))
+    named = normalized(labels)
+    index = small_number(first_of(named, INDEX))
     if not named.keys().isdisjoint(_NOT_A_GPU) or (index is None and named.keys().isdisjoint(("uuid", "pcibusid"))):
         return None
-    identity = {label: text for label, names in _IDENTITY.items() if (text := _first(named, names))}
+    identity = {label: text for label, names in _IDENTITY.items() if (text := first_of(named, names))}
     if "pci" in identity:
         identity["pci"] = short_pci(identity["pci"])
     if job := named.get("hpcjob") or _pod(named):
         identity["job"] = job[:255]
-    hosts = (re.sub(r":\d+$", "", named[name]) for name in _NODE if name in named)
-    node = next((host for host in hosts if host and not _NOT_A_HOST.fullmatch(host)), None)
-    instance, xid = _number(named.get("gpuiid")), _number(named.get("xid"))
+    node = next(iter(host_names(named)), None)
+    instance, xid = small_number(named.get("gpuiid")), small_number(named.get("xid"))
     return _Series(node, index, identity, instance, named.get("gpuiprofile"), xid)
 
 
-def _is_set(text: str) -> bool:
-    return text.lower() not in ("", "nan", "null") and not text.startswith("<<<")
-
-
-def _first(named: dict[str, str], names: tuple[str, ...]) -> str | None:
-    return next((named[name] for name in names if name in named), None)
-
-
-def _number(text: str | None) -> int | None:
-    match = _NUMBER.fullmatch(text or "")
-    return int(match[1]) if match and int(match[1]) < 4096 else None
-
-
-def _pod(named: dict[str, str]) -> str | None:
+def _pod(named: Mapping[str, str]) -> str | None:
     for pod, namespace in _PODS:
         # Where no workload overrides it, Prometheus fills `pod` with the exporter's own.
         if pod in named and "dcgm-exporter" not in named[pod]:

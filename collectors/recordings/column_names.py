@@ -2,10 +2,11 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuvigil.collectors.recordings.cells import plain_name, unit_in
+from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.smi_fields import FIELDS, LABELS, field_named
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.metrics import METRICS
@@ -68,11 +69,38 @@ def column_for(heading: str, renames: Mapping[str, str]) -> Column:
     return Column(name, unit)
 
 
-def check_renames(renames: Mapping[str, str]) -> None:
-    for target in renames.values():
+def site_columns(headings: Sequence[str], options: ReadOptions) -> dict[str, int]:
+    """The position of each site metric's column. `--map` goes before its `column`, and that before its name."""
+    places = {}
+    for name, metric in options.site_metrics.items():
+        mapped = [source for source, target in options.renames.items() if _is_heading(target, name)]
+        taken = [source for source in options.renames if source not in mapped]
+        for wanted in (*mapped, metric.column or name, name):
+            found = [
+                place
+                for place, heading in enumerate(headings)
+                if _is_heading(heading, wanted) and not any(_is_heading(heading, source) for source in taken)
+            ]
+            if found:
+                places[name] = found[0]
+                break
+    return places
+
+
+def _is_heading(heading: str, wanted: str) -> bool:
+    """`Flow` matches `flow [l/min]`, but `Flow (in)` does not match `Flow (out)`."""
+    heading = heading[:200]
+    return plain_name(heading) == plain_name(wanted) and unit_in(wanted) in ("", unit_in(heading))
+
+
+def check_renames(options: ReadOptions) -> None:
+    for target in options.renames.values():
+        if any(_is_heading(target, name) for name in options.site_metrics):
+            continue
         name = plain_name(target)
         if name not in _KNOWN:
-            alike = difflib.get_close_matches(target, [*_GUESSES, *METRICS, "timestamp", "index", "node", "job"], n=1)
+            names = [*_GUESSES, *METRICS, *options.site_metrics, "timestamp", "index", "node", "job"]
+            alike = difflib.get_close_matches(target, names, n=1)
             hint = f"Did you mean {alike[0]}?" if alike else "See docs/recordings.md."
             raise InputError(f"--map names {target}, which is no column that gpuvigil reads. {hint}")
         if name in FIELDS and unit_in(target) not in FIELDS[name].units:

@@ -1,5 +1,6 @@
 """DCGM metrics in long form, one value a row, as exported from Prometheus."""
 
+import re
 from collections.abc import Sequence
 
 from gpuvigil.collectors.dcgm.fields import FIELDS
@@ -8,7 +9,7 @@ from gpuvigil.collectors.recordings.cells import read_quantity
 from gpuvigil.collectors.recordings.column_names import INDEX, TIME
 from gpuvigil.collectors.recordings.section import File
 from gpuvigil.collectors.recordings.table import Header, Table
-from gpuvigil.collectors.rows import Row
+from gpuvigil.collectors.rows import Row, SiteSample
 
 _METRIC = ("metric", "metricname", "name")
 _FRACTIONAL = ("_pct", "_w", "_j")
@@ -25,21 +26,24 @@ class DcgmCsv(Table):
         self._value_column = header.names.index("value")
         self._labels = [(name, at) for at, name in enumerate(header.names) if name not in (*_METRIC, *TIME, "value")]
         self._only_gpu = (("gpu", "0"),) if header.find((*INDEX, "uuid", "pcibusid")) is None else ()
-        self._series = SeriesReader(file.node)
+        self._series = SeriesReader(file.node, file.options.site_metrics)
+        self._wanted = re.compile("|".join(["DCGM_", "VALUE", *self._series.site.names]).upper())
 
-    def read(self, line: str) -> Sequence[Row]:
+    def read(self, line: str) -> Sequence[Row | SiteSample]:
         # Most rows of such an export are the host's metrics. A torn line has too few columns, a header no date.
         is_whole = line.count(self._header.delimiter) >= len(self._header.names) - 1
-        if is_whole and "DCGM_" not in line.upper() and "value" not in line.lower():
+        if is_whole and not self._wanted.search(line.upper()):
             return ()
         return super().read(line)
 
-    def _row(self, cells: list[str], line: str) -> Row | None:
+    def _rows(self, cells: list[str], line: str) -> Sequence[Row | SiteSample]:
         time = self._time(cells) or 0.0
         name = cells[self._metric_column].upper()
-        if not (field := FIELDS.get(name)):
-            return None
-        whole = not field.metric.endswith(_FRACTIONAL)
+        field, site = FIELDS.get(name), self._series.site
+        if not field and not site.wants(name):
+            return ()
+        whole = field is not None and not field.metric.endswith(_FRACTIONAL)
         quantity = read_quantity(cells[self._value_column], whole=whole, decimal_comma=self._decimal_comma)
-        labels = (*((label, cells[place]) for label, place in self._labels), *self._only_gpu)
-        return self._series.row(time, name, labels, quantity and quantity[0])
+        labels, value = tuple((label, cells[place]) for label, place in self._labels), quantity and quantity[0]
+        row = self._series.row(time, name, (*labels, *self._only_gpu), value)
+        return [*([row] if row else []), *site.samples(time, name, labels, value)]

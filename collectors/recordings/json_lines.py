@@ -19,7 +19,7 @@ class JsonLines(Section):
 
     def read(self, line: str) -> Sequence[WholeRecord]:
         try:
-            entry = decode_telemetry(line)
+            entry = decode_telemetry(line, self._file.options.site_metrics)
         except ValidationError as error:
             raise BadLineError(first_problem(error)) from None
         return [WholeRecord(entry.time.timestamp(), entry.node, line)] if isinstance(entry, Telemetry) else []

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
 from enum import StrEnum
 
+from gpuvigil.schemas.site_metrics import SiteMetric
+
 
 class DateOrder(StrEnum):
     DAY_FIRST = "dmy"
@@ -21,3 +23,4 @@ class ReadOptions:
     renames: Mapping[str, str] = field(default_factory=dict)  # a header's name, to one that gpuvigil knows
     start: str | None = None  # of a file with no dates
     interval_s: float | None = None  # of a file with no times
+    site_metrics: Mapping[str, SiteMetric] = field(default_factory=dict)

@@ -10,12 +10,12 @@ from operator import itemgetter
 
 import zstandard
 
-from gpuvigil.collectors.rows import Item, LogLine, Row, Sweep, WholeRecord
+from gpuvigil.collectors.rows import LogLine, Parsed, Row, SiteSample, Sweep, WholeRecord
 
 RUN_BYTES = 8 << 20
 BLOCK_BYTES = 64 << 10
 
-_KINDS: tuple[type[Item], ...] = (Row, Sweep, LogLine, WholeRecord)
+_KINDS: tuple[type[Parsed], ...] = (Row, Sweep, LogLine, WholeRecord, SiteSample)
 _LENGTH = struct.Struct("I")
 _time = itemgetter(0)
 
@@ -38,7 +38,7 @@ class SortedByTime:
     Input that is in order already makes one run, however long it is.
     """
 
-    def __init__(self, items: Iterable[Item]) -> None:
+    def __init__(self, items: Iterable[Parsed]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._runs: list[_Run] = []
         self.count = 0
@@ -50,7 +50,7 @@ class SortedByTime:
             self._file.close()
             raise
 
-    def __iter__(self) -> Iterator[Item]:
+    def __iter__(self) -> Iterator[Parsed]:
         with self._file:
             for _, data in heapq.merge(*map(self._load, self._runs), key=_time):
                 if data:

@@ -17,7 +17,7 @@ from gpuvigil.collectors.recordings.smi_query import SmiQueryText, SmiQueryXml
 from gpuvigil.collectors.recordings.smi_table import SmiTable
 from gpuvigil.collectors.recordings.table import Table
 from gpuvigil.collectors.recordings.text import Line
-from gpuvigil.collectors.rows import Item, Row, Sweep, too_many_gpus
+from gpuvigil.collectors.rows import Parsed, Row, SiteSample, Sweep, too_many_gpus
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE
 
@@ -56,7 +56,7 @@ class FileParser:
         self._skipped = 0
         self._first_skipped = self._first_unreadable = ""
 
-    def parse(self, lines: Iterable[Line]) -> Iterator[Item]:
+    def parse(self, lines: Iterable[Line]) -> Iterator[Parsed]:
         lines = iter(lines)
         while not self._has_given_up and (block := list(islice(lines, BLOCK_LINES))):
             yield from self._parse_block(block) or self._parse_each(block)
@@ -68,13 +68,13 @@ class FileParser:
     def _has_given_up(self) -> bool:
         return not self._gpus and self._skipped > GIVE_UP_AFTER_LINES
 
-    def _parse_block(self, block: list[Line]) -> Sequence[Item]:
+    def _parse_block(self, block: list[Line]) -> Sequence[Parsed]:
         section = self._proven
         if not section or section is not self._sections[0]:
             return ()
         return self._counted(section.read_block([line for _, line in block]) or ())
 
-    def _parse_each(self, block: list[Line]) -> Iterator[Item]:
+    def _parse_each(self, block: list[Line]) -> Iterator[Parsed]:
         for number, line in block:
             try:
                 yield from self._counted(self._read(line))
@@ -85,7 +85,7 @@ class FileParser:
             except InputError as error:
                 raise InputError(f"line {number}: {error}") from None
 
-    def _read(self, line: str) -> Sequence[Item]:
+    def _read(self, line: str) -> Sequence[Parsed]:
         problem = None
         for section in self._candidates(line):
             try:
@@ -101,7 +101,7 @@ class FileParser:
         yield from self._sections
         yield from filter(None, (each.opened_by(line, self._file) for each in FORMATS))
 
-    def _bring_forward(self, section: Section, items: Sequence[Item]) -> Sequence[Item]:
+    def _bring_forward(self, section: Section, items: Sequence[Parsed]) -> Sequence[Parsed]:
         if section is self._proven and section is self._sections[0]:
             return items
         others = [each for each in self._sections if each is not section]
@@ -111,7 +111,7 @@ class FileParser:
         self._proven = section if items else self._proven
         return [*items, *(item for each in others if each not in kept for item in each.close())]
 
-    def _counted(self, items: Sequence[Item]) -> Sequence[Item]:
+    def _counted(self, items: Sequence[Parsed]) -> Sequence[Parsed]:
         for item in items:
             self._is_usable = self._is_usable or _says_something(item)
             gpus = self._gpus.setdefault(item.node, set())
@@ -158,7 +158,9 @@ class FileParser:
         )
 
 
-def _says_something(item: Item) -> bool:
+def _says_something(item: Parsed) -> bool:
+    if isinstance(item, SiteSample):
+        return item.value is not None
     if isinstance(item, Sweep):
         return bool(item.values)
     return not isinstance(item, Row) or bool(item.values or item.parts or "status" in item.labels)

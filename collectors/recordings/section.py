@@ -6,7 +6,7 @@ from typing import Self
 
 from gpuvigil.collectors.recordings.clock import Clock
 from gpuvigil.collectors.recordings.options import ReadOptions
-from gpuvigil.collectors.rows import GpuIndices, Item
+from gpuvigil.collectors.rows import GpuIndices, Parsed
 
 
 class File:
@@ -35,13 +35,13 @@ class Section(ABC):
         """A reader for what begins with this line, which it is given next."""
 
     @abstractmethod
-    def read(self, line: str) -> Sequence[Item]:
+    def read(self, line: str) -> Sequence[Parsed]:
         """Raises `BadLineError` for a line that is damaged, or of another format."""
 
-    def read_block(self, lines: Sequence[str]) -> Sequence[Item] | None:
+    def read_block(self, lines: Sequence[str]) -> Sequence[Parsed] | None:
         """A quicker way, for lines of which none is unusual. After None, they are read one by one."""
         return None
 
-    def close(self) -> Sequence[Item]:
+    def close(self) -> Sequence[Parsed]:
         """What it has held back."""
         return ()

@@ -8,9 +8,9 @@ from gpuvigil.collectors.recordings.clock import Rounds
 from gpuvigil.collectors.recordings.column_names import IGNORE, INDEX, NODE, TIME
 from gpuvigil.collectors.recordings.columns import ColumnReader, split_into_columns, sweeps
 from gpuvigil.collectors.recordings.section import File
-from gpuvigil.collectors.recordings.smi_fields import FIELDS, LABELS, note_trouble, tells_of_trouble
+from gpuvigil.collectors.recordings.smi_fields import FIELDS, LABELS, Field, note_trouble, tells_of_trouble
 from gpuvigil.collectors.recordings.table import Header, Table
-from gpuvigil.collectors.rows import Row, Sweep
+from gpuvigil.collectors.rows import Row, SiteSample, Sweep
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import short_pci
 
@@ -21,7 +21,7 @@ class SmiCsv(Table):
         fields = [column for column in header.columns if column.name in FIELDS]
         # A sentence can have a comma and then "power", and a list of processes has columns of the same names.
         is_sure = header.find((*TIME, *INDEX)) is not None or not all(column.guess for column in fields)
-        return bool(fields) and is_sure and "pid" not in header.names
+        return bool(fields or header.site_places) and is_sure and "pid" not in header.names
 
     def __init__(self, file: File, header: Header) -> None:
         super().__init__(file, header)
@@ -29,6 +29,10 @@ class SmiCsv(Table):
         # A guess never stands in for a column that says what it is.
         places.sort(key=lambda place: bool(header.columns[place].guess))
         self._fields = [(place, FIELDS[header.names[place]], header.columns[place].unit) for place in places]
+        self._fields += [
+            (place, Field(name, whole=False, any_unit=True), "") for name, place in header.site_places.items()
+        ]
+        self._has_built_in = bool(places)
         self._labels = {label: place for label, names in LABELS.items() if (place := header.find(names)) is not None}
         self._node_column, self._index_column = header.find(NODE), header.find(INDEX)
         self._names_gpus = not self._labels.keys().isdisjoint(("uuid", "pci"))
@@ -47,7 +51,7 @@ class SmiCsv(Table):
 
     def read_block(self, lines: Sequence[str]) -> Sequence[Sweep] | None:
         columns = split_into_columns(lines, self._header.delimiter, len(self._header.names))
-        if not columns or self._is_elapsed is not False or tells_of_trouble("".join(lines)):
+        if not columns or not self._has_built_in or self._is_elapsed is not False or tells_of_trouble("".join(lines)):
             return None
         labels = {name: reader.read(columns) for name, reader in self._label_columns.items()}
         nodes = [self._file.node] * len(lines) if self._node_column is None else self._nodes.read(columns)
@@ -77,6 +81,14 @@ class SmiCsv(Table):
         identities = labels.get("pci") or labels.get("uuid") or [""] * len(nodes)
         return self._file.indices.if_all_known(nodes, identities)
 
+    def _rows(self, cells: list[str], line: str) -> Sequence[Row | SiteSample]:
+        row = self._row(cells, line)
+        if self._has_built_in:
+            return (row,)
+        # A log of the site's metrics alone supplements the GPUs' own log, which has other times.
+        gpu = row.gpu if self._index_column is not None else row.labels.get("uuid") or row.labels.get("pci")
+        return [SiteSample(row.time, row.node, gpu, name, row.values.get(name)) for name in self._header.site_places]
+
     def _row(self, cells: list[str], line: str) -> Row:
         values: dict[str, float] = {}
         for place, field, unit in self._fields:
@@ -104,14 +116,14 @@ class SmiCsv(Table):
     def _explain(self) -> None:
         self._is_explained = True
         header, note = self._header, self._file.note
-        if self._index_column is None and not self._names_gpus:
+        if self._index_column is None and not self._names_gpus and self._has_built_in:
             note("has no index, uuid or pci.bus_id column, so it is read as one GPU.")
         guesses, unread = [], []
         read = {*FIELDS, *TIME, *NODE, *INDEX, IGNORE, *(header.names[place] for place in self._labels.values())}
-        for heading, (name, unit, guess) in zip(header.headings, header.columns, strict=True):
+        for place, (heading, (name, unit, guess)) in enumerate(zip(header.headings, header.columns, strict=True)):
             if guess:
                 guesses.append(f"{heading} as {guess}{' in MiB' * (guess.startswith('memory') and not unit)}")
-            elif heading and name not in read:
+            elif heading and name not in read and place not in header.site_places.values():
                 unread.append(heading)
         if guesses or (unread and self._file.options.renames):
             told = [f"is read with {', '.join(guesses)}"] * bool(guesses)

@@ -42,12 +42,16 @@ class Field(NamedTuple):
     # What becomes of two fields for one metric.
     combine: Callable[[float, float], float] = _keep_first
     words: Callable[[str], float | None] | None = None
+    # A site's own metric is taken as it is written, whatever unit follows the number.
+    any_unit: bool = False
 
     def read(self, cell: str, unit: str = "", *, decimal_comma: bool = False) -> float | None:
         if self.words:
             return None if cell.startswith("[") else self.words(plain_name(cell))
         if not (quantity := read_quantity(cell, whole=self.whole, decimal_comma=decimal_comma)):
             return None
+        if self.any_unit:
+            return quantity[0]
         unit = quantity[1] or unit
         if unit not in self.units:
             raise BadLineError(f"{unit[:20]!r} is no unit of {self.metric}")

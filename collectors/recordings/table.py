@@ -8,10 +8,10 @@ from copy import copy
 from typing import Self
 
 from gpuvigil.collectors.recordings.cells import BadLineError
-from gpuvigil.collectors.recordings.column_names import TIME, column_for
+from gpuvigil.collectors.recordings.column_names import TIME, Column, column_for, site_columns
 from gpuvigil.collectors.recordings.section import File, Section
 from gpuvigil.collectors.recordings.times import in_range
-from gpuvigil.collectors.rows import Row
+from gpuvigil.collectors.rows import Row, SiteSample
 from gpuvigil.schemas.errors import InputError
 
 DELIMITERS = ";\t|,"
@@ -42,6 +42,11 @@ class Header:
         while self.headings and not self.headings[-1]:
             self.headings.pop()
         self.columns = [column_for(heading[:200], file.options.renames) for heading in self.headings[:MAX_COLUMNS]]
+        self.site_places = site_columns(self.headings[:MAX_COLUMNS], file.options)
+        for place in self.site_places.values():
+            # The site has said what this column is, so it is not also read as what it resembles.
+            if self.columns[place].guess:
+                self.columns[place] = Column("", "")
         self.names = [column.name for column in self.columns]
 
     def find(self, choices: Iterable[str]) -> int | None:
@@ -54,8 +59,8 @@ class Table(Section):
     def recognises(header: Header) -> bool: ...
 
     @abstractmethod
-    def _row(self, cells: list[str], line: str) -> Row | None:
-        """None for a line that is sound but holds nothing of use."""
+    def _rows(self, cells: list[str], line: str) -> Sequence[Row | SiteSample]:
+        """Empty for a line that is valid but holds nothing of use."""
 
     @classmethod
     def opened_by(cls, line: str, file: File) -> Self | None:
@@ -81,7 +86,7 @@ class Table(Section):
     def has_times(self) -> bool:
         return self._time_column is not None
 
-    def read(self, line: str) -> Sequence[Row]:
+    def read(self, line: str) -> Sequence[Row | SiteSample]:
         if line == self._header.line:
             return ()
         cells, expected = split(line, self._header.delimiter), len(self._header.names)
@@ -89,8 +94,7 @@ class Table(Section):
             return ()
         if len(cells) < expected or any(cells[expected:]):
             raise BadLineError(f"it has {len(cells)} columns, not {expected}")
-        row = self._row(cells, line)
-        return (row,) if row else ()
+        return self._rows(cells, line)
 
     def _times(self, columns: list[list[str]]) -> list[float]:
         """Raises as `_time` does, and then has changed nothing."""
