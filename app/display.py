@@ -18,6 +18,7 @@ from gpuvigil.schemas.kinds import Severity
 
 _STYLES = {Severity.CRITICAL: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "cyan"}
 _COLUMNS = {"TIME (UTC)": 19, "STATE": 8, "KIND": 16}
+_LONGEST_KIND = 64
 _NARROW = 100
 # Wide enough that a line in a file or a pipe is never wrapped.
 _UNWRAPPED = 10_000
@@ -83,8 +84,9 @@ class AlertPrinter:
             table.add_row("", body)
             self._console.print(Text("  ").join(cells))
         else:
-            for width in _COLUMNS.values():
-                table.add_column(width=width)
+            # A site's own kind may be longer than the column.
+            for width, cell in zip(_COLUMNS.values(), cells, strict=True):
+                table.add_column(width=max(width, min(len(cell), _LONGEST_KIND)))
             table.add_row(*cells, body)
         with self._console.capture() as captured:
             self._console.print(table)

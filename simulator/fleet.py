@@ -85,7 +85,7 @@ class Fleet:
         return [
             {
                 "scenario": fault.scenario,
-                "kind": fault.kind.value,
+                "kind": str(fault.kind),
                 "node": node_name(fault.node),
                 "gpus": fault.gpus,
                 "start": (self.start + timedelta(seconds=fault.start_s)).isoformat(),
