@@ -43,7 +43,7 @@ class AlertPrinter:
         self._as_json = as_json
         self._console = stdout_console()
         self._kinds: dict[str, str] = {}
-        self._explained: set[str] = set()
+        self._runbooks_shown: set[str] = set()
 
     def show(self, alert: Alert) -> None:
         if self._as_json:
@@ -71,9 +71,9 @@ class AlertPrinter:
             jobs = f" · {'jobs' if alert.jobs[1:] else 'job'} {', '.join(alert.jobs[:3])}" * bool(alert.jobs)
             details = f"action: {alert.action}{jobs} · cluster {alert.cluster} · id {alert.id}"
             body.append(f"\n{printable(details)}", "dim")
-            # Once for each kind is enough.
-            if alert.kind not in self._explained:
-                self._explained.add(alert.kind)
+            # The runbook is shown only once for each kind.
+            if alert.kind not in self._runbooks_shown:
+                self._runbooks_shown.add(alert.kind)
                 body.append(f"\n{printable(alert.runbook)}", "dim italic")
         time = alert.time.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S")
         self._print_row([Text(time), state, Text(printable(alert.kind))], body)
@@ -95,7 +95,7 @@ class AlertPrinter:
 
 @contextmanager
 def progress_bar(description: str, total: float | None) -> Iterator[Callable[[int], None]]:
-    """Shows on a terminal only, and leaves no trace. Yields the function that advances it."""
+    """A progress bar that shows only on a terminal, and is erased at the end. Yields the function that advances it."""
     console = Console(stderr=True)
     progress = Progress(
         console=console, transient=True, redirect_stdout=sys.stdout.isatty(), disable=not sys.stderr.isatty()

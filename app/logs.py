@@ -1,4 +1,4 @@
-"""Logging: short lines on standard error, and no floods."""
+"""Logging: short lines on standard error, with a rate limit."""
 
 import logging
 import sys
@@ -8,8 +8,8 @@ BURST = 5
 BURST_WINDOW_S = 60.0
 
 
-class _Folding(logging.Filter):
-    """Lets a few warnings a minute through from each place. Faust logs 75 a second while a broker is down."""
+class _RateLimit(logging.Filter):
+    """Passes a few warnings a minute from each line of code. Faust logs 75 a second while a broker is down."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -17,7 +17,7 @@ class _Folding(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         is_ours = record.name.startswith("gpuvigil")
-        # Every new Kafka says this once, while it sets up its first group.
+        # A new Kafka cluster gives this error once, while it sets up its first group.
         if not is_ours and "GroupCoordinatorNotAvailable" in record.getMessage():
             return False
         if is_ours and record.levelno < logging.WARNING:
@@ -28,7 +28,7 @@ class _Folding(logging.Filter):
         if now - started_at > BURST_WINDOW_S:
             started_at, lines = now, 0
         self._bursts[source] = started_at, lines + 1
-        # A warning about a file is said once for that file, however many files there are.
+        # Warnings about recordings are not limited, since each is logged only once for its file.
         return lines < (BURST if is_ours else 1) or ".recordings." in record.name
 
 
@@ -42,14 +42,14 @@ class _OneLine(logging.Formatter):
 
 
 class _CurrentStderr(logging.Handler):
-    """Looks standard error up each time, since a progress bar stands in for it while it shows."""
+    """Looks up standard error each time, since a progress bar replaces it while the bar is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(self.format(record), file=sys.stderr, flush=True)
 
 
 def printable(text: str) -> str:
-    """Names come from users and files, and must not steer the terminal."""
+    """Escapes control characters. Names come from users and files, and must not control the terminal."""
     return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -58,7 +58,7 @@ def set_up_logging(*, debug: bool) -> None:
         logging.basicConfig(level=logging.INFO)
         return
     handler = _CurrentStderr()
-    handler.addFilter(_Folding())
+    handler.addFilter(_RateLimit())
     handler.setFormatter(_OneLine())
     logging.basicConfig(level=logging.ERROR, handlers=[handler], force=True)
     logging.getLogger("gpuvigil").setLevel(logging.INFO)

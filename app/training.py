@@ -1,4 +1,4 @@
-"""What a training loop tells the collector. It needs only the standard library."""
+"""Reports a training loop's steps to the collector. It needs only the standard library."""
 
 import json
 import math
@@ -37,7 +37,7 @@ class _Reporter:
     def __init__(self) -> None:
         self._called_at: float | None = None
         self._sent_at = -SEND_EVERY_S
-        self._start_afresh()
+        self._reset()
 
     def add(self, seconds: float | None, *details: float | None) -> None:
         now = time.monotonic()
@@ -51,7 +51,7 @@ class _Reporter:
             self._send()
         del self._steps[:-MAX_STEPS]
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._steps: list[tuple[float | None, ...]] = []
 
     def _send(self) -> None:
@@ -61,10 +61,10 @@ class _Reporter:
                 sender.setblocking(False)
                 sender.sendto(self._report(), "\0" + address[1:] if address.startswith("@") else address)
         except BlockingIOError:
-            return  # the collector is behind, so these steps go with the next
+            return  # the collector is behind, so these steps are sent with the next report
         except Exception:
             pass  # there is no collector
-        self._start_afresh()
+        self._reset()
 
     def _report(self) -> bytes:
         seconds, samples, tokens, losses, collectives = (
@@ -90,7 +90,7 @@ def _number(value: object) -> float | None:
 
 
 def _median(values: list[float]) -> float | None:
-    """Of two in the middle the lower, since pauses only ever add."""
+    """The lower median, since pauses can only make a step longer."""
     return sorted(values)[(len(values) - 1) // 2] if values else None
 
 

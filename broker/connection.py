@@ -20,11 +20,11 @@ _REMEDIES = {
     KafkaError._SSL: "Check tls_ca_file, the client certificate, and that this port speaks TLS.",
     KafkaError._RESOLVE: "Check the host name in --brokers.",
 }
-_REFUSALS = (KafkaError._AUTHENTICATION, KafkaError._SSL)
+_PERMANENT_ERRORS = (KafkaError._AUTHENTICATION, KafkaError._SSL)
 
 
 class UnreachableError(GpuvigilError):
-    """Kafka does not answer, which may pass. A refusal would not."""
+    """Kafka does not answer. Unlike a refused login, this may be temporary."""
 
 
 class StoppedError(Exception):
@@ -36,8 +36,12 @@ class Client(Protocol):
     def poll(self, timeout: float, /) -> object: ...
 
 
-def raise_denial(error: KafkaError | None, *, in_group: bool = False) -> None:
-    """librdkafka looks for a group's coordinator even when it joins none, and that denial does not count."""
+def raise_if_denied(error: KafkaError | None, *, in_group: bool = False) -> None:
+    """Raises if Kafka denied access.
+
+    librdkafka looks up a group's coordinator even when it joins no group, so a group's denial counts only
+    `in_group`.
+    """
     denials = [KafkaError.TOPIC_AUTHORIZATION_FAILED, *[KafkaError.GROUP_AUTHORIZATION_FAILED] * in_group]
     if error and error.code() in denials:
         raise GpuvigilError(
@@ -51,10 +55,10 @@ class Connection:
     def __init__(self, settings: KafkaSettings) -> None:
         self._settings = settings
         self._error: KafkaError | None = None
-        self._quiet_until = float("inf")
+        self._next_warning_at = float("inf")
 
     def config(self) -> dict[str, Any]:
-        return librdkafka_config(self._settings) | {"error_cb": self._note, "log_level": 0}
+        return librdkafka_config(self._settings) | {"error_cb": self._on_error, "log_level": 0}
 
     def establish(self, client: Client) -> ClusterMetadata:
         deadline = time.monotonic() + self._settings.connect_timeout_s
@@ -63,20 +67,20 @@ class Connection:
                 metadata = client.list_topics(timeout=min(2.0, self._settings.connect_timeout_s))
             except KafkaException:
                 client.poll(0)
-                if self._error and self._error.code() in _REFUSALS:
+                if self._error and self._error.code() in _PERMANENT_ERRORS:
                     raise GpuvigilError(self._diagnosis()) from None
                 if time.monotonic() > deadline:
                     raise UnreachableError(self._diagnosis()) from None
             else:
                 client.poll(0)
-                self._quiet_until = 0.0
+                self._next_warning_at = 0.0
                 return metadata
 
-    def _note(self, error: KafkaError) -> None:
+    def _on_error(self, error: KafkaError) -> None:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
             self._error = error
-        elif time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + REPEAT_WARNING_S
+        elif time.monotonic() >= self._next_warning_at:
+            self._next_warning_at = time.monotonic() + REPEAT_WARNING_S
             log.warning("Lost Kafka at %s: %s. Retrying.", self._settings.brokers, self._cause())
 
     def _cause(self) -> str:

@@ -1,7 +1,7 @@
-"""A Kafka inside this process, for the demo alone.
+"""A Kafka broker inside this process, used only by the demo.
 
-It is librdkafka's test cluster: topics get four partitions, nothing is compacted, and past 5 MB
-a partition drops its oldest records in silence.
+It is librdkafka's mock cluster: topics get four partitions, nothing is compacted, and a partition silently drops its
+oldest records once it holds 5 MB.
 """
 
 from collections.abc import Iterator

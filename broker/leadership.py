@@ -1,13 +1,13 @@
-"""Picks one among the running copies of a command, through a consumer group."""
+"""Elects a leader among the running copies of a command, through a consumer group."""
 
 from confluent_kafka import Consumer, TopicPartition
 
-from gpuvigil.broker.connection import Connection, raise_denial
+from gpuvigil.broker.connection import Connection, raise_if_denied
 from gpuvigil.broker.settings import KafkaSettings
 
 
 class Leadership:
-    """The member that holds the topic's first partition leads. Nothing is read."""
+    """The member that is assigned the topic's first partition is the leader. No records are read."""
 
     def __init__(self, settings: KafkaSettings, topic: str, group: str, session_timeout_s: float) -> None:
         self._consumer = Consumer(
@@ -19,21 +19,21 @@ class Leadership:
                 "heartbeat.interval.ms": 1000,
             }
         )
-        self._leads = False
-        self._consumer.subscribe([topic], on_assign=self._take, on_revoke=self._give_up)
+        self._is_leader = False
+        self._consumer.subscribe([topic], on_assign=self._on_assign, on_revoke=self._on_revoke)
 
     def check(self, timeout_s: float) -> bool:
-        """Whether this copy leads now. It must be asked all the time."""
+        """Whether this copy is the leader. Call it continually, since it also polls the consumer."""
         if (message := self._consumer.poll(timeout_s)) is not None:
-            raise_denial(message.error(), in_group=True)
-        return self._leads
+            raise_if_denied(message.error(), in_group=True)
+        return self._is_leader
 
     def close(self) -> None:
         self._consumer.close()
 
-    def _take(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+    def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         consumer.assign([])
-        self._leads = any(each.partition == 0 for each in partitions)
+        self._is_leader = any(each.partition == 0 for each in partitions)
 
-    def _give_up(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
-        self._leads = False
+    def _on_revoke(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        self._is_leader = False

@@ -1,4 +1,4 @@
-"""An idempotent producer that never fails in silence."""
+"""An idempotent producer that reports every failure."""
 
 import threading
 
@@ -13,7 +13,7 @@ _BY_KEY = -1
 
 
 class Publisher:
-    """Retries through an outage of any length. What the broker refuses raises `GpuvigilError`."""
+    """Retries through an outage of any length. A record that the broker rejects raises `GpuvigilError`."""
 
     def __init__(self, settings: KafkaSettings) -> None:
         connection = Connection(settings)
@@ -50,14 +50,14 @@ class Publisher:
             self._producer.poll(0.1)
 
     def deliver(self, topic: str, value: bytes, key: str, stop: threading.Event) -> None:
-        """Returns once the broker has it."""
+        """Returns once the broker has acknowledged the record."""
         self.send(topic, value, key)
         while self.flush(0.5):
             if stop.is_set():
                 raise StoppedError
 
     def flush(self, timeout_s: float) -> int:
-        """Waits for the broker's answers, and returns how many are still outstanding."""
+        """Waits for acknowledgements, and returns how many are still outstanding."""
         outstanding = self._producer.flush(timeout_s)
         self._raise_refusal()
         return outstanding

@@ -15,7 +15,7 @@ from confluent_kafka import (
 )
 from pydantic import ValidationError
 
-from gpuvigil.broker.connection import Connection, StoppedError, raise_denial
+from gpuvigil.broker.connection import Connection, StoppedError, raise_if_denied
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.schemas.base import first_problem
 
@@ -33,16 +33,16 @@ class Stored(NamedTuple):
     offset: int
     written_at: float
     value: bytes
-    is_stamped: bool  # by the broker
+    has_broker_time: bool  # `written_at` comes from the broker's clock
 
 
 class Position(NamedTuple):
     offset: int
-    note: str
+    metadata: str
 
 
 class TopicReader:
-    """It waits out an outage, or a missing topic. It joins no group, but can keep positions under one's name."""
+    """Retries through an outage or a missing topic. It joins no group, but can commit offsets under a group's id."""
 
     def __init__(self, settings: KafkaSettings, topic: str, stop: threading.Event, group: str | None = None) -> None:
         self._topic, self._stop, self._has_group = topic, stop, group is not None
@@ -58,7 +58,7 @@ class TopicReader:
                 "fetch.queue.backoff.ms": 20,
             }
         )
-        self.partitions = self._patiently(self._list_partitions)
+        self.partitions = self._with_retries(self._list_partitions)
         self._unread = set(self.partitions)
         self._positions: Offsets = {}
 
@@ -69,27 +69,29 @@ class TopicReader:
 
     @property
     def lag(self) -> int:
-        """As far as the last fetch could tell."""
+        """The number of unread records, as of the last fetch."""
         return sum(max(self._known_end(partition) - offset, 0) for partition, offset in self._positions.items())
 
     def bounds(self) -> dict[int, tuple[int, int]]:
-        """Each partition's first offset, and its end."""
+        """Each partition's first offset and end offset."""
         ask = self._consumer.get_watermark_offsets
-        return self._patiently(lambda: {each.partition: ask(each, TIMEOUT_S) for each in self._each()})
+        return self._with_retries(lambda: {each.partition: ask(each, TIMEOUT_S) for each in self._topic_partitions()})
 
     def offsets_at(self, time: float) -> Offsets:
-        """Of the first records that were written since."""
+        """The offset of each partition's first record written at or after this time."""
         bounds = self.bounds()
-        found = self._patiently(lambda: self._consumer.offsets_for_times(self._each(round(time * 1000)), TIMEOUT_S))
+        found = self._with_retries(
+            lambda: self._consumer.offsets_for_times(self._topic_partitions(round(time * 1000)), TIMEOUT_S)
+        )
         return {each.partition: each.offset if each.offset >= 0 else bounds[each.partition][1] for each in found}
 
     def committed(self) -> dict[int, Position]:
-        found = self._patiently(lambda: _checked(self._consumer.committed(self._each(), TIMEOUT_S)))
+        found = self._with_retries(lambda: _checked(self._consumer.committed(self._topic_partitions(), TIMEOUT_S)))
         return {each.partition: Position(each.offset, each.metadata or "") for each in found if each.offset >= 0}
 
     def commit(self, positions: Mapping[int, Position]) -> None:
         offsets = [TopicPartition(self._topic, partition, *position) for partition, position in positions.items()]
-        self._patiently(lambda: _checked(self._consumer.commit(offsets=offsets, asynchronous=False)))
+        self._with_retries(lambda: _checked(self._consumer.commit(offsets=offsets, asynchronous=False)))
 
     def start(self, offsets: Mapping[int, int] | None = None) -> None:
         """A partition that is not named is read from its beginning."""
@@ -105,17 +107,17 @@ class TopicReader:
             partition, offset, error = message.partition() or 0, message.offset() or 0, message.error()
             if not error:
                 (kind, milliseconds), value = message.timestamp(), message.value() or b""
-                is_stamped = kind == TIMESTAMP_LOG_APPEND_TIME
-                stored.append(Stored(self._topic, partition, offset, milliseconds / 1000, value, is_stamped))
+                has_broker_time = kind == TIMESTAMP_LOG_APPEND_TIME
+                stored.append(Stored(self._topic, partition, offset, milliseconds / 1000, value, has_broker_time))
                 self._positions[partition] = offset + 1
             elif error.code() == KafkaError._PARTITION_EOF:
                 self._unread.discard(partition)
             else:
-                raise_denial(error, in_group=self._has_group)
+                raise_if_denied(error, in_group=self._has_group)
         return stored
 
     def to_the_end(self) -> Iterator[Stored]:
-        """All that the topic holds."""
+        """Yields every record that the topic holds."""
         self.start()
         while not self.has_caught_up:
             if self._stop.is_set():
@@ -125,7 +127,7 @@ class TopicReader:
     def close(self) -> None:
         self._consumer.close()
 
-    def _each(self, offset: int = -1) -> list[TopicPartition]:
+    def _topic_partitions(self, offset: int = -1) -> list[TopicPartition]:
         return [TopicPartition(self._topic, partition, offset) for partition in self.partitions]
 
     def _known_end(self, partition: int) -> int:
@@ -137,12 +139,12 @@ class TopicReader:
             raise KafkaException(metadata.error or KafkaError(KafkaError._UNKNOWN_TOPIC))
         return sorted(metadata.partitions)
 
-    def _patiently(self, ask: Callable[[], Result]) -> Result:
+    def _with_retries(self, ask: Callable[[], Result]) -> Result:
         while True:
             try:
                 return ask()
             except KafkaException as failure:
-                raise_denial(failure.args[0], in_group=self._has_group)
+                raise_if_denied(failure.args[0], in_group=self._has_group)
             if self._stop.wait(0.5):
                 raise StoppedError
 

@@ -86,7 +86,7 @@ def ssl_context(settings: KafkaSettings) -> ssl.SSLContext | None:
         context = ssl.create_default_context(cafile=settings.tls_ca_file)
     except OSError as error:
         raise InputError(f"Cannot load tls_ca_file: {error}. It must hold PEM certificates.") from None
-    # Python 3.13 refuses private CAs that librdkafka accepts; the two must agree.
+    # Python 3.13 rejects some private CAs that librdkafka accepts, and both clients must behave alike.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if settings.tls_cert_file:
         try:

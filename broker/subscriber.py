@@ -9,7 +9,7 @@ from contextlib import closing
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, KafkaException, Message, TopicPartition
 from pydantic import ValidationError
 
-from gpuvigil.broker.connection import Connection, raise_denial
+from gpuvigil.broker.connection import Connection, raise_if_denied
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import TopicAdmin, Topics
 from gpuvigil.schemas.alerts import Alert
@@ -17,7 +17,7 @@ from gpuvigil.schemas.base import first_problem
 
 log = logging.getLogger(__name__)
 
-REMEMBERED_ALERTS = 100_000
+MAX_TRACKED_ALERTS = 100_000
 POLL_S = 0.25
 
 
@@ -54,17 +54,17 @@ def follow(
     group: str | None = None,
     on_caught_up: Callable[[], None] | None = None,
 ) -> Generator[Alert | None, None, None]:
-    """As `subscribe`, but yields None once connected, and a few times a second while there is no news."""
+    """Like `subscribe`, but also yields None once connected, and a few times a second while no alert arrives."""
     topic = Topics(settings.topic_prefix).alerts
     if not TopicAdmin(settings).partitions(topic):
         log.warning("Waiting for topic %s, which `gpuvigil process` creates.", topic)
-        # All that it will hold is news.
+        # Every alert that the new topic gets is new to this subscriber.
         from_beginning = True
     connection = Connection(settings)
     consumer = Consumer(
         connection.config()
         | {
-            # librdkafka insists on a name even when no group is joined.
+            # librdkafka requires a group id even when no group is joined.
             "group.id": group or f"{topic}.unused",
             "enable.auto.commit": group is not None,
             "enable.auto.offset.store": False,
@@ -90,7 +90,7 @@ def follow(
             if on_caught_up and not unread:
                 on_caught_up()
 
-        yield from _news(consumer, reached_end, in_group=group is not None)
+        yield from _poll_alerts(consumer, reached_end, in_group=group is not None)
 
 
 def _partitions(consumer: Consumer, topic: str) -> list[int]:
@@ -98,11 +98,13 @@ def _partitions(consumer: Consumer, topic: str) -> list[int]:
         metadata = consumer.list_topics(topic, timeout=5).topics[topic]
     except KafkaException:
         return []
-    raise_denial(metadata.error)
+    raise_if_denied(metadata.error)
     return list(metadata.partitions)
 
 
-def _news(consumer: Consumer, reached_end: Callable[[int | None], None], *, in_group: bool) -> Iterator[Alert | None]:
+def _poll_alerts(
+    consumer: Consumer, reached_end: Callable[[int | None], None], *, in_group: bool
+) -> Iterator[Alert | None]:
     repeats = RepeatFilter()
     while True:
         message = consumer.poll(POLL_S)
@@ -110,7 +112,7 @@ def _news(consumer: Consumer, reached_end: Callable[[int | None], None], *, in_g
             error = message.error() if message is not None else None
             if message is not None and error and error.code() == KafkaError._PARTITION_EOF:
                 reached_end(message.partition())
-            raise_denial(error, in_group=in_group)
+            raise_if_denied(error, in_group=in_group)
             yield None
             continue
         alert = _decode(message)
@@ -130,7 +132,7 @@ def _decode(message: Message) -> Alert | None:
 
 
 class RepeatFilter:
-    """Knows the highest revision of the most recently seen alerts."""
+    """Drops repeated revisions, by keeping the highest revision of each recently seen alert."""
 
     def __init__(self) -> None:
         self._revisions: OrderedDict[str, int] = OrderedDict()
@@ -138,6 +140,6 @@ class RepeatFilter:
     def is_new(self, alert: Alert) -> bool:
         highest = self._revisions.pop(alert.id, -1)
         self._revisions[alert.id] = max(highest, alert.revision)
-        if len(self._revisions) > REMEMBERED_ALERTS:
+        if len(self._revisions) > MAX_TRACKED_ALERTS:
             self._revisions.popitem(last=False)
         return alert.revision > highest

@@ -26,7 +26,7 @@ class Grant(NamedTuple):
 
 
 class Retention(NamedTuple):
-    """Of raw telemetry, whichever comes first."""
+    """How long raw telemetry is kept. The limit that is reached first applies."""
 
     hours: float = 24
     gb_per_partition: float = 16
@@ -88,13 +88,14 @@ class Topics:
         return self.telemetry, self.summaries, self.checkpoints
 
     def configs(self) -> dict[str, dict[str, str]]:
-        # The broker's clock, not a recording's or a node's, then drives retention and watermarks.
-        stamped = {"message.timestamp.type": "LogAppendTime"}
-        # Compaction spares the newest segment, and a worker that starts reads all that is left.
+        # With this, retention and watermarks follow the broker's clock, not a recording's or a node's.
+        broker_time = {"message.timestamp.type": "LogAppendTime"}
+        # Compaction skips the newest segment, and a starting worker reads all that is left, so segments are short.
         compacted = {"cleanup.policy": "compact", "segment.ms": "600000", "min.cleanable.dirty.ratio": "0.1"}
         hours, gb = self.retention
         return {
-            self.telemetry: {"retention.ms": f"{hours * 3.6e6:.0f}", "retention.bytes": f"{gb * 1e9:.0f}"} | stamped,
+            self.telemetry: {"retention.ms": f"{hours * 3.6e6:.0f}", "retention.bytes": f"{gb * 1e9:.0f}"}
+            | broker_time,
             self.summaries: {"retention.ms": str(_DAY_MS)},
             self.checkpoints: compacted,
             self.alerts: {"retention.ms": str(30 * _DAY_MS)},

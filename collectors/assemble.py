@@ -1,15 +1,15 @@
-"""Rows and log lines in time order become one record per node per tick."""
+"""Joins rows and log lines, given in time order, into one record per node per tick."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from gpuvigil.collectors.record_builder import RecordBuilder
-from gpuvigil.collectors.rows import Item, LogLine, Row, Sweep, WholeRecord, too_many_gpus
+from gpuvigil.collectors.rows import Item, LogLine, NodeRows, Row, WholeRecord, too_many_gpus
 from gpuvigil.schemas.telemetry import MAX_EVENTS, MAX_GPUS_PER_NODE, Event, Telemetry
 
-# nvidia-smi stamps each GPU as it gets to it, which on a cold driver takes seconds.
-LONGEST_TICK_S = 5.0
+# nvidia-smi timestamps each GPU as it reads it, and with a cold driver one pass takes seconds.
+MAX_TICK_S = 5.0
 
 
 @dataclass
@@ -20,36 +20,36 @@ class _Tick:
     jobs: dict[int, set[str]] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     closed: bool = False
-    sweep: Sweep | None = None  # all that it holds, until something else may join
+    node_rows: NodeRows | None = None  # its only content, until another item joins the tick
 
-    def is_over_by(self, later: Sweep) -> bool:
-        """Settles the usual case, the node's next sweep, without a look at single rows."""
-        if self.closed or later.time - self.time > LONGEST_TICK_S:
+    def is_ended_by(self, later: NodeRows) -> bool:
+        """A quick test for the usual case, in which these rows are the node's next sample."""
+        if self.closed or later.time - self.time > MAX_TICK_S:
             return True
-        own = self.sweep
-        is_whole = sum(column[0] is not None for column in later.values.values()) > 1
-        return bool(own and is_whole and later.gpus[0] in own.gpus and later.time not in own.times)
+        own = self.node_rows
+        has_several_values = sum(column[0] is not None for column in later.values.values()) > 1
+        return bool(own and has_several_values and later.gpus[0] in own.gpus and later.time not in own.times)
 
     def build(self, builder: RecordBuilder) -> Telemetry:
-        if self.sweep:
-            return builder.build_sweep(self.sweep)
+        if self.node_rows:
+            return builder.build_from_node_rows(self.node_rows)
         rows = [row for _, row in sorted(self.rows.items())]
         return builder.build(self.time, self.node, rows, self.jobs, self.events)
 
-    def takes(self, item: Row | LogLine) -> bool:
-        if self.closed or item.time - self.time > LONGEST_TICK_S:
+    def accepts(self, item: Row | LogLine) -> bool:
+        if self.closed or item.time - self.time > MAX_TICK_S:
             return False
-        if sweep := self.sweep:
-            self.sweep = None
-            for row in sweep.rows():
+        if node_rows := self.node_rows:
+            self.node_rows = None
+            for row in node_rows.rows():
                 self.add_row(row)
-        # The node stage tells a repeated event by its record's time, so no two records may share one.
+        # The node stage detects a repeated event by its record's time, so no two records may have the same time.
         if isinstance(item, LogLine) or not self.rows:
             return item.time == self.time or bool(self.rows)
         earlier = self.rows.get(item.gpu)
         if earlier is None:
             return item.time - self.time <= 0.5 or item.gpu > max(self.rows)
-        # A whole row, or a value that is already here, belongs to the next tick.
+        # A row with several values, or with a value that this tick already has, belongs to the next tick.
         repeats = len(item.values) != 1 or not earlier.values.keys().isdisjoint(item.values)
         return item.time == earlier.time or not repeats
 
@@ -70,13 +70,13 @@ class _Tick:
     def add_line(self, line: LogLine) -> None:
         if line.event and len(self.events) < MAX_EVENTS:
             event = Event(**line.event)
-            # In a flood, the room that is left goes to what is new.
+            # During a flood of events, the remaining room is kept for events that are not repeats.
             if len(self.events) < MAX_EVENTS // 2 or event not in self.events:
                 self.events.append(event)
 
 
 def assemble(items: Iterable[Item], builder: RecordBuilder) -> Iterator[Telemetry]:
-    """Whole records pass through, in their place."""
+    """Items that are already whole records are passed on in order with the others."""
     queue: deque[_Tick | WholeRecord] = deque()
     open_ticks: dict[str, _Tick] = {}
 
@@ -85,7 +85,7 @@ def assemble(items: Iterable[Item], builder: RecordBuilder) -> Iterator[Telemetr
             head = queue[0]
             if isinstance(head, WholeRecord):
                 yield builder.decode(head.json)
-            elif head.closed or now - head.time > LONGEST_TICK_S:
+            elif head.closed or now - head.time > MAX_TICK_S:
                 head.closed = True
                 yield head.build(builder)
             else:
@@ -104,12 +104,14 @@ def assemble(items: Iterable[Item], builder: RecordBuilder) -> Iterator[Telemetr
         if isinstance(item, WholeRecord):
             queue.append(item)
             yield from release(item.time)
-        elif isinstance(item, Sweep) and (tick is None or tick.is_over_by(item) or not tick.takes(next(item.rows()))):
-            begin(_Tick(item.time, item.node, sweep=item))
+        elif isinstance(item, NodeRows) and (
+            tick is None or tick.is_ended_by(item) or not tick.accepts(next(item.rows()))
+        ):
+            begin(_Tick(item.time, item.node, node_rows=item))
             yield from release(item.time)
         else:
-            for part in item.rows() if isinstance(item, Sweep) else (item,):
-                if tick is None or not tick.takes(part):
+            for part in item.rows() if isinstance(item, NodeRows) else (item,):
+                if tick is None or not tick.accepts(part):
                     tick = begin(_Tick(part.time, part.node))
                     yield from release(part.time)
                 if isinstance(part, Row):

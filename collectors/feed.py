@@ -16,10 +16,10 @@ class Feed:
     def __init__(self, settings: KafkaSettings) -> None:
         self._publisher = Publisher(settings)
         self._topic = Topics(settings.topic_prefix).telemetry
-        self._patience_s = settings.connect_timeout_s
+        self._timeout_s = settings.connect_timeout_s
 
     def publish_recording(self, records: Iterable[Telemetry], partitions: int) -> None:
-        """As fast as the broker takes it."""
+        """Publishes as fast as the broker accepts the records."""
         for entry in as_recording(records, recording=secrets.token_hex(8)):
             value = entry.encode()
             if isinstance(entry, Tick):
@@ -29,10 +29,10 @@ class Feed:
                 self._publisher.send(self._topic, value, entry.node)
 
     def finish(self) -> None:
-        """Waits for as long as the broker makes progress."""
+        """Waits for delivery, for as long as the broker makes progress."""
         outstanding, progressed_at = None, time.monotonic()
         while left := self._publisher.flush(0.5):
             if left != outstanding:
                 outstanding, progressed_at = left, time.monotonic()
-            elif time.monotonic() - progressed_at > self._patience_s:
+            elif time.monotonic() - progressed_at > self._timeout_s:
                 raise GpuvigilError(f"Kafka stopped answering, so {left} records were not delivered. Check the broker.")

@@ -1,4 +1,4 @@
-"""This node as telemetry, once per interval, from every source that it has."""
+"""Reads every source of this node, and makes a telemetry record once per interval."""
 
 import threading
 import time
@@ -7,9 +7,9 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
+from gpuvigil.collectors.host.host_stats import HostStats
 from gpuvigil.collectors.host.infiniband import read_ports
 from gpuvigil.collectors.host.kmsg import Kmsg
-from gpuvigil.collectors.host.vitals import Vitals
 from gpuvigil.collectors.jobs.attribution import Attribution
 from gpuvigil.collectors.jobs.step_listener import StepListener
 from gpuvigil.collectors.nvml.source import Nvml, Reading
@@ -25,13 +25,16 @@ FIRST_WAIT_S = 2.0
 
 
 class LiveNode:
-    """Only the collector that publishes `keeps_its_place` in the kernel log, or a look would use up its events."""
+    """Only a collector that publishes should set `saves_cursor`.
 
-    def __init__(self, settings: CollectorSettings, *, keeps_its_place: bool = False) -> None:
+    If `watch` or `doctor` saved the kernel log's cursor, the collector would skip the events that they had read.
+    """
+
+    def __init__(self, settings: CollectorSettings, *, saves_cursor: bool = False) -> None:
         self._settings = settings
         self.nvml = Nvml()
         root, is_on = settings.host_root, settings.reads
-        self._kmsg = Kmsg(root, settings.state_dir / "kernel-log.json" if keeps_its_place else None)
+        self._kmsg = Kmsg(root, settings.state_dir / "kernel-log.json" if saves_cursor else None)
         self._listener = StepListener(settings.step_socket)
         self._jobs = jobs = Attribution(self.nvml, settings)
         self._xids = XidMerge()
@@ -40,7 +43,7 @@ class LiveNode:
         self._kernel_log = Source("kernel_log", self._kmsg.read, is_on=is_on("kernel_log"))
         self._steps = Source("steps", lambda: jobs.steps(self._listener.read()), is_on=is_on("steps"))
         self._ports = SlowSource("ports", partial(read_ports, root), settings.period(PORTS_S), is_on=is_on("ports"))
-        self._host = SlowSource("host", Vitals(root).read, settings.period(HOST_S), is_on=is_on("host"))
+        self._host = SlowSource("host", HostStats(root).read, settings.period(HOST_S), is_on=is_on("host"))
         self._slow: list[SlowSource[Any]] = [self._ports, self._host, jobs.processes, *jobs.schedulers]
         self.sources: list[Source[Any]] = [self._kernel_log, *self._slow, self._steps]
 
@@ -49,8 +52,8 @@ class LiveNode:
         record = self.first_record(self.nvml.read_first())
         while True:
             yield record
-            self.keep_place()
-            if not self._wait_for_the_beat(stop):
+            self.save_cursor()
+            if not self._wait_for_next_interval(stop):
                 return
             record = self._record(self.nvml.read())
 
@@ -61,11 +64,11 @@ class LiveNode:
         return self._record(reading)
 
     def release(self, seconds: float) -> None:
-        """Lets go of NVML within a second, for this long. Safe in a signal handler."""
+        """Shuts NVML down within a second, for this many seconds. Safe to call in a signal handler."""
         self._release_s = seconds
 
-    def keep_place(self) -> None:
-        """The records so far have been passed on."""
+    def save_cursor(self) -> None:
+        """Call this once the records so far have been passed on."""
         self._kmsg.save()
 
     def close(self) -> None:
@@ -73,8 +76,10 @@ class LiveNode:
         self._kmsg.close()
         self._listener.close()
 
-    def _wait_for_the_beat(self, stop: threading.Event) -> bool:
-        """The clock's own beat, so that all nodes close their windows together."""
+    def _wait_for_next_interval(self, stop: threading.Event) -> bool:
+        """Waits for the next multiple of the interval on the wall clock, so that all nodes close their windows
+        together.
+        """
         interval_s = self._settings.interval_s
         due_at = time.monotonic() + interval_s - time.time() % interval_s
         while (left_s := due_at - time.monotonic()) > 0 and not stop.is_set():
@@ -107,6 +112,6 @@ class LiveNode:
 
 
 def _booted_at(now: datetime) -> datetime:
-    # Worked out each time, since the clock is often set only after the collector has started.
+    # This is computed each time, since the clock is often set only after the collector has started.
     uptime_s = time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
     return max(now - timedelta(seconds=uptime_s), EARLIEST).replace(microsecond=0)

@@ -1,4 +1,7 @@
-"""Makes a telemetry record of one node's rows: what is derived is worked out, and what is impossible left out."""
+"""Makes a telemetry record from one node's rows.
+
+It computes derived metrics, and drops values that are out of range.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -8,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from gpuvigil.collectors.rows import INSTANCE, MEMORY_FREE, PROCESS, XID_COUNT, XID_GAUGE, Row, Sweep
+from gpuvigil.collectors.rows import INSTANCE, MEMORY_FREE, PROCESS, XID_COUNT, XID_GAUGE, NodeRows, Row
 from gpuvigil.schemas.base import Model, utc
 from gpuvigil.schemas.metrics import Metric
 from gpuvigil.schemas.site_metrics import SiteMetric, all_metrics
@@ -34,7 +37,7 @@ class RecordBuilder:
         self._cluster = cluster
         self._renames_cluster = renames_cluster
         self._xid_readings: dict[tuple[str, int], dict[str, float]] = {}
-        self._described: dict[str, tuple[object, list[Gpu]]] = {}
+        self._gpu_cache: dict[str, tuple[object, list[Gpu]]] = {}
 
     def decode(self, json: str) -> Telemetry:
         record = decode_telemetry(json, self._metrics)
@@ -58,24 +61,24 @@ class RecordBuilder:
             events=events[:MAX_EVENTS],
         )
 
-    def build_sweep(self, sweep: Sweep) -> Telemetry:
-        """As `build` would of its rows."""
-        identity = sweep.gpus, sweep.labels
-        if sweep.node not in self._described or self._described[sweep.node][0] != identity:
-            gpus = [_gpu(row, {row.labels["job"]} if "job" in row.labels else set()) for row in sweep.rows()]
-            self._described[sweep.node] = identity, gpus
+    def build_from_node_rows(self, node_rows: NodeRows) -> Telemetry:
+        """Gives the same record as `build` does for these rows, but faster."""
+        identity = node_rows.gpus, node_rows.labels
+        if node_rows.node not in self._gpu_cache or self._gpu_cache[node_rows.node][0] != identity:
+            gpus = [_gpu(row, {row.labels["job"]} if "job" in row.labels else set()) for row in node_rows.rows()]
+            self._gpu_cache[node_rows.node] = identity, gpus
         return Telemetry(
             cluster=self._cluster,
-            node=sweep.node,
-            time=utc(sweep.time),
-            driver_version=sweep.labels.get("driver_version", [None])[0],
-            gpus=self._described[sweep.node][1],
-            metrics=_if_all_plausible(sweep.values, self._metrics)
-            or by_metric([_readings(row, self._metrics) for row in sweep.rows()]),
+            node=node_rows.node,
+            time=utc(node_rows.time),
+            driver_version=node_rows.labels.get("driver_version", [None])[0],
+            gpus=self._gpu_cache[node_rows.node][1],
+            metrics=_if_all_plausible(node_rows.values, self._metrics)
+            or by_metric([_readings(row, self._metrics) for row in node_rows.rows()]),
         )
 
     def _xids(self, row: Row) -> list[int]:
-        """DCGM's gauge keeps the last code until a restart, so what it shows at first is history."""
+        """The new Xids. DCGM's gauge keeps the last code until a restart, so its first value is not a new event."""
         now = {name: value for name, value in row.values.items() if name.startswith((XID_GAUGE, XID_COUNT))}
         before = self._xid_readings.get((row.node, row.gpu))
         gauge = (before or {}).get(XID_GAUGE, 0)
@@ -117,7 +120,7 @@ def _if_all_plausible(values: Mapping[str, list[Any]], metrics: Mapping[str, Met
 
 
 def _with_total(values: dict[str, Any]) -> dict[str, Any]:
-    """What the driver reserves can never be allocated, so the total is without it where that can be told."""
+    """Sets the total memory to used plus free, where both are known. That excludes what the driver reserves."""
     if MEMORY_FREE in values and "memory_used_bytes" in values:
         values["memory_total_bytes"] = values["memory_used_bytes"] + values[MEMORY_FREE]
     return values

@@ -1,4 +1,4 @@
-"""The pieces that sources yield, for `assemble` to join into records. They hold only plain data."""
+"""The items that sources yield and `assemble` joins into records. They hold only plain data."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE
 # Values that are not metrics, but from which `assemble` derives one or an event.
 MEMORY_FREE = "memory_free_bytes"
 XID_GAUGE = "xid_gauge"
-XID_COUNT = "xid_count:"  # and the code
+XID_COUNT = "xid_count:"  # followed by the code
 
 # A GPU's parts, by their kind and id.
 INSTANCE, PROCESS = "instance", "process"
@@ -27,8 +27,8 @@ class Row(NamedTuple):
     parts: Parts | None = None
 
 
-class Sweep(NamedTuple):
-    """Rows of one node, GPU after GPU, by column. A large log costs a fraction of what it would row by row."""
+class NodeRows(NamedTuple):
+    """One sample of a node's GPUs, stored by column. This makes a large log much faster to read than single rows do."""
 
     time: float
     node: str
@@ -68,7 +68,7 @@ class SiteSample(NamedTuple):
     value: float | None
 
 
-Item = Row | Sweep | LogLine | WholeRecord
+Item = Row | NodeRows | LogLine | WholeRecord
 # What a reader yields. `assemble_with_site_values` takes both.
 Parsed = Item | SiteSample
 

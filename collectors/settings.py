@@ -13,7 +13,7 @@ from gpuvigil.schemas.site_metrics import MetricSettings
 SourceName = Literal["kernel_log", "ports", "host", "processes", "slurm", "kubernetes", "steps"]
 
 
-def _usual_state_dir() -> Path:
+def _default_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "gpuvigil")  # noqa: PTH111
 
 
@@ -24,7 +24,7 @@ class CollectorSettings(MetricSettings):
     interval_s: float = Field(1.0, ge=0.01, le=600)
     sources_off: list[SourceName] = []
     host_root: Path = Path("/")
-    state_dir: Path = Field(default_factory=_usual_state_dir)
+    state_dir: Path = Field(default_factory=_default_state_dir)
     spool_mb: float = Field(256, ge=0.1, le=1e6)
     step_socket: str = Field("@gpuvigil", min_length=2, max_length=100)
     release_s: float = Field(300, gt=0, le=86_400)
@@ -32,6 +32,6 @@ class CollectorSettings(MetricSettings):
     def reads(self, source: str) -> bool:
         return source not in self.sources_off
 
-    def period(self, usual_s: float) -> float:
-        """Slow sources keep pace with an interval under a second, up to a point."""
-        return usual_s * min(max(self.interval_s, 0.05), 1)
+    def period(self, default_s: float) -> float:
+        """A slow source's period. An interval under a second shortens it in proportion, by a factor of at most 20."""
+        return default_s * min(max(self.interval_s, 0.05), 1)

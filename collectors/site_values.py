@@ -7,7 +7,7 @@ record would lack the GPU's other metrics. So the latest value is kept, and adde
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 
-from gpuvigil.collectors.assemble import LONGEST_TICK_S, assemble
+from gpuvigil.collectors.assemble import MAX_TICK_S, assemble
 from gpuvigil.collectors.record_builder import RecordBuilder
 from gpuvigil.collectors.rows import Item, Parsed, SiteSample
 from gpuvigil.schemas.site_metrics import SiteMetric
@@ -40,7 +40,7 @@ class SiteValues:
         now, metric = record.time.timestamp(), self.metrics[name]
         for identity in (gpu.index, gpu.uuid or "", gpu.pci or "", None):
             sample = self._latest.get((record.node, name, identity))
-            if sample and -LONGEST_TICK_S <= now - sample.time <= STALE_AFTER_S:
+            if sample and -MAX_TICK_S <= now - sample.time <= STALE_AFTER_S:
                 return sample.value if sample.value is not None and metric.low <= sample.value <= metric.high else None
         return None
 

@@ -1,4 +1,4 @@
-"""A source beside NVML. Whatever it raises, and however long it takes, it costs only itself."""
+"""Wraps a source other than NVML, so that its errors and delays do not affect the other sources."""
 
 import logging
 import threading
@@ -19,7 +19,7 @@ class SourceError(Exception):
 
 
 class AbsentError(SourceError):
-    """This node does not have it, which is no fault."""
+    """This node does not have the source, which is not a fault."""
 
 
 class Source(Generic[Value]):
@@ -33,7 +33,7 @@ class Source(Generic[Value]):
         self._due_at = 0.0 if is_on else float("inf")
 
     def poll(self) -> Value | None:
-        """A value that has not been returned before."""
+        """Returns a new value, or None if there is none."""
         return self._attempt() if time.monotonic() >= self._due_at else None
 
     def _attempt(self) -> Value | None:
@@ -42,10 +42,12 @@ class Source(Generic[Value]):
         except Exception as error:
             self.latest = None
             self._due_at = max(self._due_at, time.monotonic() + RETRY_S)
-            self._note(error if isinstance(error, SourceError) else SourceError(" ".join(str(error).split())[:300]))
+            self._set_problem(
+                error if isinstance(error, SourceError) else SourceError(" ".join(str(error).split())[:300])
+            )
         return self.latest
 
-    def _note(self, problem: SourceError) -> None:
+    def _set_problem(self, problem: SourceError) -> None:
         if not isinstance(problem, AbsentError) and str(problem) != str(self.problem):
             log.warning("Not reading %s: %s.", self.name, problem)
         self.problem = problem
@@ -66,7 +68,7 @@ class SlowSource(Source[Value]):
             self._thread, value = None, self.latest
         if self._thread and now - self._started_at > RETRY_S:
             self.latest = None
-            self._note(SourceError("it does not answer"))
+            self._set_problem(SourceError("it does not answer"))
         elif not self._thread and now >= self._due_at:
             self._started_at, self._due_at = now, now + self._period_s
             self._thread = threading.Thread(target=self._attempt, daemon=True)
@@ -74,7 +76,7 @@ class SlowSource(Source[Value]):
         return value
 
     def wait(self, deadline: float) -> None:
-        """Starts a read if one is due, and gives it until then."""
+        """Starts a read if one is due, and waits for it until the deadline."""
         if not self._thread:
             self.poll()
         if self._thread:

@@ -1,4 +1,4 @@
-"""Live records on disk, from when they are made until Kafka has them."""
+"""Keeps live records on disk until Kafka has acknowledged them."""
 
 import logging
 import sqlite3
@@ -28,42 +28,48 @@ class Spooled(NamedTuple):
 
 
 class Spool:
-    """When it is full the oldest readings go, and their events stay. One thread adds while another takes."""
+    """When the spool is full, the oldest readings are dropped and their events are kept.
+
+    One thread may add records while another takes them.
+    """
 
     def __init__(self, folder: Path, name: str, limit_bytes: int) -> None:
         self._db, self.path = spool_file.open_in(folder, name)
         self._limit_bytes = limit_bytes
         self._lock = threading.Lock()
         self._compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
-        self._taken_until = 0  # the id of the last row that is on its way
+        self._taken_until = 0  # the id of the last row that is being sent
         self._events_held: set[tuple[str, Event]] = set()
         self.records = self.size_bytes = self.dropped = 0
-        self._safely(self._take_stock)
+        self._in_transaction(self._load_totals)
 
     @property
-    def has_reached(self) -> str | None:
-        """The brokers that last took records from it."""
-        return self._safely(lambda: self._db.execute("SELECT reached FROM facts").fetchone()[0])  # type: ignore[no-any-return]
+    def last_brokers(self) -> str | None:
+        """The brokers that the collector last connected to."""
+        return self._in_transaction(lambda: self._db.execute("SELECT reached FROM facts").fetchone()[0])  # type: ignore[no-any-return]
 
-    def note_reached(self, brokers: str) -> None:
-        self._safely(lambda: self._db.execute("UPDATE facts SET reached = ?", (brokers,)))
+    def set_last_brokers(self, brokers: str) -> None:
+        self._in_transaction(lambda: self._db.execute("UPDATE facts SET reached = ?", (brokers,)))
 
     def add(self, record: Telemetry) -> None:
-        self._safely(lambda: self._add(record))
+        self._in_transaction(lambda: self._add(record))
 
     def take(self, count: int) -> list[Spooled]:
-        """The oldest. They stay until `confirm`."""
-        return self._safely(lambda: self._take(count))
+        """The oldest records. They stay in the spool until `confirm` is called."""
+        return self._in_transaction(lambda: self._take(count))
 
     def confirm(self) -> None:
-        self._safely(self._confirm)
+        self._in_transaction(self._confirm)
 
     def close(self) -> None:
         with self._lock:
             self._db.close()
 
-    def _safely(self, action: Callable[[], Result]) -> Result:
-        """In one transaction. A disk that fills up or fails must not stop the sampling."""
+    def _in_transaction(self, action: Callable[[], Result]) -> Result:
+        """Runs the action in one transaction.
+
+        If the disk is full or fails, the spool moves to memory so that sampling continues.
+        """
         with self._lock:
             try:
                 with self._db:
@@ -73,11 +79,11 @@ class Spool:
                     raise
                 log.warning("Cannot use %s: %s. Records wait in memory until the next start.", self.path, error)
                 self._db, self.path = spool_file.move_to_memory(self._db), None
-                self._take_stock()
+                self._load_totals()
                 with self._db:
                     return action()
 
-    def _take_stock(self) -> None:
+    def _load_totals(self) -> None:
         self.records, self.size_bytes = self._db.execute(
             f"SELECT count(), ifnull(sum({_SIZE}), 0) FROM records"
         ).fetchone()
@@ -88,14 +94,15 @@ class Spool:
         whole, events = self._compress(value), record.events
         has_room = len(value) <= MAX_RECORD_BYTES and self._make_room(len(whole))
         if not has_room:
-            self._count_a_loss()
+            self._count_drop()
             if self.size_bytes + len(whole) > self._limit_bytes:
-                # Nothing but events is left. Only repeats of these can go, or a storm would fill the disk.
+                # Only events are left. New ones are always kept, but repeats are dropped so that a storm cannot fill
+                # the disk.
                 events = [each for each in dict.fromkeys(events) if (record.node, each) not in self._events_held]
         if has_room or events:
             self._events_held.update((record.node, each) for each in events)
-            bare = self._compress(_only_events(record, events).encode()) if events else None
-            row = record.node, whole if has_room else None, bare
+            events_only = self._compress(_only_events(record, events).encode()) if events else None
+            row = record.node, whole if has_room else None, events_only
             self._db.execute("INSERT INTO records (node, whole, events) VALUES (?, ?, ?)", row)
             self.records += 1
             self.size_bytes += sum(len(part or "") for part in row) + ROW_OVERHEAD_BYTES
@@ -112,10 +119,10 @@ class Spool:
                 self._db.execute("DELETE FROM records WHERE id = ?", (row_id,))
                 self.records -= 1
             self.size_bytes -= whole_bytes if events else row_bytes
-            self._count_a_loss()
+            self._count_drop()
         return True
 
-    def _count_a_loss(self) -> None:
+    def _count_drop(self) -> None:
         self._db.execute("UPDATE facts SET dropped = dropped + 1")
         self.dropped += 1
 
@@ -127,7 +134,7 @@ class Spool:
                 taken.append(Spooled(node, zstandard.decompress(packed, MAX_RECORD_BYTES)))
             except zstandard.ZstdError:
                 log.warning("A record in %s is damaged, and is left out.", self.path)
-                self._count_a_loss()
+                self._count_drop()
         return taken
 
     def _confirm(self) -> None:

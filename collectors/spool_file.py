@@ -1,4 +1,4 @@
-"""The spool's SQLite file: its format, its lock, and what is done when it cannot be used."""
+"""The spool's SQLite file: its format, its lock, and recovery when it cannot be used."""
 
 import logging
 import sqlite3
@@ -39,12 +39,12 @@ class _DamagedError(Exception):
 
 
 def open_in(folder: Path, name: str) -> tuple[sqlite3.Connection, Path | None]:
-    """The first file of this name that no other collector holds; failing that, memory."""
+    """Opens the first file of this name that no other collector has locked. If none can be written, it uses memory."""
     for number in count(1):
         path = folder / f"spool.{name}.{number}.db"
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            return _open_or_mend(path), path
+            return _open_or_recover(path), path
         except (OSError, sqlite3.Error) as error:
             if getattr(error, "sqlite_errorcode", None) != sqlite3.SQLITE_BUSY:
                 reason = error.strerror if isinstance(error, OSError) else error
@@ -55,16 +55,16 @@ def open_in(folder: Path, name: str) -> tuple[sqlite3.Connection, Path | None]:
 
 def move_to_memory(failing: sqlite3.Connection) -> sqlite3.Connection:
     with closing(failing):
-        return _with_what_is_left_of(failing, _open(":memory:"))
+        return _copy_readable_rows(failing, _open(":memory:"))
 
 
-def _open_or_mend(path: Path) -> sqlite3.Connection:
+def _open_or_recover(path: Path) -> sqlite3.Connection:
     with suppress(_DamagedError):
         return _open(path)
-    aside = path.replace(path.with_suffix(".damaged"))
-    log.warning("%s is damaged. It is kept as %s, and what can be read of it is sent.", path, aside.name)
-    with closing(sqlite3.connect(aside)) as damaged:
-        return _with_what_is_left_of(damaged, _open(path))
+    renamed = path.replace(path.with_suffix(".damaged"))
+    log.warning("%s is damaged. It is kept as %s, and what can be read of it is sent.", path, renamed.name)
+    with closing(sqlite3.connect(renamed)) as damaged:
+        return _copy_readable_rows(damaged, _open(path))
 
 
 def _open(path: Path | str) -> sqlite3.Connection:
@@ -86,11 +86,11 @@ def _open(path: Path | str) -> sqlite3.Connection:
     return db
 
 
-def _with_what_is_left_of(old: sqlite3.Connection, new: sqlite3.Connection) -> sqlite3.Connection:
+def _copy_readable_rows(old: sqlite3.Connection, new: sqlite3.Connection) -> sqlite3.Connection:
     with new:
         with suppress(sqlite3.DatabaseError):
             new.executemany("UPDATE facts SET dropped = ?, reached = ?", old.execute("SELECT * FROM facts"))
-        # From both ends, so that only the damaged stretch is lost.
+        # Rows are read from both ends, so that only the damaged part is lost.
         for order in ("ASC", "DESC"):
             with suppress(sqlite3.DatabaseError):
                 for row in old.execute(f"SELECT * FROM records ORDER BY id {order}"):

@@ -1,4 +1,4 @@
-"""Decodes a stream of telemetry for less than pydantic alone would.
+"""Decodes a stream of telemetry faster than pydantic alone.
 
 Most of a record repeats its node's last one. msgspec cuts it into its fields and metrics, and only those whose bytes
 have changed are read: fields by pydantic, numbers by msgspec. Whatever is unusual is left to pydantic as a whole.
@@ -18,7 +18,7 @@ from pydantic import TypeAdapter
 from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.schemas.telemetry import Readings, Telemetry, TelemetryEntry, decode_telemetry, require_distinct_indices
 
-REMEMBERED_BYTES = 8 << 20
+MAX_CACHED_BYTES = 8 << 20
 
 _ABSENT = Raw()
 _FIELDS = {name: field for name, field in Telemetry.model_fields.items() if name != "metrics"}
@@ -88,7 +88,7 @@ class TelemetryDecoder:
 
         self._last[node] = _Last(fields, metrics, record, len(raw))
         self._size += len(raw) - last.size
-        if self._size > REMEMBERED_BYTES:
+        if self._size > MAX_CACHED_BYTES:
             self._last, self._size = {}, 0
         return record
 
@@ -96,7 +96,7 @@ class TelemetryDecoder:
         has_changed = list(map(ne, parts, last.metrics))
         changed = list(compress(parts, has_changed))
         if not all(changed):
-            # A metric has gone.
+            # A metric of the previous record is missing from this one.
             return self._readings(parts, gpus, self._empty)
         arrays = _read_arrays(b"[%b]" % b",".join(changed))
         if not {gpus}.issuperset(map(len, arrays)):

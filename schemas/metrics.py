@@ -9,7 +9,7 @@ GIB = 2**30
 # The first and last of DCGM's 32-bit markers for "no value". They lie within the range of real counters.
 FIRST_BLANK, LAST_BLANK = 0x7FFFFFF0, 0x7FFFFFFF
 
-# The Xids that sources must know.
+# The Xids that collectors treat specially.
 FELL_OFF_THE_BUS, RECOVERY_ASKED = 79, 154
 
 

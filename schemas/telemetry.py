@@ -139,7 +139,7 @@ def decode_telemetry(raw: bytes | str, site_metrics: Container[str] = ()) -> Tel
 
 
 def _without_unknown_metrics(raw: bytes | str, site_metrics: Container[str]) -> bytes:
-    """A later collector may add metrics of any number or shape."""
+    """A newer collector may add any number of metrics, of any shape, and its records must still be read."""
     fields = from_json(raw)
     if isinstance(metrics := fields.get("metrics"), dict):
         fields["metrics"] = {

@@ -1,1 +1,1 @@
-"""A seeded fleet with workloads, thermal lag and labelled faults."""
+"""Simulates a fleet from a seed, with workloads, thermal lag and labelled faults."""

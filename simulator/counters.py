@@ -1,4 +1,4 @@
-"""Error counters and links. Sound hardware has a past, and a trickle of errors."""
+"""Error counters and links. Some healthy GPUs start with nonzero counts, and keep a low error rate."""
 
 import numpy as np
 
@@ -15,18 +15,20 @@ class Counters:
         self._hardware, self._rng, self._step_s = hardware, rng, step_s
         shape = (len(_NAMES), *hardware.shape)
         is_noisy = rng.random(shape) < 0.1
-        self._trickle = is_noisy * rng.uniform(0, 10 / HOUR, shape)
+        self._background_rate = is_noisy * rng.uniform(0, 10 / HOUR, shape)
         self._totals = is_noisy * rng.integers(0, 5000, shape).astype(float)
         self._ports = [Port(name="mlx5_0/1", up=True, rate_gbps=400, link_downed_total=1)] * hardware.shape[0]
 
     def step(self, utilization: Floats, condition: Condition) -> dict[str, Floats]:
         hardware = self._hardware
-        rates = self._trickle + np.stack([condition.corrected_errors, condition.pcie_replays, condition.nvlink_errors])
+        rates = self._background_rate + np.stack(
+            [condition.corrected_errors, condition.pcie_replays, condition.nvlink_errors]
+        )
         self._totals = (self._totals + self._rng.poisson(rates * self._step_s)) * ~condition.resets
         return dict(zip(_NAMES, self._totals, strict=True)) | {
             "ecc_uncorrected_total": np.zeros(hardware.shape),
             "remap_failed": condition.remap_failed,
-            # A workstation board's link sleeps when it is idle.
+            # A workstation board drops its link to generation 1 when it is idle.
             "pcie_link_generation": np.where(hardware.has_fan & (utilization == 0), 1, hardware.pcie_generation),
             "pcie_link_width": hardware.pcie_width * condition.pcie_width,
             "nvlink_links_up": hardware.nvlinks - condition.nvlinks_down,

@@ -7,10 +7,10 @@ import numpy as np
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.simulator.condition import Condition
 from gpuvigil.simulator.hardware import GPUS_PER_NODE
-from gpuvigil.simulator.scenarios import SCENARIOS, Moment
+from gpuvigil.simulator.scenarios import SCENARIOS, FaultStep
 from gpuvigil.simulator.workloads import HOUR, MINUTE, Span
 
-A_FEW = 6
+MAX_FAULTS_IN_SMALL_FLEET = 6
 
 
 @dataclass(frozen=True)
@@ -34,35 +34,35 @@ class Fault:
 
     @property
     def training_span(self) -> Span:
-        """Load on both sides: first to learn from, then to show the recovery."""
+        """The node trains before the fault, so that a baseline is learned, and after it, to show the recovery."""
         return self.start_s - 30 * MINUTE, self.end_s + 30 * MINUTE
 
     def apply(self, condition: Condition, now_s: float, step_s: float) -> None:
         age_s = now_s - self.start_s
         if 0 <= age_s < max(self.seconds, step_s):
-            moment = Moment((self.node, self.gpus), self.size, age_s, age_s / self.seconds, step_s)
+            moment = FaultStep((self.node, self.gpus), self.size, age_s, age_s / self.seconds, step_s)
             SCENARIOS[self.scenario].effect(condition, moment)
 
 
 def draw_fault(name: str, node: int, start_s: float, rng: np.random.Generator, gpus: int = GPUS_PER_NODE) -> Fault:
     scenario = SCENARIOS[name]
-    struck = list(range(gpus)) if scenario.whole_node else [int(rng.integers(gpus))]
+    affected = list(range(gpus)) if scenario.whole_node else [int(rng.integers(gpus))]
     start_s = 0 if scenario.from_the_start else round(start_s)
-    return Fault(name, node, struck, start_s, round(rng.uniform(*scenario.lasts_s)), rng.random())
+    return Fault(name, node, affected, start_s, round(rng.uniform(*scenario.lasts_s)), rng.random())
 
 
 def a_few_faults(gpus: int, seconds: float, seed: int) -> list[Fault]:
-    """At most one a node, and only those that can show in the time that there is."""
+    """Draws at most one fault a node, and only faults that can be detected within the length of the run."""
     rng = np.random.default_rng([seed, 1])
     nodes = -(-gpus // GPUS_PER_NODE)
-    alone = {name: each for name, each in SCENARIOS.items() if each.needs_load and not each.needs_gang}
-    fitting = [name for name, each in alone.items() if each.shows_within_s <= 0.6 * seconds]
+    single_node = {name: each for name, each in SCENARIOS.items() if each.needs_load and not each.needs_gang}
+    fitting = [name for name, each in single_node.items() if each.shows_within_s <= 0.6 * seconds]
     names = rng.permutation(fitting).tolist()
-    count = max(min(-(-nodes * 3 // 4), A_FEW), nodes // 50) if names else 0
+    count = max(min(-(-nodes * 3 // 4), MAX_FAULTS_IN_SMALL_FLEET), nodes // 50) if names else 0
     faults = []
     for number, node in enumerate(rng.permutation(nodes)[:count].tolist()):
         name = names[number % len(names)]
-        # However long the run, there is something to see in its first minutes.
+        # Even in a long run, the first faults start within its first minutes.
         horizon_s = min(seconds, max(20 * MINUTE * (number + 1), SCENARIOS[name].shows_within_s / 0.6))
         on_the_node = min(GPUS_PER_NODE, gpus - node * GPUS_PER_NODE)
         faults.append(draw_fault(name, node, rng.uniform(0.25, 0.4) * horizon_s, rng, on_the_node))

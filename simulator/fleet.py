@@ -37,7 +37,7 @@ def node_name(node: int) -> str:
 
 
 class Fleet:
-    """The same arguments give the same records. A fleet runs once."""
+    """The same arguments give the same records. Call `records` only once for a fleet."""
 
     def __init__(
         self,
@@ -49,7 +49,10 @@ class Fleet:
         cluster: str = CLUSTER,
         gangs: Sequence[Sequence[int]] = (),
     ) -> None:
-        """Each of `gangs` is nodes that train together throughout. The others have work of their own."""
+        """Each of `gangs` lists the nodes of one multi-node job that trains throughout.
+
+        Other nodes get random workloads.
+        """
         self.faults, self.step_s, self.start, self.cluster = faults, step_s, start, cluster
         nodes = -(-gpus // GPUS_PER_NODE)
         rng = np.random.default_rng(seed)
@@ -104,7 +107,7 @@ class Fleet:
         condition = Condition(self.hardware.shape)
         for fault in self.faults:
             fault.apply(condition, now_s, self.step_s)
-        self._gangs.bind(condition)
+        self._gangs.propagate_stalls(condition)
         readings = self._physics.step(now_s, self._load, condition, self._gangs)
         readings |= self._counters.step(readings["utilization_pct"], condition)
         readings = self._previous = self._as_reported(readings, condition)
@@ -140,7 +143,9 @@ class Fleet:
         if condition.frozen.any() and self._previous:
             readings = {name: np.where(condition.frozen, self._previous[name], now) for name, now in readings.items()}
         if condition.glitched.any():
-            readings |= {name: np.where(condition.glitched, junk, readings[name]) for name, junk in GLITCHES.items()}
+            readings |= {
+                name: np.where(condition.glitched, glitch, readings[name]) for name, glitch in GLITCHES.items()
+            }
         if (unread := condition.status != "").any():
             readings = {name: np.where(unread, np.nan, values) for name, values in readings.items()}
         return readings

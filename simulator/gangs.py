@@ -1,4 +1,7 @@
-"""Jobs that train in step across several nodes: all ranks go at the pace of the slowest, and stop if one does."""
+"""Gangs are synchronous training jobs on several nodes.
+
+All ranks run at the speed of the slowest, and stop if one does.
+"""
 
 from collections.abc import Sequence
 
@@ -11,7 +14,7 @@ from gpuvigil.simulator.workloads import Load
 
 COLLECTIVE_SHARE = 0.15
 # A short wait is spent spinning inside a collective's kernel, which counts as busy.
-SPINS_FOR = 0.08
+SPIN_WAIT_SHARE = 0.08
 REPORT_EVERY_S = 10
 TOKENS = 16_384
 
@@ -27,21 +30,24 @@ class Gangs:
             self.leader[gang] = gang[0]
         self.steps: dict[int, list[Steps]] = {}
 
-    def bind(self, condition: Condition) -> None:
+    def propagate_stalls(self, condition: Condition) -> None:
         for gang in self._gangs:
             is_gone = condition.off[gang] | condition.frozen[gang] | (condition.status[gang] != "")
             condition.hung[gang] = (is_gone | condition.hung[gang]).any()
             condition.duty[gang] = condition.duty[gang].min()
 
     def working_share(self, now_s: float, speed: Floats, load: Load, condition: Condition) -> Floats:
-        """What waiting for the others leaves of each GPU's time. Also writes the step reports that are due."""
+        """The share of each GPU's time that is not spent waiting for other ranks.
+
+        Also makes the step reports that are due.
+        """
         share, self.steps = np.ones_like(speed), {}
         for number, gang in enumerate(self._gangs):
             first, compute_s = gang[0], self._compute_s[number]
-            own_s = compute_s / (speed[gang] * condition.pace[gang] * np.maximum(condition.duty[gang], 0.01))
+            own_s = compute_s / (speed[gang] * condition.host_speed[gang] * np.maximum(condition.duty[gang], 0.01))
             network_s = COLLECTIVE_SHARE * compute_s * condition.congestion[gang].max()
             step_s = (own_s.max() + network_s) * self._rng.normal(1, 0.01)
-            share[gang] = np.minimum((own_s + COLLECTIVE_SHARE * compute_s) / step_s + SPINS_FOR, 1)
+            share[gang] = np.minimum((own_s + COLLECTIVE_SHARE * compute_s) / step_s + SPIN_WAIT_SHARE, 1)
             trains = load.in_step[first, 0] and load.duty[first, 0] and not condition.hung[first, 0]
             self._done[number] += trains * self._step_s / step_s
             if now_s % REPORT_EVERY_S < self._step_s and (count := int(self._done[number])) and trains:

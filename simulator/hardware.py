@@ -34,7 +34,7 @@ GPUS_PER_NODE = 8
 
 
 class Hardware:
-    """Every attribute is `(nodes, GPUS_PER_NODE)`. No two chips, and no two slots, are quite alike."""
+    """Every attribute is `(nodes, GPUS_PER_NODE)`. Chips and slots vary a little at random."""
 
     def __init__(
         self, nodes: int, with_fans: Collection[int], leaders: Sequence[int], rng: np.random.Generator
@@ -59,13 +59,13 @@ class Hardware:
         self.nvlinks: Floats = spec["nvlinks"]
         self.has_fan = spec["has_fan"] > 0
 
-        self.appetite: Floats = np.clip(rng.normal(1, 0.02, self.shape), 0.95, 1.05)
+        self.power_factor: Floats = np.clip(rng.normal(1, 0.02, self.shape), 0.95, 1.05)
         self.resistance: Floats = spec["resistance"] * rng.uniform(0.83, 1.17, self.shape)
         self.sink_lag_s: Floats = rng.uniform(25, 60, (nodes, 1)) * rng.normal(1, 0.05, self.shape)
         self.sink_share: Floats = rng.uniform(0.3, 0.5, (nodes, 1)) + 0.3 * self.has_fan
-        # The GPUs at the back breathe the air of those in front.
-        at_the_back = np.arange(GPUS_PER_NODE) >= GPUS_PER_NODE // 2
-        self.preheat_c: Floats = rng.uniform(0, 5, (nodes, 1)) * at_the_back
+        # The GPUs at the back are cooled by air that those in front have warmed.
+        is_downstream = np.arange(GPUS_PER_NODE) >= GPUS_PER_NODE // 2
+        self.preheat_c: Floats = rng.uniform(0, 5, (nodes, 1)) * is_downstream
         self.inlet_c: Floats = rng.uniform(19, 25, (nodes, 1)) + rng.normal(0, 0.7, self.shape)
         self.pcie_width: Floats = np.where(rng.random((nodes, 1)) < 0.1, 8.0, 16.0) * np.ones(self.shape)
         self.daily_swing_c: Floats = rng.uniform(0.5, 4, (nodes, 1))

@@ -1,4 +1,4 @@
-"""From load and condition to readings: power against the cap, the clock that buys it, and heat."""
+"""Computes readings from load and condition: power within its limit, the resulting clock, and temperature."""
 
 import math
 
@@ -36,7 +36,7 @@ class Physics:
 
         in_step = self._rng.random((hardware.shape[0], 1))[gangs.leader]
         chance = np.where(load.in_step, in_step, self._rng.random(hardware.shape))
-        working_w, speed, reasons = self._govern(load, condition, inlet, resistance)
+        working_w, speed, reasons = self._throttle(load, condition, inlet, resistance)
         duty = load.duty * condition.duty * ~condition.hung * ~condition.off
         duty = duty * gangs.working_share(now_s, speed, load, condition)
         computing, resident = chance < duty, load.memory > 0
@@ -45,7 +45,7 @@ class Physics:
         swing = condition.power_swing + condition.power_noise * self._rng.standard_normal(hardware.shape)
         power = np.maximum(power + computing * swing * hardware.limit_w, 0.5 * hardware.idle_w) * ~condition.off
 
-        # The longer the step, the more of it passed unseen at the load's average.
+        # A sample covers one second. The rest of a longer step is taken to run at the load's average power.
         seen = 1 / max(self._step_s, 1)
         mean_power = seen * power + (1 - seen) * (resting_w + duty * (working_w - resting_w)) * ~condition.off
         self._energy_j = (self._energy_j + mean_power * self._step_s) * ~condition.resets
@@ -78,21 +78,25 @@ class Physics:
             "fan_pct": np.where(hardware.has_fan, fan.round(), np.nan),
         }
 
-    def _govern(self, load: Load, condition: Condition, inlet: Floats, resistance: Floats) -> tuple[Floats, ...]:
-        """The power and the share of the top clock while computing, and what holds them down."""
+    def _throttle(self, load: Load, condition: Condition, inlet: Floats, resistance: Floats) -> tuple[Floats, ...]:
+        """The power and the share of the maximum clock while computing, and the clock event reason that limits them."""
         hardware = self._hardware
         wanted = np.maximum(
-            load.demand * condition.demand * hardware.limit_w * hardware.appetite * self._noise(0.02)
+            load.demand * condition.demand * hardware.limit_w * hardware.power_factor * self._noise(0.02)
             - hardware.context_w,
             1,
         )
         too_hot = self._temperature >= hardware.max_operating_c - 1
-        bearable = np.where(too_hot, (hardware.max_operating_c + 1 - inlet) / resistance, np.inf)
-        allowed = np.minimum(0.985 * hardware.limit_w * condition.limit, bearable)
-        affordable = (np.maximum(allowed - hardware.context_w, 1) / wanted) ** (1 / POWER_EXPONENT)
-        speed = np.clip(affordable, 0.1, condition.clock_cap) * condition.speed
+        thermal_limit_w = np.where(too_hot, (hardware.max_operating_c + 1 - inlet) / resistance, np.inf)
+        allowed = np.minimum(0.985 * hardware.limit_w * condition.limit, thermal_limit_w)
+        sustainable_speed = (np.maximum(allowed - hardware.context_w, 1) / wanted) ** (1 / POWER_EXPONENT)
+        speed = np.clip(sustainable_speed, 0.1, condition.clock_cap) * condition.speed
         cause = np.where(too_hot, ClockEvent.SOFTWARE_THERMAL.value, ClockEvent.POWER_CAP.value)
-        return (hardware.context_w + wanted * speed**POWER_EXPONENT, speed, cause * (affordable < condition.clock_cap))
+        return (
+            hardware.context_w + wanted * speed**POWER_EXPONENT,
+            speed,
+            cause * (sustainable_speed < condition.clock_cap),
+        )
 
     def _lag(self, value: Floats, target: Floats, time_constant_s: Floats | float) -> Floats:
         result: Floats = target + (value - target) * np.exp(-self._step_s / time_constant_s)

@@ -1,4 +1,4 @@
-"""What can go wrong, and what only looks as if it had."""
+"""The simulated faults, and harmless events that resemble faults."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from gpuvigil.simulator.condition import Condition
 from gpuvigil.simulator.workloads import HOUR, MINUTE, Span
 
 
-class Moment(NamedTuple):
+class FaultStep(NamedTuple):
     """One step of one fault."""
 
     at: tuple[int, list[int]]  # the node and its GPUs, as an index
@@ -26,11 +26,11 @@ class Moment(NamedTuple):
         return math.sin(2 * math.pi * self.age_s / period_s)
 
 
-Effect = Callable[[Condition, Moment], None]
+Effect = Callable[[Condition, FaultStep], None]
 
 
-def _sets(**values: float | str | Callable[[Moment], float]) -> Effect:
-    def effect(condition: Condition, now: Moment) -> None:
+def _sets(**values: float | str | Callable[[FaultStep], float]) -> Effect:
+    def effect(condition: Condition, now: FaultStep) -> None:
         for name, value in values.items():
             getattr(condition, name)[now.at] = value(now) if callable(value) else value
 
@@ -38,7 +38,7 @@ def _sets(**values: float | str | Callable[[Moment], float]) -> Effect:
 
 
 def _logs(*codes: int, then: Effect | None = None) -> Effect:
-    def effect(condition: Condition, now: Moment) -> None:
+    def effect(condition: Condition, now: FaultStep) -> None:
         node, gpus = now.at
         if now.age_s < now.step_s:
             condition.xids += [(node, gpu, code) for gpu in gpus for code in codes]
@@ -48,18 +48,18 @@ def _logs(*codes: int, then: Effect | None = None) -> Effect:
     return effect
 
 
-def _swap(condition: Condition, now: Moment) -> None:
+def _swap(condition: Condition, now: FaultStep) -> None:
     node, gpus = now.at
     condition.off[node] = condition.resets[node] = now.progress < 0.9
     if now.progress >= 0.9 > now.progress * (1 - now.step_s / now.age_s):
         condition.swaps += [(node, gpu) for gpu in gpus]
 
 
-def _spares_every_other_gpu(condition: Condition, now: Moment) -> None:
+def _idles_every_other_gpu(condition: Condition, now: FaultStep) -> None:
     condition.duty[now.at[0], 1::2] = 0.03
 
 
-def _warms(now: Moment) -> float:
+def _air_temperature_rise(now: FaultStep) -> float:
     return now.between(14, 20) * min(now.age_s / (3 * MINUTE), 1)
 
 
@@ -138,9 +138,11 @@ SCENARIOS = {
         whole_node=True,
     ),
     "script_stops": Scenario(Kind.IDLE_ALLOCATED, _sets(duty=0), 65 * MINUTE, (1.5 * HOUR, 3 * HOUR), whole_node=True),
-    # Its cores wait for memory at their full clock, so it is only the power that gives it away.
+    # The cores wait for memory at their full clock, so only the lower power shows this fault.
     "memory_clock_sticks": Scenario(Kind.ANOMALY, _sets(demand=lambda now: now.between(0.65, 0.5)), 10 * MINUTE),
-    "air_warms": Scenario(Kind.COOLING_DEGRADED, _sets(warmer_air_c=_warms), 8 * MINUTE, whole_node=True),
+    "air_warms": Scenario(
+        Kind.COOLING_DEGRADED, _sets(warmer_air_c=_air_temperature_rise), 8 * MINUTE, whole_node=True
+    ),
     "hot_node": Scenario(
         Kind.COOLING_DEGRADED,
         _sets(warmer_air_c=lambda now: now.between(20, 26)),
@@ -157,7 +159,9 @@ SCENARIOS = {
         from_the_start=True,
         needs_gang=True,
     ),
-    "busy_host": Scenario(Kind.STRAGGLER, _sets(pace=lambda now: now.between(0.7, 0.5)), 5 * MINUTE, needs_gang=True),
+    "busy_host": Scenario(
+        Kind.STRAGGLER, _sets(host_speed=lambda now: now.between(0.7, 0.5)), 5 * MINUTE, needs_gang=True
+    ),
     "congestion": Scenario(
         Kind.THROUGHPUT_DROP,
         _sets(congestion=lambda now: now.between(3.5, 5)),
@@ -167,7 +171,7 @@ SCENARIOS = {
     ),
     "uneven_work": Scenario(
         Kind.LOAD_IMBALANCE,
-        _spares_every_other_gpu,
+        _idles_every_other_gpu,
         30 * MINUTE,
         (HOUR, 2 * HOUR),
         whole_node=True,

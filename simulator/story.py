@@ -1,4 +1,4 @@
-"""The demo's faults: each early enough to be seen, and some short enough to be seen resolving."""
+"""The demo's faults. All start early enough to fire during the demo, and some also resolve during it."""
 
 from gpuvigil.simulator.faults import Fault
 

@@ -1,4 +1,4 @@
-"""What a node is asked to do: training, inference, odd jobs, or nothing."""
+"""The workloads of a node: training, inference, single-GPU jobs, or none."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ Span = tuple[float, float]
 
 
 class Phase(NamedTuple):
-    """Each value is one for the node, or one for each GPU."""
+    """Each value is either a single one for the node, or an array with one for each GPU."""
 
     seconds: float
     duty: float | Floats = 0.0  # the share of time spent computing
@@ -24,21 +24,21 @@ class Phase(NamedTuple):
     memory: float | Floats = 0.0  # as a share of the total
     in_step: bool = False  # whether the GPUs pause together
     jobs: Sequence[str | None] = (None,) * GPUS_PER_NODE
-    hot_spot: float | Floats = 1.0  # at one power, some programs heat the sensor more than others
+    hot_spot: float | Floats = 1.0  # at the same power, some programs heat the sensor more than others
 
 
 def schedule(rng: np.random.Generator, node: int, training_spans: Sequence[Span]) -> Iterator[Phase]:
-    """Never ends. The node trains throughout each span, which is where its faults can show."""
+    """An endless sequence of phases. The node trains throughout each span, since its faults show only under load."""
     now, spans = 0.0, sorted(training_spans)
     for number in count():
         job = str(10_000 + 1000 * node + number % 1000)
         if spans and spans[0][0] <= now:
-            phases, until = _training(rng, job, under_way=now == 0), spans.pop(0)[1]
+            phases, until = _training(rng, job, already_running=now == 0), spans.pop(0)[1]
             if until - now > LONGEST_JOB_S:
                 spans.insert(0, (now, until))
                 until = now + rng.uniform(0.2, 0.8) * LONGEST_JOB_S
         else:
-            phases, seconds = _any_job(rng, job, under_way=now == 0)
+            phases, seconds = _any_job(rng, job, already_running=now == 0)
             until = min(now + seconds, spans[0][0] if spans else math.inf)
         hot_spot = rng.uniform(0.88, 1.12)
         while now < until:
@@ -51,22 +51,22 @@ def schedule(rng: np.random.Generator, node: int, training_spans: Sequence[Span]
             now += gap
 
 
-def _any_job(rng: np.random.Generator, job: str, *, under_way: bool) -> tuple[Iterator[Phase], float]:
+def _any_job(rng: np.random.Generator, job: str, *, already_running: bool) -> tuple[Iterator[Phase], float]:
     match rng.choice(["training", "inference", "odd jobs", "idle"], p=[0.5, 0.15, 0.15, 0.2]):
         case "training":
-            return _training(rng, job, under_way=under_way), rng.uniform(0.5, 10) * HOUR
+            return _training(rng, job, already_running=already_running), rng.uniform(0.5, 10) * HOUR
         case "inference":
             return _inference(rng, job), rng.uniform(4, 20) * HOUR
         case "odd jobs":
-            return _odd_jobs(rng, job), rng.uniform(1, 5) * HOUR
+            return _single_gpu_jobs(rng, job), rng.uniform(1, 5) * HOUR
         case _:
             return iter([Phase(math.inf)]), rng.uniform(0.1, 5) * HOUR
 
 
-def _training(rng: np.random.Generator, job: str, *, under_way: bool) -> Iterator[Phase]:
+def _training(rng: np.random.Generator, job: str, *, already_running: bool) -> Iterator[Phase]:
     jobs = (job,) * GPUS_PER_NODE
     demand, memory = rng.uniform(0.75, 1.12), rng.uniform(0.35, 0.8)
-    if not under_way:
+    if not already_running:
         # Compiling: minutes of near idleness, while memory climbs in steps.
         for share in (0.05, 0.6, 0.9):
             yield Phase(rng.uniform(20, 150), 0.08, 0.4, share * memory, jobs=jobs)
@@ -90,7 +90,7 @@ def _inference(rng: np.random.Generator, job: str) -> Iterator[Phase]:
             yield Phase(rng.uniform(0.5, 6) * HOUR, 0, 0, memory, jobs=jobs)
 
 
-def _odd_jobs(rng: np.random.Generator, job: str) -> Iterator[Phase]:
+def _single_gpu_jobs(rng: np.random.Generator, job: str) -> Iterator[Phase]:
     """A different user on each GPU, or none."""
     duty, demand, memory, heat = np.zeros((4, GPUS_PER_NODE))
     jobs: list[str | None] = [None] * GPUS_PER_NODE

@@ -1,1 +1,1 @@
-"""Where alerts go from their topic: receivers, and actions on the fleet."""
+"""Delivers alerts to receivers, and acts on the fleet in response to them."""

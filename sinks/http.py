@@ -1,4 +1,4 @@
-"""Requests to an address that the user named. It may itself be a secret, so no message quotes it."""
+"""HTTP requests to a URL from the config. The URL may be a secret, so no message quotes it."""
 
 import re
 import time
@@ -14,12 +14,12 @@ import requests
 from gpuvigil.schemas.errors import GpuvigilError, InputError
 
 TIMEOUT_S = 10.0
-LONGEST_PAUSE_S = 3600.0
-_PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_EARLY, HTTPStatus.TOO_MANY_REQUESTS)
+MAX_RETRY_AFTER_S = 3600.0
+_RETRYABLE = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_EARLY, HTTPStatus.TOO_MANY_REQUESTS)
 
 
 class RefusedError(GpuvigilError):
-    """Asking again would change nothing."""
+    """The server rejected the request, and a retry would not help."""
 
 
 class UnavailableError(GpuvigilError):
@@ -48,7 +48,7 @@ class Http:
         if not self._parts.path.rstrip("/").endswith(path):
             url = self._parts._replace(path=self._parts.path.rstrip("/") + path).geturl()
         try:
-            # A redirect would turn a POST into a GET, whose success would pass for a delivery.
+            # A redirect would turn a POST into a GET, whose success would be mistaken for a delivery.
             response = self._session.request(
                 method,
                 url,
@@ -67,8 +67,8 @@ class Http:
             return response.content
         detail = " ".join(response.content[:300].decode(errors="replace").split())
         answer = f"it answers {status} {response.reason}{f' ({detail})' if detail[:1] not in ('', '<') else ''}"
-        if status >= 500 or status in _PASSING:
-            raise UnavailableError(answer, _pause_asked(response.headers.get("Retry-After", "")))
+        if status >= 500 or status in _RETRYABLE:
+            raise UnavailableError(answer, _retry_after_s(response.headers.get("Retry-After", "")))
         raise RefusedError(answer)
 
 
@@ -81,8 +81,8 @@ def _cause(error: requests.RequestException) -> str:
     return found[1].lower() if found else "the connection failed"
 
 
-def _pause_asked(header: str) -> float:
+def _retry_after_s(header: str) -> float:
     with suppress(ValueError):
         seconds = int(header) if header.isdecimal() else parsedate_to_datetime(header).timestamp() - time.time()
-        return min(max(seconds, 0), LONGEST_PAUSE_S)
+        return min(max(seconds, 0), MAX_RETRY_AFTER_S)
     return 0.0

@@ -28,7 +28,7 @@ class Otlp:
         self._started_at = str(time.time_ns())
 
     def export_regularly(self, registry: CollectorRegistry, interval_s: float, stop: threading.Event) -> None:
-        """A round that fails is not repeated: the next has fresher values."""
+        """A failed export is not retried, since the next one has newer values."""
         pause_s = interval_s
         while not stop.wait(pause_s):
             pause_s = interval_s

@@ -1,7 +1,7 @@
 """Reads the checkpoints topic.
 
-A Faust table could do this, but a fetch that a rebalance overtakes may drop a table's records, and
-Faust's recovery then waits for them forever.
+A Faust table could do this, but a rebalance during a fetch may drop some of a table's records, and Faust's recovery
+then waits for them forever.
 """
 
 from collections.abc import Collection
@@ -18,13 +18,13 @@ POLL_S = 0.2
 
 
 @dataclass
-class _Copy:
+class _CachedPartition:
     next_offset: int = OFFSET_BEGINNING
     records: dict[bytes, bytes] = field(default_factory=dict)
 
 
 class CheckpointLog:
-    """Keeps what it has read of a partition that stays, so that a rebalance reads only the rest."""
+    """Caches the records of a partition while it stays assigned, so that after a rebalance only newer ones are read."""
 
     def __init__(self, settings: KafkaSettings) -> None:
         topics = Topics(settings.topic_prefix)
@@ -32,7 +32,7 @@ class CheckpointLog:
         self._consumer = Consumer(
             Connection(settings).config()
             | {
-                # It joins no group, but librdkafka asks for the right to one.
+                # It joins no group, but librdkafka needs a group id that the ACLs allow.
                 "group.id": topics.worker_group,
                 "enable.auto.commit": False,
                 "enable.partition.eof": True,
@@ -40,22 +40,24 @@ class CheckpointLog:
                 "fetch.wait.max.ms": 50,
             }
         )
-        self._copies: dict[int, _Copy] = {}
+        self._cache: dict[int, _CachedPartition] = {}
         self._unread: set[int] = set()
 
-    def turn_to(self, partitions: Collection[int]) -> None:
-        self._copies = {partition: self._copies.get(partition, _Copy()) for partition in partitions}
+    def assign(self, partitions: Collection[int]) -> None:
+        self._cache = {partition: self._cache.get(partition, _CachedPartition()) for partition in partitions}
         self._unread = set(partitions)
-        self._consumer.assign([TopicPartition(self._topic, at, copy.next_offset) for at, copy in self._copies.items()])
+        self._consumer.assign(
+            [TopicPartition(self._topic, at, cached.next_offset) for at, cached in self._cache.items()]
+        )
 
     def catch_up(self) -> bool:
-        """Reads for as long as records come. True once every partition has been read to its end."""
+        """Reads until no more records arrive. Returns True once every partition has been read to its end."""
         while self._unread and (message := self._consumer.poll(POLL_S)) is not None:
             partition, error = message.partition() or 0, message.error()
             if not error:
-                copy = self._copies[partition]
-                copy.records[message.key() or b""] = message.value() or b""
-                copy.next_offset = (message.offset() or 0) + 1
+                cached = self._cache[partition]
+                cached.records[message.key() or b""] = message.value() or b""
+                cached.next_offset = (message.offset() or 0) + 1
             elif error.code() == KafkaError._PARTITION_EOF:
                 self._unread.discard(partition)
             elif error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
@@ -66,4 +68,4 @@ class CheckpointLog:
 
     def records(self, partition: int) -> dict[bytes, bytes]:
         """The latest value of each key."""
-        return self._copies[partition].records
+        return self._cache[partition].records

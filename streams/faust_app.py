@@ -16,22 +16,22 @@ from gpuvigil.streams.stages import Incoming
 
 FETCH_WAIT_MS = 100
 
-# A Faust service logs under the module of its class, and this chatter is not ours.
+# A Faust service logs under the module of its class. This keeps our subclasses' messages in Faust's log.
 _FAUST_LOG = logging.getLogger("faust")
 
 
 class Bundle(bytes):
-    """A whole fetch of one partition, posing as one record's value: Faust spends 200 µs on a record."""
+    """All the records of one fetch of a partition, passed as one record's value. Faust spends 200 µs on each record."""
 
     records: list[Incoming]
 
 
-class _PromptThread(driver.AIOKafkaConsumerThread):
+class _ShortWaitThread(driver.AIOKafkaConsumerThread):
     logger = _FAUST_LOG
 
     def _create_worker_consumer(self, transport: Any) -> Any:
         consumer = super()._create_worker_consumer(transport)
-        # A fetch leaves out the partitions that still have records in hand, and would keep those waiting for 1.5 s.
+        # A fetch omits partitions that still have buffered records, so the default wait would delay those by 1.5 s.
         consumer._fetch_max_wait_ms = FETCH_WAIT_MS
         return consumer
 
@@ -40,11 +40,11 @@ class _BundlingConsumer(driver.Consumer):
     logger = _FAUST_LOG
 
     def _new_consumer_thread(self) -> driver.AIOKafkaConsumerThread:
-        return _PromptThread(self, loop=self.loop, beacon=self.beacon)
+        return _ShortWaitThread(self, loop=self.loop, beacon=self.beacon)
 
     async def _getmany(self, active_partitions: set[TP] | None, timeout: float) -> Mapping[TP, list[Any]]:
         fetched = await super()._getmany(active_partitions, timeout)
-        # Faust would skip offsets that it has seen before, even after a seek. The worker keeps count itself.
+        # Faust would skip offsets that it has seen before, even after a seek. The worker tracks offsets itself.
         self._read_offset.update(dict.fromkeys(fetched))
         return {tp: _bundled(records) for tp, records in fetched.items()}
 
@@ -66,7 +66,7 @@ class App(faust.App):
         return super()._new_consumer()
 
     async def commit_offsets(self, offsets: Mapping[TP, int]) -> bool:
-        """False if the group has moved on, which a rebalance then settles."""
+        """Returns False if the group has started a new generation. The rebalance that follows restores the offsets."""
         committed: bool = await self.consumer._commit(offsets)  # type: ignore[attr-defined]
         return committed
 
@@ -78,7 +78,7 @@ class App(faust.App):
 def build_app(settings: KafkaSettings, partitions: int, datadir: str, session_timeout_s: float) -> App:
     credentials: Any = ssl_context(settings)
     if settings.sasl_mechanism:
-        # Beside SASL credentials Faust ignores its own `ssl_context`, and would send them in the clear.
+        # With SASL credentials Faust ignores its own `ssl_context`, and would send them unencrypted.
         credentials = faust.SASLCredentials(
             username=settings.sasl_username,
             password=sasl_password(settings),
@@ -97,7 +97,8 @@ def build_app(settings: KafkaSettings, partitions: int, datadir: str, session_ti
         # A bundle is up to 1 MiB, compressed.
         stream_buffer_maxsize=16,
         stream_recovery_delay=0,
-        # There are no tables, but this picks the assignor that moves few partitions and keeps like numbers together.
+        # There are no tables, but this selects the sticky assignor, which also gives partition N of each topic to one
+        # worker.
         table_standby_replicas=1,
         topic_partitions=partitions,
         topic_allow_declare=False,

@@ -13,7 +13,7 @@ from gpuvigil.streams.stages import Outgoing, SummariesToAlerts, TelemetryToSumm
 
 
 def _lag_s(partition: Partition) -> float | None:
-    """Ticks keep a telemetry partition from ever being idle."""
+    """Only for telemetry partitions. Ticks are written to them regularly, so an old last record always means lag."""
     is_of_telemetry = isinstance(partition.stage, TelemetryToSummaries)
     return max(time.time() - partition.appended_at, 0) if is_of_telemetry and partition.appended_at else None
 

@@ -1,4 +1,4 @@
-"""One input partition in a worker's hands: its stage, and how far that has come."""
+"""An input partition that a worker owns: its stage and its offsets."""
 
 import asyncio
 import time
@@ -19,10 +19,10 @@ class Partition:
     slot: int
     generation: int = -1  # of the consumer group
     gap_at: int | None = None
-    busy: asyncio.Lock = field(default_factory=asyncio.Lock)
-    # For the metrics and the watchdog alone.
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    # The rest is used only by the metrics and the watchdog.
     end_offset: int = 0
-    appended_at: float | None = None  # its last record
+    appended_at: float | None = None  # the time of the last record that was read
     saved_at: float = field(default_factory=time.time)
     saved_bytes: int = 0
 
@@ -35,7 +35,7 @@ class Partition:
         return max(self.end_offset - self.next_offset, 0)
 
     def is_due(self, interval_s: float) -> bool:
-        """For a checkpoint. Each partition has its own moment, so that no alert waits behind all of them."""
+        """Whether a checkpoint is due. Partitions are staggered, so that no alert waits for all of them to be saved."""
         phase = zlib.crc32(self.name.encode()) / 2**32
         return int(time.time() / interval_s + phase) != int(self.saved_at / interval_s + phase)
 
@@ -43,7 +43,10 @@ class Partition:
 def restore(
     stage: type[Stage], place: Place, checkpoints: Mapping[bytes, bytes], first_offset: int, kept: Partition | None
 ) -> Partition:
-    """State follows from the log alone, so what was `kept` in memory holds good, whoever owned it in between."""
+    """Restores the partition from its checkpoint, or reuses the state that was `kept` in memory.
+
+    State depends only on the log, so kept state is still valid if another worker owned the partition in between.
+    """
 
     def load(checkpoint: Checkpoint) -> Partition:
         offset, snapshot, slot = checkpoint

@@ -1,4 +1,4 @@
-"""A worker that is stuck exits, so that its supervisor starts it again. One that waits for Kafka does not."""
+"""Makes a stuck worker exit, so that its supervisor restarts it. Waiting for Kafka does not count as stuck."""
 
 import faulthandler
 import time
@@ -11,18 +11,18 @@ _REBALANCE = ("joining the group", 0)
 
 
 class Watchdog:
-    def __init__(self, patience_s: float) -> None:
-        self._patience_s = patience_s
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
         self._waiting_since: dict[tuple[str, int], float] = {}
 
     def feed(self) -> None:
-        """Unless this is called again in time, every thread's stack is printed and the process exits with 1.
+        """Resets the timer. If it runs out, every thread's stack is printed and the process exits with 1.
 
-        That takes no Python, so it also ends a hang that holds the interpreter's lock.
+        The timer runs no Python code, so it also ends a hang that holds the interpreter's lock.
         """
-        faulthandler.dump_traceback_later(self._patience_s, exit=True)
+        faulthandler.dump_traceback_later(self._timeout_s, exit=True)
 
-    def call_off(self) -> None:
+    def cancel(self) -> None:
         faulthandler.cancel_dump_traceback_later()
 
     def check(self, partitions: Collection[Partition], *, is_rebalancing: bool, kafka_answers: bool) -> None:
@@ -30,7 +30,7 @@ class Watchdog:
         waits = [_REBALANCE] if is_rebalancing else [(each.name, each.next_offset) for each in partitions if each.lag]
         self._waiting_since = {wait: self._waiting_since.get(wait, now) for wait in waits if kafka_answers}
         for (what, _), since in self._waiting_since.items():
-            if now - since > self._patience_s:
+            if now - since > self._timeout_s:
                 raise GpuvigilError(
                     f"The worker is stuck: {what} has made no progress for {now - since:.0f} s, though Kafka answers. "
                     "It resumes from its checkpoint when it is started again."

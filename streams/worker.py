@@ -68,7 +68,7 @@ def run_worker(settings: KafkaSettings, options: WorkerOptions, stop: threading.
         ) from error
     finally:
         if watchdog:
-            watchdog.call_off()
+            watchdog.cancel()
 
 
 class _Worker:
@@ -81,8 +81,8 @@ class _Worker:
         self._checkpoints = CheckpointLog(settings)
         self._admin = TopicAdmin(settings)
         self._owned: dict[TP, Partition] = {}
-        self._kept: dict[TP, Partition] = {}  # through a rebalance
-        self._is_settled = False
+        self._kept: dict[TP, Partition] = {}  # the state that was owned before the current rebalance
+        self._is_assigned = False
         self._metrics = WorkerMetrics(topics, lambda: self._owned.values())
         if options.registry:
             options.registry.register(self._metrics)
@@ -92,11 +92,11 @@ class _Worker:
         inputs = app.topic(topics.telemetry, topics.summaries, acks=False, key_serializer="raw", value_serializer="raw")
         app.agent(inputs, name="stages")(self._consume)
         app.on_rebalance_complete.connect(self._recover)
-        app.on_partitions_revoked.connect(self._let_go)
+        app.on_partitions_revoked.connect(self._on_revoked)
 
     async def run(self, stop: threading.Event) -> None:
         self._app.finalize()
-        tasks = [asyncio.create_task(each) for each in (self._app.start(), self._tick(), self._keep_watch())]
+        tasks = [asyncio.create_task(each) for each in (self._app.start(), self._tick(), self._monitor())]
         if interval_s := self._options.checkpoint_interval_s:
             tasks.append(asyncio.create_task(self._save_regularly(interval_s)))
         try:
@@ -108,7 +108,7 @@ class _Worker:
                 if failure := self._failure or self._app.failure:
                     raise failure
             if interval_s:
-                await self._save_on_leaving()
+                await self._save_on_shutdown()
         finally:
             self._owned = {}
             for task in tasks:
@@ -121,7 +121,7 @@ class _Worker:
             partition = self._owned.get(message.tp)
             if partition and partition.generation == message.generation_id:
                 try:
-                    async with partition.busy:
+                    async with partition.lock:
                         await self._advance(message.tp, partition, message.value.records)
                 except Exception as error:
                     # Its state may be ahead of its output now, and must never be saved.
@@ -138,7 +138,10 @@ class _Worker:
         self._options.on_progress()
 
     async def _continues_at(self, offset: int, tp: TP, partition: Partition) -> bool:
-        """A gap is stepped over only if the records in it are truly gone. Otherwise they are fetched again."""
+        """Checks for a gap in the offsets.
+
+        It is skipped only if Kafka has deleted its records, and is otherwise fetched again.
+        """
         expected = partition.next_offset
         if offset in (expected, partition.gap_at):
             partition.gap_at = None
@@ -170,14 +173,14 @@ class _Worker:
         await self._deliver(Outgoing(self._topics.checkpoints, value, key, tp.partition) for key, value in records)
         partition.slot, partition.saved_offset = checkpoint.slot, offset
         partition.saved_at, partition.saved_bytes = time.time(), len(checkpoint.snapshot)
-        # The checkpoint decides where to resume, so a commit that a rebalance overtakes costs nothing.
+        # The checkpoint decides where to resume, so it does no harm if a rebalance makes this commit fail.
         if self._owned.get(tp) is partition:
             await self._app.commit_offsets({tp: offset})
 
     async def _save_all(self, interval_s: float | None = None) -> None:
         for tp, partition in list(self._owned.items()):
             if not interval_s or partition.is_due(interval_s):
-                async with partition.busy:
+                async with partition.lock:
                     await self._save(tp, partition)
 
     async def _save_regularly(self, interval_s: float) -> None:
@@ -185,16 +188,16 @@ class _Worker:
             await asyncio.sleep(min(interval_s / 10, 1))
             await self._save_all(interval_s)
 
-    async def _save_on_leaving(self) -> None:
-        """Spares the next owner from repeating the last minute."""
+    async def _save_on_shutdown(self) -> None:
+        """Saves a last checkpoint, so that the next owner need not reprocess the last minute."""
         try:
             await asyncio.wait_for(self._save_all(), SHUTDOWN_S)
         except TimeoutError:
             log.warning("Kafka took no last checkpoint. The next worker will resume from the one before.")
 
-    async def _let_go(self, *_: object, **__: object) -> None:
-        """Every rebalance takes all partitions away, and most come back."""
-        self._owned, self._kept, self._is_settled = {}, self._kept | self._owned, False
+    async def _on_revoked(self, *_: object, **__: object) -> None:
+        """Every rebalance revokes all partitions. Most are assigned again, so their state is kept."""
+        self._owned, self._kept, self._is_assigned = {}, self._kept | self._owned, False
 
     async def _recover(self, *_: object, **__: object) -> None:
         try:
@@ -206,11 +209,11 @@ class _Worker:
         app, topics = self._app, self._topics
         generation = app.consumer_generation_id
         inputs = sorted(app.consumer.assignment())
-        self._checkpoints.turn_to({tp.partition for tp in inputs})
+        self._checkpoints.assign({tp.partition for tp in inputs})
         while not await asyncio.to_thread(self._checkpoints.catch_up):
             pass
         # With no committed offset Faust cannot seek back, and loses what it fetched during the rebalance.
-        # So a partition with no checkpoint is given its first offset in so many words.
+        # So the first offset is committed explicitly for a partition with no checkpoint.
         starts = await app.consumer.earliest_offsets(*inputs) if inputs else {}
         owned = {tp: await self._restore(tp, starts[tp]) for tp in inputs}
         resume_at = {tp: partition.saved_offset for tp, partition in owned.items()}
@@ -228,7 +231,7 @@ class _Worker:
         if app.consumer_generation_id == generation and not self._failure:
             for partition in owned.values():
                 partition.generation, partition.gap_at = generation, None
-            self._owned, self._kept, self._is_settled = owned, {}, True
+            self._owned, self._kept, self._is_assigned = owned, {}, True
             count = sum(tp.topic == topics.telemetry for tp in owned)
             log.info("Processing %d of %d partitions of %s.", count, self._options.partitions, topics.telemetry)
 
@@ -239,11 +242,11 @@ class _Worker:
         )
         stage = TelemetryToSummaries if tp.topic == self._topics.telemetry else SummariesToAlerts
         kept = self._kept.get(tp)
-        async with kept.busy if kept else nullcontext():
+        async with kept.lock if kept else nullcontext():
             return restore(stage, place, self._checkpoints.records(tp.partition), first_offset, kept)
 
     async def _tick(self) -> None:
-        """Each tick waits for the one before, so an outage leaves no backlog of them."""
+        """Each tick is delivered before the next is made, so that ticks do not pile up during an outage."""
         topic = self._topics.telemetry
         while True:
             await asyncio.sleep(TICK_S)
@@ -252,7 +255,7 @@ class _Worker:
             if self._app.unassigned and not self._app.rebalancing:
                 self._options.on_progress()
 
-    async def _keep_watch(self) -> None:
+    async def _monitor(self) -> None:
         watchdog, any_partition = self._watchdog, (self._topics.telemetry, 0)
         while True:
             if watchdog:
@@ -265,4 +268,4 @@ class _Worker:
                 for tp, partition in owned.items():
                     partition.end_offset = ends[tp]
             if watchdog:
-                watchdog.check(owned.values(), is_rebalancing=not self._is_settled, kafka_answers=ends is not None)
+                watchdog.check(owned.values(), is_rebalancing=not self._is_assigned, kafka_answers=ends is not None)

@@ -23,11 +23,11 @@ def alerts(
     """Follow the alerts topic."""
     settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix, listen=address)
     printer = AlertPrinter(as_json=as_json)
-    with closing(follow(settings, from_beginning=from_beginning)) as news:
-        next(news)  # It is connected now, or has raised.
+    with closing(follow(settings, from_beginning=from_beginning)) as updates:
+        next(updates)  # It is connected now, or has raised.
         stop, monitor = stop_on_signal(), new_monitor("alerts", settings)
         listen(monitor, settings)
         earlier = "" if from_beginning else " For earlier alerts, pass --from-beginning."
         say(f"Following {settings.topics.alerts}.{earlier} Ctrl-C stops.")
-        for alert in islice(monitor.watching(until(stop, news), "alerts_read", "Alerts that were shown."), count):
+        for alert in islice(monitor.watching(until(stop, updates), "alerts_read", "Alerts that were shown."), count):
             printer.show(alert)

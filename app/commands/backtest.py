@@ -1,4 +1,4 @@
-"""`replay` of the telemetry that Kafka still holds: the workers' own log, under the present config."""
+"""Replays the telemetry that Kafka still holds, with the current config."""
 
 import threading
 from collections import defaultdict
@@ -44,7 +44,7 @@ def back_test(settings: Settings, start: float, end: float, *, as_json: bool, ht
                     run.show(run.engine.process_log(partition, _logged(batch, decoders[partition], run)))
                     latest = max(latest, batch[-1].written_at)
                     advance(len(batch))
-    # Time must pass the last windows for them to be decided.
+    # A final tick moves time past the last windows, so that they are evaluated.
     for partition, offset in ends.items():
         run.show(run.engine.process_log(partition, [Logged(offset, Tick(time=utc(latest + WINDOW_S + LATENESS_S)))]))
     run.finish()
@@ -56,4 +56,4 @@ def _logged(batch: Iterable[Stored], decoder: TelemetryDecoder, run: LocalRun) -
         if isinstance(entry, Telemetry):
             run.coverage.count(entry)
         if not isinstance(entry, Resolve):
-            yield Logged(stored.offset, entry, stored.written_at if stored.is_stamped else None)
+            yield Logged(stored.offset, entry, stored.written_at if stored.has_broker_time else None)

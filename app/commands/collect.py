@@ -8,7 +8,7 @@ from typer import Option
 
 from gpuvigil.collectors.feed import Feed
 from gpuvigil.collectors.spool import Spool
-from gpuvigil.collectors.uplink import Uplink
+from gpuvigil.collectors.spool_publisher import SpoolPublisher
 from gpuvigil.commands import options
 from gpuvigil.commands.live import counted, exporters, this_node
 from gpuvigil.commands.recorded import Coverage, open_recording, read_options
@@ -19,7 +19,7 @@ from gpuvigil.schemas.errors import GpuvigilError, InputError
 from gpuvigil.schemas.telemetry import Telemetry
 
 COLLECT_PORT = 9640
-PARTING_S = 2.0
+SHUTDOWN_TIMEOUT_S = 2.0
 
 
 def collect(
@@ -42,7 +42,7 @@ def collect(
     address: options.Listen = None,
     config: options.Config = None,
 ) -> None:
-    """Publish this node's GPUs to Kafka. SIGUSR1 lets go of the driver for a while, and SIGUSR2 ends that."""
+    """Publish this node's GPUs to Kafka. SIGUSR1 releases the driver for a while, and SIGUSR2 reopens it."""
     settings = load_settings(
         config,
         brokers=brokers,
@@ -78,7 +78,7 @@ def collect(
 
 def _collect_live(settings: Settings, urls: Sequence[str], count: int | None, *, stdout: bool) -> None:
     stop = stop_on_signal()
-    with exporters(urls, settings, stop) if urls else this_node(settings, stop, keeps_its_place=not stdout) as source:
+    with exporters(urls, settings, stop) if urls else this_node(settings, stop, saves_cursor=not stdout) as source:
         monitor = new_monitor("collect", settings)
         records = islice(counted(source, monitor), count)
         if not (first := next(records, None)):
@@ -88,19 +88,19 @@ def _collect_live(settings: Settings, urls: Sequence[str], count: int | None, *,
             _print(chain([first], records))
             return
         spool = Spool(settings.state_dir, settings.topic_prefix, round(settings.spool_mb * 1e6))
-        uplink = Uplink(settings, spool, lambda: _prepare_topic(settings))
-        monitor.registry.register(uplink)
-        listen(monitor, settings, usual_port=COLLECT_PORT)
+        publisher = SpoolPublisher(settings, spool, lambda: _prepare_topic(settings))
+        monitor.registry.register(publisher)
+        listen(monitor, settings, default_port=COLLECT_PORT)
         what = plural(len(urls), "exporter") if urls else f"{plural(len(first.gpus), 'GPU')} of {settings.node}"
         say(f"Publishing {what} to {settings.brokers}.")
         for record in chain([first], records):
-            uplink.send(record)
+            publisher.send(record)
     is_asked_to_stop = stop.is_set() and spool.path
-    if left := uplink.finish(PARTING_S if is_asked_to_stop else settings.connect_timeout_s):
-        fate = f"they wait in {spool.path} for the next start" if spool.path else "they are lost"
+    if left := publisher.finish(SHUTDOWN_TIMEOUT_S if is_asked_to_stop else settings.connect_timeout_s):
+        outcome = f"they wait in {spool.path} for the next start" if spool.path else "they are lost"
         if not is_asked_to_stop:
-            raise GpuvigilError(f"Kafka has not taken {plural(left, 'record')}: {fate}. Check the broker.")
-        say(f"Kafka has not taken {plural(left, 'record')}: {fate}.")
+            raise GpuvigilError(f"Kafka has not taken {plural(left, 'record')}: {outcome}. Check the broker.")
+        say(f"Kafka has not taken {plural(left, 'record')}: {outcome}.")
 
 
 def publish_recording(command: str, settings: Settings, records: Iterator[Telemetry]) -> None:

@@ -21,7 +21,7 @@ from gpuvigil.schemas.errors import GpuvigilError, InputError
 from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.schemas.telemetry import Telemetry
 
-# Enough for two of the slow readings, between which rates are taken.
+# These are enough records for two slow readings, which are needed to compute rates.
 INTERVAL_S, RECORDS = 0.05, 25
 
 
@@ -42,7 +42,7 @@ def doctor(
     """Say what this node can read, which detectors are blind here, and whether Kafka answers."""
     settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix, interval_s=INTERVAL_S)
     urls = options.continued("--dcgm", dcgm, more)
-    # The sources' warnings are what it prints anyway.
+    # The checks print the sources' problems, so their warnings would be repeats.
     logging.getLogger("gpuvigil.collectors").setLevel(logging.ERROR)
     has_failed = False
     for check in _checks(settings, urls):
@@ -102,8 +102,8 @@ def _check_gpus(name: str, record: Telemetry) -> Check:
     found = (
         f"{plural(len(record.gpus), 'GPU')} on {record.node} ({models}), driver {record.driver_version or 'unknown'}."
     )
-    troubles = [f"GPU {gpu.index} is {gpu.status}." for gpu in record.gpus if gpu.status]
-    return Check(name, "failed" if troubles else "ok", " ".join([found, *troubles]))
+    problems = [f"GPU {gpu.index} is {gpu.status}." for gpu in record.gpus if gpu.status]
+    return Check(name, "failed" if problems else "ok", " ".join([found, *problems]))
 
 
 def _check_source(source: Source[Any]) -> Check:
@@ -124,10 +124,10 @@ def _check_source(source: Source[Any]) -> Check:
         text = f"{len(found)} on the GPUs, {sum(bool(process.job) for process in found)} of them in a job."
         text += f" {unseen} cannot be seen in /proc: use the host's PID namespace." * bool(unseen)
         return Check(name, "warning" if unseen else "ok", text)
-    return Check(name, "ok", _WORKING[name])
+    return Check(name, "ok", _OK_MESSAGES[name])
 
 
-_WORKING = {
+_OK_MESSAGES = {
     "kernel_log": "Reads Xids, SXids and lost GPUs from /dev/kmsg.",
     "slurm": "Says which job holds a GPU that runs nothing.",
     "kubernetes": "Says which pod holds a GPU that runs nothing.",

@@ -18,14 +18,14 @@ def counted(records: Iterator[Telemetry | None], monitor: Monitor) -> Iterator[T
 
 @contextmanager
 def this_node(
-    settings: Settings, stop: threading.Event, *, keeps_its_place: bool = False
+    settings: Settings, stop: threading.Event, *, saves_cursor: bool = False
 ) -> Iterator[Iterator[Telemetry]]:
-    node = LiveNode(settings, keeps_its_place=keeps_its_place)
+    node = LiveNode(settings, saves_cursor=saves_cursor)
     signal.signal(signal.SIGUSR1, lambda *_: node.release(settings.release_s))
     signal.signal(signal.SIGUSR2, lambda *_: node.release(0))
     with closing(node):
         yield node.records(stop)
-        node.keep_place()
+        node.save_cursor()
 
 
 @contextmanager

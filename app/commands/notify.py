@@ -44,46 +44,46 @@ def notify(
     settings = load_settings(
         config, brokers=brokers, topic_prefix=topic_prefix, create_topics=create_topics, cluster=cluster, listen=address
     )
-    flagged = _from_flags({"alertmanager": alertmanager, "webhook": webhook, "dead_man": dead_man}, settings)
-    receivers = [receiver_for(each) for each in (*settings.receivers, *flagged)]
+    from_flags = _from_flags({"alertmanager": alertmanager, "webhook": webhook, "dead_man": dead_man}, settings)
+    receivers = [receiver_for(each) for each in (*settings.receivers, *from_flags)]
     if not receivers and (test or not settings.actions):
         raise InputError("There is no receiver. Pass --alertmanager or --webhook, or see docs/notifications.md.")
     if test:
-        _send_a_test(receivers, settings)
+        _send_test_alert(receivers, settings)
     else:
         _serve(receivers, settings)
 
 
 def _from_flags(urls: dict[ReceiverType, Urls], settings: Settings) -> list[ReceiverSettings]:
-    taken, flagged = {each.name for each in settings.receivers}, []
+    taken, from_flags = {each.name for each in settings.receivers}, []
     for kind, given in urls.items():
         for number, url in enumerate(given or (), 1):
             name = kind if number == 1 else f"{kind}-{number}"
             if name in taken:
                 raise InputError(f"The config has a receiver named {name} too. Rename it, or leave the flag out.")
             secret = settings.webhook_secret if kind == "webhook" else None
-            flagged.append(ReceiverSettings(name=name, type=kind, url=SecretStr(url or "-"), secret=secret))
-    return flagged
+            from_flags.append(ReceiverSettings(name=name, type=kind, url=SecretStr(url or "-"), secret=secret))
+    return from_flags
 
 
 def _serve(receivers: Sequence["Receiver"], settings: Settings) -> None:
-    from gpuvigil.sinks.actions.warden import acting
+    from gpuvigil.sinks.actions.runner import action_task
+    from gpuvigil.sinks.context import NotifyContext
     from gpuvigil.sinks.metrics import NotifyMetrics
-    from gpuvigil.sinks.service import run_notify, serving
-    from gpuvigil.sinks.shared import Shared
+    from gpuvigil.sinks.service import receiver_task, run_notify
 
     stop, topics, actions = stop_on_signal(), settings.topics, settings.actions
-    tasks = [*map(serving, receivers), *([acting(actions, settings.cluster)] if actions else [])]
+    tasks = [*map(receiver_task, receivers), *([action_task(actions, settings.cluster)] if actions else [])]
     prepare_topics(settings, [topics.alerts, topics.health, topics.dead_letters, *[topics.actions] * bool(actions)])
     monitor = new_monitor("notify", settings)
-    shared = Shared(settings, Publisher(settings), NotifyMetrics(monitor.registry), stop)
+    context = NotifyContext(settings, Publisher(settings), NotifyMetrics(monitor.registry), stop)
     listen(monitor, settings, NOTIFY_PORT)
     mode = "off" if not actions else f"{'a dry run' if actions.dry_run else 'ON'} for cluster {settings.cluster}"
     say(f"Receivers: {', '.join(each.name for each in receivers) or 'none'}. Actions are {mode}.")
-    run_notify(tasks, shared, settings.session_timeout_s, monitor.note_progress)
+    run_notify(tasks, context, settings.session_timeout_s, monitor.note_progress)
 
 
-def _send_a_test(receivers: Sequence["Receiver"], settings: Settings) -> None:
+def _send_test_alert(receivers: Sequence["Receiver"], settings: Settings) -> None:
     now, failed = datetime.now(UTC), 0
     alert = Alert(
         id=secrets.token_hex(8),

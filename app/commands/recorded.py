@@ -40,7 +40,7 @@ def read_options(
 
 
 def open_recording(files: Sequence[Path], options: ReadOptions) -> Iterator[Telemetry]:
-    """Raises `InputError` here and now, before the first record is asked for."""
+    """Reads the files at once, so that `InputError` is raised before the first record is requested."""
     from gpuvigil.collectors.recordings.recording import Recording
 
     with progress_bar("Reading", sum(file.stat().st_size for file in files if file.is_file())) as advance:
@@ -62,18 +62,18 @@ def read_history(
     start, end = period(since, until, options)
     endpoint = Endpoint(url, PORT, token=read_secret(None, settings.prometheus_token_file))
     with progress_bar("Replaying", end - start) as advance:
-        # A page leaves out its start.
+        # A page excludes its start time.
         yield from History(endpoint, start - 1, end, selector, settings.metrics).records(settings.cluster, advance)
 
 
 def period(since: str, until: str | None, options: ReadOptions) -> tuple[int, int]:
-    start, end = _moment("--since", since, options), _moment("--until", until or "0s", options)
+    start, end = _parse_time("--since", since, options), _parse_time("--until", until or "0s", options)
     if start >= end:
         raise InputError("--since must be before --until, and in the past.")
     return start, end
 
 
-def _moment(flag: str, text: str, options: ReadOptions) -> int:
+def _parse_time(flag: str, text: str, options: ReadOptions) -> int:
     from gpuvigil.collectors.recordings.times import TimeReader
 
     if not _DURATION.sub("", text).strip() and (parts := _DURATION.findall(text)):
@@ -107,7 +107,7 @@ def _zone(name: str) -> tzinfo:
 
 
 class Coverage:
-    """Counts what passes through it."""
+    """Counts the nodes, GPUs, records and time span of a stream of records."""
 
     def __init__(self) -> None:
         self.nodes: dict[str, set[int]] = {}

@@ -18,7 +18,7 @@ from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.errors import GpuvigilError, InputError
 from gpuvigil.schemas.telemetry import Resolve
 
-SHORTEST_PREFIX = 4
+MIN_PREFIX_LENGTH = 4
 
 
 def resolve(
@@ -32,20 +32,20 @@ def resolve(
     config: options.Config = None,
 ) -> None:
     """Close an alert by hand."""
-    if len(alert_id) < SHORTEST_PREFIX:
-        raise InputError(f"Give at least {SHORTEST_PREFIX} characters of the id, as `gpuvigil alerts` shows it.")
+    if len(alert_id) < MIN_PREFIX_LENGTH:
+        raise InputError(f"Give at least {MIN_PREFIX_LENGTH} characters of the id, as `gpuvigil alerts` shows it.")
     settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix)
     topics = settings.topics
     TopicAdmin(settings).require([topics.alerts, topics.telemetry])
 
     caught_up = threading.Event()
-    with closing(follow(settings, from_beginning=True, on_caught_up=caught_up.set)) as news:
-        alert = _find(alert_id.lower(), until(caught_up, news))
+    with closing(follow(settings, from_beginning=True, on_caught_up=caught_up.set)) as updates:
+        alert = _find(alert_id.lower(), until(caught_up, updates))
         if alert.state == "resolved" and not (relearn or false_alarm):
             say(f"Alert {alert.id} is resolved already ({alert.resolution}).")
             return
         _send(settings, alert, false_alarm=false_alarm, relearn=relearn)
-        AlertPrinter(as_json=as_json).show(_confirmation(alert, news, wait))
+        AlertPrinter(as_json=as_json).show(_confirmation(alert, updates, wait))
 
 
 def _find(prefix: str, history: Iterator[Alert | None]) -> Alert:
@@ -60,7 +60,7 @@ def _find(prefix: str, history: Iterator[Alert | None]) -> Alert:
 def _send(settings: Settings, alert: Alert, *, false_alarm: bool, relearn: bool) -> None:
     publisher, now = Publisher(settings), datetime.now(UTC)
     for node in dict.fromkeys(subject.node for subject in alert.subjects):
-        # The first node's command goes on to the fleet stage, and needs the whole alert.
+        # Only the first node's command is forwarded to the fleet stage, so only it needs the whole alert.
         first, *rest = alert.subjects
         own = [first, *(subject for subject in rest if node in (subject.node, first.node))]
         part = alert.model_copy(update={"subjects": own})
@@ -70,10 +70,10 @@ def _send(settings: Settings, alert: Alert, *, false_alarm: bool, relearn: bool)
         raise GpuvigilError("Kafka did not take the command. Check the broker, and try again.")
 
 
-def _confirmation(alert: Alert, news: Iterator[Alert | None], wait_s: float) -> Alert:
+def _confirmation(alert: Alert, updates: Iterator[Alert | None], wait_s: float) -> Alert:
     deadline = time.monotonic() + wait_s
     while time.monotonic() < deadline:
-        later = next(news)
+        later = next(updates)
         if later and (later.id, later.state) == (alert.id, "resolved"):
             return later
     raise GpuvigilError(

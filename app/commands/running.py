@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 
 
 def stop_on_signal() -> threading.Event:
-    """Set by Ctrl-C or SIGTERM, for an orderly end. A second signal ends the process at once."""
+    """Returns an event that Ctrl-C or SIGTERM sets, for a clean shutdown. A second signal ends the process at once."""
     stop = threading.Event()
     signals = (signal.SIGINT, signal.SIGTERM)
 
@@ -41,16 +41,19 @@ def new_monitor(command: str, settings: Settings) -> Monitor:
     return Monitor(command, settings.health_file, max(STALE_AFTER_S, 3 * settings.interval_s))
 
 
-def listen(monitor: Monitor, settings: Settings, usual_port: int | None = None) -> None:
-    """A service has a usual port, and takes any if that is busy. Other commands listen only if told to."""
+def listen(monitor: Monitor, settings: Settings, default_port: int | None = None) -> None:
+    """A service listens on its default port, or on a free one if that is busy.
+
+    Other commands listen only with --listen.
+    """
     if isinstance(settings.listen, Address):
         monitor.listen(settings.listen, or_any_port=False)
-    elif usual_port and not settings.listen:
-        monitor.listen(Address(LOOPBACK, usual_port), or_any_port=True)
+    elif default_port and not settings.listen:
+        monitor.listen(Address(LOOPBACK, default_port), or_any_port=True)
 
 
 def prepare_topics(settings: Settings, needed: Sequence[str]) -> int:
-    """Returns the number of partitions of the first."""
+    """Creates or checks the topics, and returns the number of partitions of the first."""
     admin = TopicAdmin(settings, settings.topics)
     if settings.create_topics and (created := admin.create_missing(needed, settings.partitions, settings.replicas)):
         say(f"Created {', '.join(created)}.")

@@ -1,4 +1,4 @@
-"""Live telemetry from any number of dcgm-exporters. One that is slow or down holds back no other."""
+"""Live telemetry from any number of dcgm-exporters. One that is slow or down does not delay the others."""
 
 import logging
 import time
@@ -8,7 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from gpuvigil.collectors.assemble import assemble
 from gpuvigil.collectors.dcgm.endpoint import Endpoint, EndpointError
 from gpuvigil.collectors.dcgm.exposition import read_sample
-from gpuvigil.collectors.dcgm.repeats import Repeats
+from gpuvigil.collectors.dcgm.repeats import RepeatedScrapeFilter
 from gpuvigil.collectors.dcgm.series import SeriesReader
 from gpuvigil.collectors.record_builder import RecordBuilder
 from gpuvigil.collectors.site_values import SiteValues
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 PORT = 9400
 INTERVAL_S = 5.0
 TIMEOUT_S = 5.0
-HELD_SCRAPES = 7
+KEEP_EVERY_NTH_REPEAT = 7
 MAX_THREADS = 128
 
 
@@ -39,12 +39,12 @@ class Exporter:
         samples = list(filter(None, map(read_sample, body.decode(errors="replace").splitlines())))
         rows = filter(None, (self._series.row(now, each.name, each.labels, each.value) for each in samples))
         records = list(assemble(rows, self._builder))
-        of_site = [
+        site_samples = [
             own for each in samples for own in self._series.site.samples(now, each.name, each.labels, each.value)
         ]
-        if not records and not of_site:
+        if not records and not site_samples:
             raise EndpointError("it serves no DCGM metrics of a GPU")
-        for sample in of_site:
+        for sample in site_samples:
             self._site_values.update(sample)
         return list(map(self._site_values.add_to, records))
 
@@ -54,13 +54,16 @@ class Exporters:
         self._exporters = exporters
         self._labels = labels or None
         self._interval_s = interval_s
-        self._repeats = Repeats(HELD_SCRAPES * interval_s)
+        self._repeats = RepeatedScrapeFilter(KEEP_EVERY_NTH_REPEAT * interval_s)
         self._running: dict[Future[list[Telemetry]], Exporter] = {}
-        self._troubles: dict[Exporter, str] = {}
-        self._has_heard = False
+        self._errors: dict[Exporter, str] = {}
+        self._has_succeeded = False
 
     def records(self) -> Generator[Telemetry | None, None, None]:
-        """Yields None after each round, too. Raises `GpuvigilError` if none answers at the start."""
+        """Yields records, and None after each round of scrapes.
+
+        Raises `GpuvigilError` if no exporter answers at the start.
+        """
         pool = ThreadPoolExecutor(min(len(self._exporters), MAX_THREADS))
         try:
             while True:
@@ -82,14 +85,14 @@ class Exporters:
         try:
             records = scrape.result()
         except GpuvigilError as error:
-            is_news = exporter not in self._troubles
-            self._troubles[exporter] = trouble = f"Cannot scrape {exporter.endpoint}: {error}."
-            if not self._has_heard and len(self._troubles) == len(self._exporters):
-                raise GpuvigilError(f"{trouble} Check that dcgm-exporter listens there.") from None
-            if is_news:
-                log.warning("%s Retrying.", trouble)
+            is_first_failure = exporter not in self._errors
+            self._errors[exporter] = message = f"Cannot scrape {exporter.endpoint}: {error}."
+            if not self._has_succeeded and len(self._errors) == len(self._exporters):
+                raise GpuvigilError(f"{message} Check that dcgm-exporter listens there.") from None
+            if is_first_failure:
+                log.warning("%s Retrying.", message)
             return []
-        if self._troubles.pop(exporter, None):
+        if self._errors.pop(exporter, None):
             log.info("%s answers again.", exporter.endpoint)
-        self._has_heard = True
+        self._has_succeeded = True
         return records

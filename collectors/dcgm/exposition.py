@@ -1,4 +1,4 @@
-"""Prometheus's text format, a line at a time, so that a bad line costs only itself."""
+"""Parses Prometheus's text format a line at a time, so that a bad line does not affect the others."""
 
 import re
 from functools import lru_cache

@@ -66,8 +66,8 @@ FIELDS = {
     **_field(XID_COUNT, EXP_XID_ERRORS_COUNT=1),
 }
 
-# Under MIG these describe one instance. The rest repeat the whole GPU's value for each.
-OF_AN_INSTANCE = {
+# Under MIG these describe one instance. The other metrics repeat the whole GPU's value for each instance.
+PER_INSTANCE_METRICS = {
     "memory_used_bytes",
     MEMORY_FREE,
     "memory_total_bytes",

@@ -1,7 +1,7 @@
-"""A cluster's DCGM history, from Prometheus or a store that speaks its API.
+"""Reads a cluster's DCGM history from Prometheus, or from a store with the same API.
 
-It asks for raw samples. A stepped range query would carry each series on for five minutes past its end,
-and so hide the very sign of a lost GPU.
+It asks for raw samples. A range query with a step would repeat each series' last value for five minutes after it
+ends, and a series that ends is the sign of a lost GPU.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from gpuvigil.collectors.dcgm.endpoint import Endpoint, EndpointError, TooMuchError
 from gpuvigil.collectors.dcgm.fields import FIELDS
-from gpuvigil.collectors.dcgm.repeats import Repeats
+from gpuvigil.collectors.dcgm.repeats import RepeatedScrapeFilter
 from gpuvigil.collectors.dcgm.series import SeriesReader
 from gpuvigil.collectors.record_builder import RecordBuilder
 from gpuvigil.collectors.rows import Row, SiteSample
@@ -27,8 +27,8 @@ TIMEOUT_S = 130.0  # Prometheus itself gives up after two minutes
 PAGE_SAMPLES = 100_000
 FIRST_PAGE_S = 300
 # At one scrape a second, this is still under Prometheus's 11,000 points for a series.
-LONGEST_PAGE_S = 3 * 3600
-SHORTEST_PAGE_S = 5
+MAX_PAGE_S = 3 * 3600
+MIN_PAGE_S = 5
 
 
 class _Series(Model):
@@ -57,24 +57,24 @@ class History:
     def records(self, cluster: str, advance_s: Callable[[int], None]) -> Iterator[Telemetry]:
         rows = chain.from_iterable(self._pages(advance_s))
         builder, site_values = RecordBuilder(cluster, self._site_metrics), SiteValues(self._site_metrics)
-        return filter(Repeats().is_new, assemble_with_site_values(rows, builder, site_values))
+        return filter(RepeatedScrapeFilter().is_new, assemble_with_site_values(rows, builder, site_values))
 
     def _pages(self, advance_s: Callable[[int], None]) -> Iterator[list[Row | SiteSample]]:
-        """Each is as long as the one before suggests will fit."""
-        start, span_s, longest_s, found = self._start, FIRST_PAGE_S, LONGEST_PAGE_S, False
+        """Reads the period in pages. The number of samples in one page decides the length of the next."""
+        start, span_s, max_span_s, found = self._start, FIRST_PAGE_S, MAX_PAGE_S, False
         while start < self._end:
-            span_s = min(span_s, longest_s, self._end - start)
+            span_s = min(span_s, max_span_s, self._end - start)
             try:
                 rows = self._page(start, start + span_s)
             except EndpointError as error:
-                if not isinstance(error, TooMuchError) or span_s <= SHORTEST_PAGE_S:
+                if not isinstance(error, TooMuchError) or span_s <= MIN_PAGE_S:
                     raise self._failure(error) from None
-                longest_s = span_s // 2
+                max_span_s = span_s // 2
                 continue
             yield sorted(rows, key=attrgetter("time"))
             advance_s(span_s)
             start, found = start + span_s, found or any(isinstance(row, Row) for row in rows)
-            span_s = max(min(4 * span_s, span_s * PAGE_SAMPLES // (len(rows) + 1)), SHORTEST_PAGE_S)
+            span_s = max(min(4 * span_s, span_s * PAGE_SAMPLES // (len(rows) + 1)), MIN_PAGE_S)
         if not found:
             period = " to ".join(f"{utc(time):%Y-%m-%d %H:%M}" for time in (self._start, self._end))
             flags = "--since and --selector" if self._selector else "--since, and that it scrapes dcgm-exporter"

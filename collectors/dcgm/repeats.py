@@ -3,19 +3,19 @@
 from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.schemas.telemetry import Readings, Telemetry
 
-# A little over that, so that an idle or frozen node is still heard.
-HOLD_S = 35.0
+# A repeat is still passed on after this long, so that an idle or frozen node keeps reporting.
+REPEAT_INTERVAL_S = 35.0
 
 
-class Repeats:
-    def __init__(self, hold_s: float = HOLD_S) -> None:
-        self._hold_s = hold_s
+class RepeatedScrapeFilter:
+    def __init__(self, repeat_interval_s: float = REPEAT_INTERVAL_S) -> None:
+        self._repeat_interval_s = repeat_interval_s
         self._last: dict[str, Telemetry] = {}
 
     def is_new(self, record: Telemetry) -> bool:
         last = self._last.get(record.node)
         is_repeat = last and (_built_in(record), record.gpus) == (_built_in(last), last.gpus) and not record.events
-        if last and is_repeat and (record.time - last.time).total_seconds() < self._hold_s:
+        if last and is_repeat and (record.time - last.time).total_seconds() < self._repeat_interval_s:
             return False
         self._last[record.node] = record
         return True

@@ -1,11 +1,11 @@
-"""A value of a DCGM series as a row, whether it came from a scrape, Prometheus or an export."""
+"""Turns a sample of a DCGM series into a row, whether it came from a scrape, Prometheus or an export."""
 
 import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpuvigil.collectors.dcgm.fields import FIELDS, OF_AN_INSTANCE, RATIO
+from gpuvigil.collectors.dcgm.fields import FIELDS, PER_INSTANCE_METRICS, RATIO
 from gpuvigil.collectors.dcgm.labels import INDEX, Labels, first_of, host_names, normalized, small_number
 from gpuvigil.collectors.dcgm.site_series import SiteSeriesReader
 from gpuvigil.collectors.rows import INSTANCE, XID_COUNT, GpuIndices, Parts, Row
@@ -53,7 +53,7 @@ class SeriesReader:
         values = {}
         if value is not None and math.isfinite(value) and not is_blank_marker(value):
             values[metric] = round(value * self._scale(name, field.scale, value), 6)
-        if series.instance is None or metric not in OF_AN_INSTANCE:
+        if series.instance is None or metric not in PER_INSTANCE_METRICS:
             return Row(time, node, gpu, series.labels, values)
         parts: Parts = {(INSTANCE, series.instance): {"profile": series.profile, **values}}
         return Row(time, node, gpu, series.labels, {}, parts)
@@ -83,7 +83,7 @@ def _series(labels: Labels) -> _Series | None:
 
 def _pod(named: Mapping[str, str]) -> str | None:
     for pod, namespace in _PODS:
-        # Where no workload overrides it, Prometheus fills `pod` with the exporter's own.
+        # If no workload uses the GPU, Prometheus sets `pod` to the exporter's own pod.
         if pod in named and "dcgm-exporter" not in named[pod]:
             return f"{named[namespace]}/{named[pod]}" if namespace in named else named[pod]
     return None

@@ -1,1 +1,1 @@
-"""What a node knows beside NVML: its kernel log, network ports, CPUs and sensors."""
+"""A node's sources other than NVML: its kernel log, network ports, CPUs and sensors."""

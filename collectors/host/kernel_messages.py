@@ -1,4 +1,4 @@
-"""The NVIDIA drivers' kernel messages as events, for the live log and for saved ones."""
+"""Turns the NVIDIA drivers' kernel messages into events, for the live log and for saved ones."""
 
 import re
 from typing import NamedTuple
@@ -12,17 +12,17 @@ MAX_ADDRESSES = 256
 _PCI = r"(?P<pci>[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})"
 _XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_PCI}[^)]{{0,40}}\): (?P<code>[0-9]{{1,9}})\b(?P<text>.*)", re.I)
 _SXID = re.compile(rf"\bSXid \((?:PCI:)?{_PCI}[^)]{{0,40}}\): (?P<code>[0-9]{{1,9}}), (?P<text>.*)", re.I)
-_INTRODUCTION = re.compile(rf"NVRM: GPU at (?:PCI:)?{_PCI}(?:\.\d)?: GPU-(?P<uuid>[0-9a-f-]{{36}})", re.I)
-# Where the news of a loss takes three lines, only the first has the address.
-_MENTION = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?{_PCI}", re.I)
-_FALLEN = re.compile(r"NVRM: (?:GPU \S+ (?:GPU )?has )?fallen off the bus", re.I)
-_FATALITY = re.compile(r"\b(non-?)?fatal(?:,|\s+XC)", re.I)
+_UUID_LINE = re.compile(rf"NVRM: GPU at (?:PCI:)?{_PCI}(?:\.\d)?: GPU-(?P<uuid>[0-9a-f-]{{36}})", re.I)
+# When a lost GPU is reported over three lines, only the first has its address.
+_ADDRESS_LINE = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?{_PCI}", re.I)
+_FELL_OFF_LINE = re.compile(r"NVRM: (?:GPU \S+ (?:GPU )?has )?fallen off the bus", re.I)
+_FATAL_WORD = re.compile(r"\b(non-?)?fatal(?:,|\s+XC)", re.I)
 _NEW_RECOVERY = re.compile(r"\bto 0x([0-9a-f]{1,2})\b", re.I)
 _KMSG_RECORD = re.compile(r"([0-9]{1,4}),([0-9]{1,20}),([0-9]{1,16}),[^;]*;(.*)")
 
 
 class KmsgRecord(NamedTuple):
-    is_kernel: bool  # any program with the right may write to the log too
+    is_kernel: bool  # privileged programs can write to the log too
     sequence: int
     uptime_s: float
     text: str
@@ -39,12 +39,12 @@ def is_from_nvidia(text: str) -> bool:
 
 
 class KernelMessages:
-    """Takes one node's messages, in order."""
+    """Parses one node's messages, which must come in order."""
 
     def __init__(self) -> None:
         self._uuids: dict[str, str] = {}
         self._lost_at: dict[str, float] = {}
-        self._mentioned: str | None = None
+        self._last_address: str | None = None
 
     def event(self, text: str, time: float) -> Event | None:
         if not is_from_nvidia(text):
@@ -55,19 +55,19 @@ class KernelMessages:
             return self._xid(_address(match), int(match["code"]), match["text"], time)
         if match := _SXID.search(text):
             # The Severity and Data lines that follow a report repeat its code.
-            fatal = _fatality(match["text"][:16])
+            fatal = _is_fatal(match["text"][:16])
             return None if fatal is None else Event(type="sxid", code=match["code"], pci=_address(match), fatal=fatal)
-        if match := _INTRODUCTION.search(text):
+        if match := _UUID_LINE.search(text):
             self._uuids[_address(match)] = f"GPU-{match['uuid'].lower()}"
-        if match := _MENTION.search(text):
-            self._mentioned = _address(match)
-        if self._mentioned and _FALLEN.search(text):
-            return self._xid(self._mentioned, FELL_OFF_THE_BUS, "", time)
+        if match := _ADDRESS_LINE.search(text):
+            self._last_address = _address(match)
+        if self._last_address and _FELL_OFF_LINE.search(text):
+            return self._xid(self._last_address, FELL_OFF_THE_BUS, "", time)
         return None
 
     def _xid(self, pci: str, code: int, text: str, time: float) -> Event | None:
         if code == FELL_OFF_THE_BUS:
-            # The driver says it twice, with the Xid and without.
+            # The driver logs a lost GPU twice, with the Xid and without.
             if abs(time - self._lost_at.get(pci, -SAME_LOSS_S)) < SAME_LOSS_S:
                 return None
             self._lost_at[pci] = time
@@ -77,7 +77,7 @@ class KernelMessages:
             code=code,
             pci=pci,
             uuid=self._uuids.get(pci),
-            fatal=_fatality(text),
+            fatal=_is_fatal(text),
             recovery_action=recovery and int(recovery[1], 16),
         )
 
@@ -86,6 +86,6 @@ def _address(match: re.Match[str]) -> str:
     return match["pci"][-len("0000:00:00") :].lower()
 
 
-def _fatality(text: str) -> bool | None:
-    match = _FATALITY.search(text)
+def _is_fatal(text: str) -> bool | None:
+    match = _FATAL_WORD.search(text)
     return match and not match[1]

@@ -1,4 +1,4 @@
-"""The running kernel's log. Opening it replays the whole buffer, so the place reached is kept in a file."""
+"""Reads the running kernel's log. Opening it replays the whole buffer, so a cursor is saved in a file."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from gpuvigil.schemas.telemetry import MAX_EVENTS, Event
 log = logging.getLogger(__name__)
 
 CURSOR_VERSION = 1
-# The alert for anything older would have resolved by now.
+# Older messages are skipped at the start, since their alerts would have resolved by now.
 CATCH_UP_S = 3600.0
 MAX_READS = 20_000
 
@@ -31,10 +31,10 @@ class Kmsg:
         self._root, self._cursor_file = root, cursor_file
         self._messages = KernelMessages()
         self._descriptor: int | None = None
-        self._boot_id = self._unfinished = ""
+        self._boot_id = self._partial_line = ""
         self._sequence = -1
-        self._told_until: float = float("inf")  # by an earlier run; with none, all of the past is history
-        self._is_in_the_past = self._needs_saving = True
+        self._published_until: float = float("inf")  # by an earlier run; without one, the whole backlog is skipped
+        self._is_reading_backlog = self._needs_saving = True
 
     def read(self) -> list[Event]:
         descriptor = self._open() if self._descriptor is None else self._descriptor
@@ -47,9 +47,9 @@ class Kmsg:
             except BlockingIOError:
                 chunk = b""
             if not chunk:
-                self._is_in_the_past = False
+                self._is_reading_backlog = False
                 break
-            *lines, self._unfinished = (self._unfinished + chunk.decode(errors="replace")).split("\n")
+            *lines, self._partial_line = (self._partial_line + chunk.decode(errors="replace")).split("\n")
             events += filter(None, map(self._event, lines))
             if len(events) >= MAX_EVENTS // 2:
                 break
@@ -57,8 +57,8 @@ class Kmsg:
         return events
 
     def save(self) -> None:
-        """For once the events that were read have been passed on."""
-        if not (self._needs_saving and self._cursor_file) or self._is_in_the_past:
+        """Saves the cursor. Call this once the events that were read have been passed on."""
+        if not (self._needs_saving and self._cursor_file) or self._is_reading_backlog:
             return
         self._needs_saving = False
         try:
@@ -82,7 +82,7 @@ class Kmsg:
         except PermissionError:
             raise SourceError("/dev/kmsg needs CAP_SYSLOG, so Xids come from NVML alone") from None
         if cursor := self._load():
-            self._told_until = cursor.sequence if cursor.boot_id == self._boot_id else -1
+            self._published_until = cursor.sequence if cursor.boot_id == self._boot_id else -1
         return self._descriptor
 
     def _load(self) -> Cursor | None:
@@ -98,5 +98,5 @@ class Kmsg:
             return None
         self._sequence = record.sequence
         event = self._messages.event(record.text, record.uptime_s) if record.is_kernel else None
-        is_history = record.sequence <= self._told_until or time.monotonic() - record.uptime_s > CATCH_UP_S
-        return None if self._is_in_the_past and is_history else event
+        is_old = record.sequence <= self._published_until or time.monotonic() - record.uptime_s > CATCH_UP_S
+        return None if self._is_reading_backlog and is_old else event

@@ -1,4 +1,4 @@
-"""Puts names to the work on each GPU."""
+"""Finds the jobs and users of each GPU."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -40,15 +40,15 @@ class Attribution:
         self.schedulers = [SlowSource(name, read, period_s, is_on=settings.reads(name)) for name, read in reads.items()]
 
     def poll(self) -> dict[str, Any]:
-        """The record's fields, whenever there is news of them."""
-        news = [self.processes.poll(), *(source.poll() for source in self.schedulers)]
-        if all(each is None for each in news):
+        """The record's fields for processes, instances and jobs. Empty if no source has a new reading."""
+        readings = [self.processes.poll(), *(source.poll() for source in self.schedulers)]
+        if all(each is None for each in readings):
             return {}
         running = self._running()
         jobs_on, users = {gpu: set(jobs) for gpu, jobs in running.items()}, dict(self._users)
         for job, user, gpus in chain.from_iterable(source.latest or () for source in self.schedulers):
             users |= {job: user} if user else {}
-            # What runs on a GPU is surer, and fresher, than what was allocated.
+            # A GPU's running processes are more reliable and more recent than the scheduler's allocation.
             for gpu in gpus.difference(running):
                 jobs_on.setdefault(gpu, set()).add(job)
         self._jobs_on = {gpu: sorted(jobs)[:MAX_JOBS_PER_GPU] for gpu, jobs in jobs_on.items()}
@@ -66,22 +66,22 @@ class Attribution:
 
     def steps(self, reports: Sequence[Report]) -> list[Steps]:
         found = []
-        for pid, sent in reports:
-            gpus = sorted({gpu for gpu, entry in _each(self._nvml.processes) if entry["pid"] == pid})
-            job = self._owners.job_of(pid) or sent.run or f"pid-{pid}"
-            if sent.run and len(self._runs) < MAX_DETAILS:
-                self._runs[job] = sent.run
-            found.append(Steps(**sent.model_dump() | {"job": job, "gpus": gpus}))
+        for pid, payload in reports:
+            gpus = sorted({gpu for gpu, entry in _gpu_entries(self._nvml.processes) if entry["pid"] == pid})
+            job = self._owners.job_of(pid) or payload.run or f"pid-{pid}"
+            if payload.run and len(self._runs) < MAX_DETAILS:
+                self._runs[job] = payload.run
+            found.append(Steps(**payload.model_dump() | {"job": job, "gpus": gpus}))
         return found
 
     def _instances(self) -> Iterator[MigInstance]:
-        for gpu, entry in _each(self._nvml.instances):
+        for gpu, entry in _gpu_entries(self._nvml.instances):
             # A driver's marker for "no value" must not stop the collector.
             with suppress(ValidationError):
                 yield MigInstance(gpu=gpu, **entry)
 
     def _read_processes(self) -> list[Process]:
-        entries = _each(self._nvml.processes)
+        entries = _gpu_entries(self._nvml.processes)
         owners = {pid: self._owners.of(pid) for pid in {entry["pid"] for _, entry in entries}}
         self._users = {owner.job: owner.user for owner in owners.values() if owner.job and owner.user}
         return [
@@ -100,10 +100,10 @@ class Attribution:
         return running
 
     def _by_uuid(self) -> dict[str, int]:
-        of_instances = {entry["uuid"]: gpu for gpu, entry in _each(self._nvml.instances)}
+        of_instances = {entry["uuid"]: gpu for gpu, entry in _gpu_entries(self._nvml.instances)}
         return of_instances | {gpu.uuid: gpu.index for gpu in list(self._nvml.known.values()) if gpu.uuid}
 
 
-def _each(by_gpu: dict[int, list[dict[str, Any]]]) -> list[tuple[int, dict[str, Any]]]:
-    # Copied first, since the sampling thread goes on changing it.
+def _gpu_entries(by_gpu: dict[int, list[dict[str, Any]]]) -> list[tuple[int, dict[str, Any]]]:
+    # The dict is copied first, since the sampling thread keeps changing it.
     return list(islice(((gpu, entry) for gpu, entries in by_gpu.copy().items() for entry in entries), MAX_DETAILS))

@@ -1,4 +1,7 @@
-"""The GPUs that the kubelet has given to pods, though they may run nothing. Its own file says so, with no API."""
+"""The GPUs that the kubelet has allocated to pods, even idle ones.
+
+This reads the kubelet's checkpoint file, and needs no API.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -28,7 +31,7 @@ class _Checkpoint(Model):
 
 
 def pod_allocations(root: Path, by_uuid: Mapping[str, int], running: Collection[int]) -> list[Allocation]:
-    """`by_uuid` knows GPUs and MIG instances. GPUs that are `running` a job need no looking into."""
+    """`by_uuid` maps the UUIDs of GPUs and MIG instances to GPU indices. GPUs in `running` already have a known job."""
     try:
         entries = _Checkpoint.model_validate_json((root / CHECKPOINT).read_bytes()).data.entries or []
     except FileNotFoundError:
@@ -37,11 +40,11 @@ def pod_allocations(root: Path, by_uuid: Mapping[str, int], running: Collection[
         raise SourceError(f"only root may read /{CHECKPOINT}") from None
     except ValidationError as error:
         raise SourceError(f"/{CHECKPOINT} has changed its form ({first_problem(error)})") from None
-    waiting = [(entry.pod, gpus) for entry in entries if (gpus := _gpus(entry, by_uuid).difference(running))]
+    idle = [(entry.pod, gpus) for entry in entries if (gpus := _gpus(entry, by_uuid).difference(running))]
     owners = Owners(root)
     # A pod that has ended stays in the file until the next allocation.
-    alive = owners.running_pods() if waiting else set()
-    return [Allocation(owners.pod_name(pod), None, gpus) for pod, gpus in waiting if pod in alive]
+    alive = owners.running_pods() if idle else set()
+    return [Allocation(owners.pod_name(pod), None, gpus) for pod, gpus in idle if pod in alive]
 
 
 def _gpus(entry: _Entry, by_uuid: Mapping[str, int]) -> frozenset[int]:

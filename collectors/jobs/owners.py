@@ -46,7 +46,7 @@ class Owners:
         return Owner(slurm_job or self._pod(cgroups), user, status.get("Name", "")[:255] or None)
 
     def job_of(self, pid: int) -> str | None:
-        """Looks up no user, which may take a directory server."""
+        """Skips the lookup of the user, which may block on a directory server."""
         cgroups = self._file(pid, "cgroup")
         return self._slurm_job(pid, cgroups) or self._pod(cgroups)
 

@@ -1,7 +1,7 @@
-"""The GPUs that Slurm has given to jobs, though they may run nothing.
+"""The GPUs that Slurm has allocated to jobs, even idle ones.
 
-Every node asks the one controller, so it asks little: about this node, then about single jobs, and for
-the queue only when a GPU is still not accounted for.
+All nodes query the same controller, so the queries are kept small: first this node, then single jobs, and the queue
+only if a GPU's job is still unknown.
 """
 
 import re
@@ -14,7 +14,7 @@ from gpuvigil.collectors.source import AbsentError, SourceError
 
 TIMEOUT_S = 20.0
 
-# A job's name is the user's text, but cannot hold a line break, so only whole lines are trusted.
+# A user can put any text but a line break in a job's name, so these patterns match from the start of a line.
 _SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S+ Mem=\S+ GRES(?:_IDX)?=(\S*)$", re.M)
 _USER = re.compile(r"^ +UserId=([^\s(]{1,255})", re.M)
 _IS_RUNNING = re.compile(r"^ +JobState=(RUNNING|SUSPENDED)\b", re.M)
@@ -37,12 +37,12 @@ class Slurm:
         if not self._node:
             raise AbsentError("Slurm does not know this node")
         used = _USED.search(_run("scontrol", "--details", "show", "node", self._node))
-        waiting = _gpus(used[1] if used else "") - running.keys()
-        if not waiting:
+        idle = _gpus(used[1] if used else "") - running.keys()
+        if not idle:
             return []
         jobs = {*self._known, *(job for each in running.values() for job in each if job.isalnum())}
         found = self._describe(jobs)
-        if waiting.difference(*(allocation.gpus for allocation in found)):
+        if idle.difference(*(allocation.gpus for allocation in found)):
             queue = _run("squeue", "--noheader", "--all", "--states=R,S", "--format=%A", f"--nodelist={self._node}")
             found += self._describe({*queue.split()} - jobs)
         self._known = [allocation.job for allocation in found]
@@ -52,7 +52,7 @@ class Slurm:
         found = []
         for job in sorted(jobs):
             text = _run("scontrol", "--details", "show", "job", job, may_fail=True)
-            # For the first job of an array, the other jobs follow.
+            # For the first job of an array, scontrol also prints the array's other jobs.
             text = next((part for part in text.split("\n\n") if part.startswith(f"JobId={job} ")), "")
             gpus = frozenset(gpu for nodes, gres in _SHARE.findall(text) if self._is_in(nodes) for gpu in _gpus(gres))
             if gpus and _IS_RUNNING.search(text):
@@ -75,6 +75,6 @@ def _run(*command: str, may_fail: bool = False) -> str:
     except subprocess.TimeoutExpired:
         raise SourceError(f"{command[0]} does not answer") from None
     if done.returncode and not may_fail:
-        said = (done.stderr or done.stdout).decode(errors="replace").strip().rpartition("\n")[2]
-        raise SourceError(f"{command[0]} failed ({said[:200]})")
+        output = (done.stderr or done.stdout).decode(errors="replace").strip().rpartition("\n")[2]
+        raise SourceError(f"{command[0]} failed ({output[:200]})")
     return done.stdout.decode(errors="replace")

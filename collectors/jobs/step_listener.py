@@ -1,4 +1,4 @@
-"""Takes what `gpuvigil.report_step` sends. The kernel says which process sent it, and that gives its job."""
+"""Receives what `gpuvigil.report_step` sends. The kernel supplies the sender's process id, which identifies its job."""
 
 import errno
 import socket
@@ -19,7 +19,7 @@ MAX_BYTES = 4096
 _CREDENTIALS = struct.Struct("iII")
 
 
-class Sent(Steps):
+class ReportPayload(Steps):
     version: Literal[1]
     job: Name = "unknown"
     run: Label | None = None
@@ -27,7 +27,7 @@ class Sent(Steps):
 
 class Report(NamedTuple):
     pid: int
-    sent: Sent
+    payload: ReportPayload
 
 
 class StepListener:
@@ -40,12 +40,12 @@ class StepListener:
         reports = []
         for _ in range(MAX_REPORTS):
             try:
-                data, notes, *_rest = listener.recvmsg(MAX_BYTES, socket.CMSG_SPACE(_CREDENTIALS.size))
+                data, ancillary, *_rest = listener.recvmsg(MAX_BYTES, socket.CMSG_SPACE(_CREDENTIALS.size))
             except BlockingIOError:
                 break
-            pids = [_CREDENTIALS.unpack(note)[0] for _, kind, note in notes if kind == socket.SCM_CREDENTIALS]
+            pids = [_CREDENTIALS.unpack(item)[0] for _, kind, item in ancillary if kind == socket.SCM_CREDENTIALS]
             with suppress(ValidationError):
-                reports.append(Report(pids[0] if pids else 0, Sent.model_validate_json(data)))
+                reports.append(Report(pids[0] if pids else 0, ReportPayload.model_validate_json(data)))
         return reports
 
     def close(self) -> None:

@@ -1,1 +1,1 @@
-"""NVML, read in a child process because a call into a sick driver may never return."""
+"""Reads NVML in a child process, because a call into a faulty driver may never return."""

@@ -10,10 +10,10 @@ Handle = Any
 Values = dict[str, float]
 Result = TypeVar("Result")
 
-# Switching MIG on or off changes what is supported, so nothing is given up for good.
-REST_S = 60.0
+# An unsupported call is retried after this long, since switching MIG on or off changes what is supported.
+RETRY_UNSUPPORTED_S = 60.0
 
-GONE = (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_GPU_NOT_FOUND)
+LOST_ERRORS = (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_GPU_NOT_FOUND)
 _UNSUPPORTED = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_FUNCTION_NOT_FOUND, nvml.NVML_ERROR_NO_PERMISSION)
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
@@ -23,29 +23,32 @@ class GpuLostError(Exception):
 
 
 class Caller:
-    """Calls for one GPU. One that fails costs only its own values, and one that is unsupported gets a rest."""
+    """Makes NVML calls for one GPU.
+
+    A failed call loses only its own values, and an unsupported one is skipped for a while.
+    """
 
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
-        self.met_unknown_error = False
-        self._resting_until: dict[object, float] = {}
+        self.had_unknown_error = False
+        self._skip_until: dict[object, float] = {}
 
     def first_of(self, *reads: Callable[[Handle], Result]) -> Result | None:
-        """The answer of the first call that this driver has."""
+        """The result of the first of these calls that succeeds."""
         for read in reads:
-            if read in self._resting_until and time.monotonic() < self._resting_until[read]:
+            if read in self._skip_until and time.monotonic() < self._skip_until[read]:
                 continue
             try:
                 return read(self.handle)
             except nvml.NVMLError as error:
-                if error.value in GONE:
+                if error.value in LOST_ERRORS:
                     raise GpuLostError from error
                 if error.value in _UNSUPPORTED:
-                    self._resting_until[read] = time.monotonic() + REST_S
-                self.met_unknown_error |= error.value == nvml.NVML_ERROR_UNKNOWN
+                    self._skip_until[read] = time.monotonic() + RETRY_UNSUPPORTED_S
+                self.had_unknown_error |= error.value == nvml.NVML_ERROR_UNKNOWN
             except Exception:
-                # The binding and the driver are of different ages, or the driver's text is garbled.
-                self._resting_until[read] = time.monotonic() + REST_S
+                # The binding and the driver have different versions, or the driver returned invalid text.
+                self._skip_until[read] = time.monotonic() + RETRY_UNSUPPORTED_S
         return None
 
 

@@ -10,7 +10,7 @@ import pynvml as nvml
 from gpuvigil.collectors.nvml.calls import Handle, Values
 
 MIB = 2**20
-SHORTEST_S = 0.11
+MIN_INTERVAL_S = 0.11
 
 _METRICS = {
     2: ("sm_active_pct", 1),
@@ -23,7 +23,7 @@ _METRICS = {
 
 
 class Gpm:
-    """Of a whole GPU, or of one of its MIG instances."""
+    """GPU Performance Monitoring (GPM) for a whole GPU, or for one of its MIG instances."""
 
     def __init__(self, instance: int | None = None) -> None:
         self._instance = instance
@@ -32,7 +32,7 @@ class Gpm:
         self._values: Values = {}
 
     def read(self, handle: Handle) -> Values:
-        if self._sampled_at and time.monotonic() - self._sampled_at < SHORTEST_S:
+        if self._sampled_at and time.monotonic() - self._sampled_at < MIN_INTERVAL_S:
             return self._values
         if not self._samples and not nvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
             raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)

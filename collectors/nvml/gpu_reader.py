@@ -1,18 +1,18 @@
-"""All that is read of one GPU: the quick calls every time, and the slow ones in their turn."""
+"""Reads one GPU: the fast calls every time, and the slow ones less often."""
 
 import time
 from typing import Any
 
 import pynvml as nvml
 
-from gpuvigil.collectors.nvml.calls import GONE, Caller, GpuLostError, Values
+from gpuvigil.collectors.nvml.calls import LOST_ERRORS, Caller, GpuLostError, Values
 from gpuvigil.collectors.nvml.gpm import Gpm
 from gpuvigil.collectors.nvml.nvlink import NvLinks
-from gpuvigil.collectors.nvml.readings import EVERY_TIME, NOW_AND_THEN, pcie_traffic, read_all, read_identity
-from gpuvigil.collectors.nvml.tenants import Tenants
+from gpuvigil.collectors.nvml.processes import ProcessReader
+from gpuvigil.collectors.nvml.readings import FAST_READS, SLOW_READS, pcie_traffic, read_all, read_identity
 
-# The slow calls run on every tenth read, and with a long interval on each.
-SLOW_READS = 10
+# The slow calls run on every tenth read, or sooner once SLOW_S has passed.
+SLOW_READ_EVERY = 10
 SLOW_S = 10.5
 
 
@@ -23,39 +23,42 @@ class GpuReader:
         try:
             self.handle = nvml.nvmlDeviceGetHandleByIndex(index)
         except nvml.NVMLError as error:
-            if error.value in (*GONE, nvml.NVML_ERROR_UNKNOWN):
+            if error.value in (*LOST_ERRORS, nvml.NVML_ERROR_UNKNOWN):
                 raise GpuLostError from error
             raise
         self._caller = Caller(self.handle)
         self.identity = read_identity(self._caller)
-        self._links, self._activity, self._tenants = NvLinks(), Gpm(), Tenants(self._caller)
-        # The GPUs take turns, since the driver serves one call at a time.
+        self._links, self._activity, self._process_reader = NvLinks(), Gpm(), ProcessReader(self._caller)
+        # Starting at the index staggers the GPUs' slow reads, since the driver serves one call at a time.
         self._reads = index
         self._slow_due_at = 0.0
         self._slow: Values = {}
 
     def read(self) -> dict[str, Any]:
-        """Slow values are repeated until they are read again. Tenants are there only when just read."""
+        """Slow values are repeated until they are read again.
+
+        Processes and instances are included only when just read.
+        """
         caller = self._caller
-        caller.met_unknown_error = False
-        values = read_all(caller, EVERY_TIME)
-        # A lost GPU often says only "unknown error", but so does one attribute of some sound ones.
-        if caller.met_unknown_error and values.keys().isdisjoint(("utilization_pct", "temperature_c", "power_w")):
+        caller.had_unknown_error = False
+        values = read_all(caller, FAST_READS)
+        # A lost GPU often gives only "unknown error". Some healthy ones give it for one attribute, so check several.
+        if caller.had_unknown_error and values.keys().isdisjoint(("utilization_pct", "temperature_c", "power_w")):
             raise GpuLostError
         self._reads += 1
-        is_due = self._reads % SLOW_READS == 0 or time.monotonic() >= self._slow_due_at
-        tenants = self._read_slowly() if is_due else {}
-        return {"metrics": self._slow | values, **tenants}
+        is_due = self._reads % SLOW_READ_EVERY == 0 or time.monotonic() >= self._slow_due_at
+        processes_and_instances = self._read_slow_values() if is_due else {}
+        return {"metrics": self._slow | values, **processes_and_instances}
 
     def close(self) -> None:
         self._activity.close()
-        self._tenants.close()
+        self._process_reader.close()
 
-    def _read_slowly(self) -> dict[str, Any]:
+    def _read_slow_values(self) -> dict[str, Any]:
         caller = self._caller
         self._slow_due_at = time.monotonic() + SLOW_S
-        processes, instances = self._tenants.read()
-        slow = read_all(caller, NOW_AND_THEN) | (caller.first_of(self._activity.read) or {})
+        processes, instances = self._process_reader.read()
+        slow = read_all(caller, SLOW_READS) | (caller.first_of(self._activity.read) or {})
         if "pcie_tx_bytes_per_s" not in slow:
             slow |= caller.first_of(pcie_traffic) or {}
         if instances is None:

@@ -1,4 +1,4 @@
-"""One GPU's NVLinks. Each generation keeps its counters in another place, so each place is tried in turn."""
+"""One GPU's NVLinks. Each GPU generation has its counters in different fields, so these are tried in turn."""
 
 import time
 from contextlib import suppress
@@ -10,7 +10,7 @@ from gpuvigil.collectors.nvml.calls import Handle, Values, field_values
 LINK_COUNT, LINK_STATE = 91, 165
 MAX_LINKS = 72
 ALL_LINKS = 0xFFFFFFFF
-# For each metric: its field up to Hopper, its field from Blackwell, and its counter in the call before fields.
+# For each metric: its field up to Hopper, its field from Blackwell, and its id in the older counter call.
 _ERRORS = {
     "nvlink_replays_total": (161, None, 0),
     "nvlink_recoveries_total": (162, 215, 1),
@@ -33,7 +33,7 @@ class NvLinks:
 
     @staticmethod
     def _states(handle: Handle, links: range) -> Values:
-        # The field tells a link that sleeps from one that is down, where the call does not.
+        # The field distinguishes a sleeping link from one that is down. The older call does not.
         states = _per_link(handle, LINK_STATE, links)
         for link in () if states else links:
             with suppress(nvml.NVMLError):

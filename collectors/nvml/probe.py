@@ -45,13 +45,13 @@ class Device:
         self._event_set = event_set
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._reading: Future[Reply] | None = None
-        self._asked_at = 0.0
+        self._started_at = 0.0
 
-    def ask(self) -> Future[Reply] | None:
-        """Starts a read, unless one that is still running or still fresh is waiting to be collected."""
-        if self._reading and not (self._reading.done() and time.monotonic() - self._asked_at > STALE_AFTER_S):
+    def start_read(self) -> Future[Reply] | None:
+        """Starts a read, unless an earlier one is still running or has a recent result that has not been collected."""
+        if self._reading and not (self._reading.done() and time.monotonic() - self._started_at > STALE_AFTER_S):
             return None
-        self._reading, self._asked_at = self._thread.submit(self._read), time.monotonic()
+        self._reading, self._started_at = self._thread.submit(self._read), time.monotonic()
         return self._reading
 
     def collect(self) -> Reply:
@@ -94,7 +94,7 @@ class Probe:
         self._deadline_s = FIRST_READ_DEADLINE_S
 
     def sample(self) -> Reply:
-        wait([reading for device in self._devices if (reading := device.ask())], self._deadline_s)
+        wait([reading for device in self._devices if (reading := device.start_read())], self._deadline_s)
         self._deadline_s = READ_DEADLINE_S
         return {
             "driver_version": self._driver_version,
@@ -104,7 +104,7 @@ class Probe:
         }
 
     def close(self) -> None:
-        """Lets go of the driver in good order, unless a call is still inside it."""
+        """Shuts NVML down cleanly, unless a call is still stuck in the driver."""
         if not any(device.is_stuck for device in self._devices):
             for device in self._devices:
                 if device.reader:
@@ -130,7 +130,7 @@ def _address(handle: Handle) -> int | None:
 
 
 def main() -> None:
-    # What is sent to the whole group is meant for the parent, which then closes standard input.
+    # Signals sent to the process group are meant for the parent, which then closes this process's input.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     # Whatever the driver's library prints must not end up among the replies.
@@ -146,7 +146,7 @@ def main() -> None:
             for _request in sys.stdin:
                 print(json.dumps(probe.sample()), file=replies, flush=True)
             probe.close()
-    # An orderly exit would wait for threads that are stuck in the driver.
+    # A normal exit would wait for threads that are stuck in the driver.
     os._exit(0)
 
 

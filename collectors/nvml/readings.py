@@ -1,4 +1,4 @@
-"""The NVML calls that need no memory of earlier ones. Each entry lists its alternatives, newest first."""
+"""The NVML calls that need no state between reads. Each entry lists its alternatives, newest first."""
 
 import ctypes
 from collections.abc import Callable
@@ -64,12 +64,12 @@ def _fabric(structure: str, call: Callable[[Handle, Any], int]) -> Read:
 def pcie_traffic(handle: Handle) -> Values:
     """Each call blocks for 20 ms."""
     names = ("pcie_tx_bytes_per_s", "pcie_rx_bytes_per_s")
-    return {name: 1024 * nvml.nvmlDeviceGetPcieThroughput(handle, way) for way, name in enumerate(names)}
+    return {name: 1024 * nvml.nvmlDeviceGetPcieThroughput(handle, direction) for direction, name in enumerate(names)}
 
 
 MEMORY = (_memory(nvml.nvmlMemory_v2), _memory(None))
 
-EVERY_TIME: tuple[tuple[Read, ...], ...] = (
+FAST_READS: tuple[tuple[Read, ...], ...] = (
     (_utilization,),
     MEMORY,
     (
@@ -86,12 +86,12 @@ EVERY_TIME: tuple[tuple[Read, ...], ...] = (
     (_one("energy_j", nvml.nvmlDeviceGetTotalEnergyConsumption, scale=1000),),
     (_one("sm_clock_mhz", nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM),),
     (_one("fan_pct", nvml.nvmlDeviceGetFanSpeed),),
-    # An idle link slows down, so these mean something only beside the utilisation of the same moment.
+    # An idle link slows down, so these must be read at the same time as the utilisation.
     (_one("pcie_link_generation", nvml.nvmlDeviceGetCurrPcieLinkGeneration),),
     (_one("pcie_link_width", nvml.nvmlDeviceGetCurrPcieLinkWidth),),
 )
 
-NOW_AND_THEN: tuple[tuple[Read, ...], ...] = (
+SLOW_READS: tuple[tuple[Read, ...], ...] = (
     *((_one(name, nvml.nvmlDeviceGetTemperatureThreshold, which),) for which, name in enumerate(_THRESHOLDS)),
     (_fields(slowdown_margin_c=194, recovery_action=230),),
     (_one("power_limit_w", nvml.nvmlDeviceGetEnforcedPowerLimit, scale=1000),),

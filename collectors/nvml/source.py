@@ -1,11 +1,11 @@
-"""This node's GPUs, whatever state the driver is in."""
+"""Reads this node's GPUs, and keeps reporting when the driver hangs or fails."""
 
 import logging
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuvigil.collectors.nvml.child import Child
+from gpuvigil.collectors.nvml.probe_process import ProbeProcess
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.telemetry import Event, Gpu, Readings, by_metric, short_pci
 
@@ -15,7 +15,7 @@ DEADLINE_S = 2.0
 # Without persistence mode, the driver takes seconds to wake each GPU.
 START_DEADLINE_S = 10.0
 FIRST_RESTART_S = 10.0
-LONGEST_RESTART_S = 600.0
+MAX_RESTART_S = 600.0
 MAX_STUCK_CHILDREN = 3
 
 Entry = dict[str, Any]
@@ -38,16 +38,16 @@ class Nvml:
         self.instances: dict[int, list[Entry]] = {}
         self.known: dict[int, Gpu] = {}
         self._identities: dict[int, Entry] = {}
-        self._child: Child | None = None
-        self._stuck: list[Child] = []
-        self._trouble: str | None = None
-        self._troubled_since = 0.0
+        self._child: ProbeProcess | None = None
+        self._stuck: list[ProbeProcess] = []
+        self._problem: str | None = None
+        self._problem_since = 0.0
         self._restart_after_s = FIRST_RESTART_S
         self._released_until: float | None = None
 
     def read_first(self) -> Reading:
-        """Raises `GpuvigilError` if there is no driver. Later trouble is reported in the readings."""
-        self._child = Child()
+        """Raises `GpuvigilError` if there is no driver. Later failures are reported in the readings."""
+        self._child = ProbeProcess()
         reply = self._child.sample(START_DEADLINE_S)
         if reply and "error" in reply:
             raise GpuvigilError(f"Cannot read the GPUs: {reply['error']}")
@@ -63,7 +63,7 @@ class Nvml:
             self._released_until = None
             self._restart()
             self._restart_after_s = FIRST_RESTART_S
-        elif self._trouble and time.monotonic() - self._troubled_since > self._restart_after_s:
+        elif self._problem and time.monotonic() - self._problem_since > self._restart_after_s:
             self._restart()
         return self._reading(self._child.sample(DEADLINE_S) if self._child else None)
 
@@ -82,16 +82,19 @@ class Nvml:
         self._child, self.processes, self.instances = None, {}, {}
 
     def _restart(self) -> None:
-        """A hung call cannot be cancelled, and a GPU that came back needs NVML started afresh."""
+        """Replaces the child process.
+
+        A hung call cannot be cancelled, and NVML finds a recovered GPU only when it starts.
+        """
         self.close()
         self._stuck = [child for child in self._stuck if not child.has_ended()]
-        self._child = Child() if len(self._stuck) < MAX_STUCK_CHILDREN else None
-        self._troubled_since = time.monotonic()
-        self._restart_after_s = min(2 * self._restart_after_s, LONGEST_RESTART_S)
+        self._child = ProbeProcess() if len(self._stuck) < MAX_STUCK_CHILDREN else None
+        self._problem_since = time.monotonic()
+        self._restart_after_s = min(2 * self._restart_after_s, MAX_RESTART_S)
 
     def _reading(self, reply: Entry | None) -> Reading:
         if reply is None or "error" in reply:
-            self._note(f"cannot read the GPUs: {reply['error']}" if reply else "the driver does not answer.")
+            self._set_problem(f"cannot read the GPUs: {reply['error']}" if reply else "the driver does not answer.")
             return Reading("unavailable" if reply else "stalled")
 
         self.hears_xids = reply["hears_xids"]
@@ -99,12 +102,12 @@ class Nvml:
             if "processes" in entry:
                 self.processes[entry["index"]], self.instances[entry["index"]] = entry["processes"], entry["instances"]
         gpus = [self._identify(entry) for entry in reply["gpus"]]
-        self._note(" ".join(f"GPU {gpu.index} is {gpu.status}." for gpu in gpus if gpu.status) or None)
+        self._set_problem(" ".join(f"GPU {gpu.index} is {gpu.status}." for gpu in gpus if gpu.status) or None)
         metrics = by_metric([entry.get("metrics", {}) for entry in reply["gpus"]])
         return Reading(None, reply["driver_version"], gpus, metrics, [Event(**event) for event in reply["events"]])
 
     def _identify(self, entry: Entry) -> Gpu:
-        """A GPU that is lost can no longer say who it is."""
+        """A lost GPU no longer reports its identity, so the last known one is used."""
         index, identity = entry["index"], entry["identity"]
         if index not in self.known or ("uuid" in identity and identity != self._identities[index]):
             self.known = {at: gpu for at, gpu in self.known.items() if not gpu.uuid or gpu.uuid != identity.get("uuid")}
@@ -113,12 +116,12 @@ class Nvml:
         gpu = self.known[index]
         return gpu.model_copy(update={"status": entry["status"]}) if "status" in entry else gpu
 
-    def _note(self, trouble: str | None) -> None:
-        if trouble == self._trouble:
+    def _set_problem(self, problem: str | None) -> None:
+        if problem == self._problem:
             return
-        log.warning("NVML: %s", trouble or "every GPU answers again.")
-        if not self._trouble:
-            self._troubled_since = time.monotonic()
-        if not trouble:
+        log.warning("NVML: %s", problem or "every GPU answers again.")
+        if not self._problem:
+            self._problem_since = time.monotonic()
+        if not problem:
             self._restart_after_s = FIRST_RESTART_S
-        self._trouble = trouble
+        self._problem = problem

@@ -1,1 +1,1 @@
-"""Recordings, as people saved them. The format, compression and encoding are told by content."""
+"""Reads saved logs. Their format, compression and encoding are detected from their content."""

@@ -1,4 +1,4 @@
-"""Names, and numbers with or without units, in the spelling of any locale."""
+"""Parses cells: names, and numbers with or without units, in the format of any locale."""
 
 import math
 import re
@@ -19,8 +19,8 @@ class BadLineError(ValueError):
 def read_quantity(cell: str, *, whole: bool, decimal_comma: bool) -> tuple[float, str] | None:
     """The number and its unit in lower case, or None if the cell says that there is no value.
 
-    `whole` marks a quantity that is never a fraction, so that "1,590" is 1590. `decimal_comma` marks a
-    file in which "1.590" may be, too.
+    `whole` marks a quantity that is never a fraction, so that "1,590" is 1590. `decimal_comma` marks a file that may
+    use a decimal comma, in which a whole "1.590" is 1590 too.
     """
     text = " ".join(cell.lower().replace("\N{MINUS SIGN}", "-").split())
     if text in _MISSING or text.startswith(("[", "<")) or text.endswith("inf"):
@@ -31,14 +31,14 @@ def read_quantity(cell: str, *, whole: bool, decimal_comma: bool) -> tuple[float
         if text.startswith("0x"):
             return float(int(text, 16)), ""
         if match := _QUANTITY.fullmatch(text):
-            number = float(_plain(match[1].replace("'", "").replace(" ", ""), whole, decimal_comma))
+            number = float(_normalize_digits(match[1].replace("'", "").replace(" ", ""), whole, decimal_comma))
             return (number, match[2]) if math.isfinite(number) else None
     except (ValueError, OverflowError):
         pass
     raise BadLineError(f"{cell[:40]!r} is no number")
 
 
-def _plain(digits: str, whole: bool, decimal_comma: bool) -> str:
+def _normalize_digits(digits: str, whole: bool, decimal_comma: bool) -> str:
     if "," in digits and "." in digits:
         grouping = "," if digits.index(",") < digits.index(".") else "."
         return digits.replace(grouping, "").replace(",", ".")
@@ -60,8 +60,8 @@ def read_label(cell: str) -> str | None:
     return None if cell.lower() in _MISSING or cell.startswith("[") else cell[:255]
 
 
-def plain_name(name: str) -> str:
-    """Without case, unit or punctuation: `Power Draw [W]` is `power.draw`."""
+def normalize_name(name: str) -> str:
+    """The name without case, unit or punctuation, so that `Power Draw [W]` matches `power.draw`."""
     return re.sub(r"[\W_]", "", _UNIT.sub("", name).lower())
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpuvigil.collectors.recordings.cells import plain_name, unit_in
+from gpuvigil.collectors.recordings.cells import normalize_name, unit_in
 from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.smi_fields import FIELDS, LABELS, field_named
 from gpuvigil.schemas.errors import InputError
@@ -44,28 +44,31 @@ _MORE_TIMES = re.compile(r"(utc|iso|unix|wall|local|elapsed)?(time(stamp)?|ts?|e
 
 
 class Column(NamedTuple):
-    name: str  # plain
+    name: str  # normalized
     unit: str
-    guess: str | None = None  # what it was taken for, as the user would write it
+    guess: str | None = None  # the field that it was guessed to be, as the user would write it
 
 
 def column_for(heading: str, renames: Mapping[str, str]) -> Column:
-    name, unit = plain_name(heading), unit_in(heading)
-    if target := next((target for source, target in renames.items() if plain_name(source) == name), None):
-        meant = plain_name(target)
-        # A unit that the heading has and gpuvigil does not know is no reason to refuse the user's word.
-        return Column(meant, unit_in(target) or (unit if meant in FIELDS and unit in FIELDS[meant].units else ""))
+    name, unit = normalize_name(heading), unit_in(heading)
+    if target := next((target for source, target in renames.items() if normalize_name(source) == name), None):
+        target_name = normalize_name(target)
+        # An unknown unit in the heading is ignored, since the user has said what the column is.
+        return Column(
+            target_name,
+            unit_in(target) or (unit if target_name in FIELDS and unit in FIELDS[target_name].units else ""),
+        )
     if name in _KNOWN:
         return Column(name, unit)
     if _MORE_TIMES.fullmatch(name):
         return Column("time", unit)
-    # Without "gpu", these could be the host's.
+    # "usage" and "load" count only after "gpu", since alone they could be the host's.
     stem = re.sub("^gpu(usage|load)", "util", name).replace("gpu", "")
     for field, pattern in _WITH_UNIT.items():
         if match := pattern.fullmatch(stem):
-            said = unit or match["unit"] or "%" * heading.endswith("%")
-            if {said, match["unit"]} <= field_named(field).units.keys():
-                return Column(plain_name(field), said, field)
+            stated_unit = unit or match["unit"] or "%" * heading.endswith("%")
+            if {stated_unit, match["unit"]} <= field_named(field).units.keys():
+                return Column(normalize_name(field), stated_unit, field)
     return Column(name, unit)
 
 
@@ -90,14 +93,14 @@ def site_columns(headings: Sequence[str], options: ReadOptions) -> dict[str, int
 def _is_heading(heading: str, wanted: str) -> bool:
     """`Flow` matches `flow [l/min]`, but `Flow (in)` does not match `Flow (out)`."""
     heading = heading[:200]
-    return plain_name(heading) == plain_name(wanted) and unit_in(wanted) in ("", unit_in(heading))
+    return normalize_name(heading) == normalize_name(wanted) and unit_in(wanted) in ("", unit_in(heading))
 
 
 def check_renames(options: ReadOptions) -> None:
     for target in options.renames.values():
         if any(_is_heading(target, name) for name in options.site_metrics):
             continue
-        name = plain_name(target)
+        name = normalize_name(target)
         if name not in _KNOWN:
             names = [*_GUESSES, *METRICS, *options.site_metrics, "timestamp", "index", "node", "job"]
             alike = difflib.get_close_matches(target, names, n=1)

@@ -30,7 +30,7 @@ class DcgmCsv(Table):
         self._wanted = re.compile("|".join(["DCGM_", "VALUE", *self._series.site.names]).upper())
 
     def read(self, line: str) -> Sequence[Row | SiteSample]:
-        # Most rows of such an export are the host's metrics. A torn line has too few columns, a header no date.
+        # Most rows of such an export are host metrics, which are skipped quickly. Truncated lines and headers are not.
         is_whole = line.count(self._header.delimiter) >= len(self._header.names) - 1
         if is_whole and not self._wanted.search(line.upper()):
             return ()

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Self
 
 from gpuvigil.collectors.recordings.cells import BadLineError, read_index
-from gpuvigil.collectors.recordings.clock import Rounds
+from gpuvigil.collectors.recordings.clock import RoundTimer
 from gpuvigil.collectors.recordings.section import File, Section
 from gpuvigil.collectors.recordings.smi_fields import field_named
 from gpuvigil.collectors.rows import Row
@@ -54,7 +54,7 @@ class Dmon(Section):
         super().__init__(file)
         self._names = names
         self._fields = [(place, field_named(_FIELDS[name])) for place, name in enumerate(names) if name in _FIELDS]
-        self._rounds = Rounds(file.clock, INTERVAL_S)
+        self._rounds = RoundTimer(file.clock, INTERVAL_S)
         self._last: float | None = None
 
     def read(self, line: str) -> Sequence[Row]:

@@ -14,40 +14,40 @@ from gpuvigil.collectors.recordings.section import File, Section
 from gpuvigil.collectors.recordings.times import in_range
 from gpuvigil.collectors.rows import LogLine
 
-# How often a log with no events tells the engine that time has passed, so that alerts resolve.
+# A log with no events still yields a record this often, so that the engine's time advances and alerts resolve.
 HEARTBEAT_S = 600.0
 DAY_S = 86_400
 
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
 _OFFSET = r"(?:Z|[-+]\d\d:?\d\d)"
-# Quoted in a message or a ticket; `dmesg -x`; `dmesg -r` and syslog on the wire.
-_LEAD = re.compile(r"[> \t]*(?:[a-z]+\d? *:[a-z]+ *: |<\d{1,3}>(?:1 )?)?", re.I)
+# Prefixes to ignore: those of quoted text, of `dmesg -x`, of `dmesg -r` and of the syslog protocol.
+_PREFIX = re.compile(r"[> \t]*(?:[a-z]+\d? *:[a-z]+ *: |<\d{1,3}>(?:1 )?)?", re.I)
 _PROGRAM = re.compile(r" (?P<host>[\w.-]{1,255}) (?P<program>[^\s:]{1,100})(?::| - - -)(?: |$)")
 _JOURNAL_NOTE = re.compile(r"-- .* --")
 
 
-class _Shape(NamedTuple):
+class _TimestampFormat(NamedTuple):
     pattern: re.Pattern[str]
-    # Other programs stamp their logs like this too, so the line must say that it is the kernel's.
+    # Other programs use this timestamp format too, so the line must also show that it is from the kernel.
     is_common: bool = False
 
 
-def _shape(pattern: str, *, is_common: bool = False) -> _Shape:
-    return _Shape(re.compile(pattern, re.I | re.A), is_common)
+def _timestamp_format(pattern: str, *, is_common: bool = False) -> _TimestampFormat:
+    return _TimestampFormat(re.compile(pattern, re.I | re.A), is_common)
 
 
-_SHAPES = (
-    _shape(r"\[ *(?P<uptime>\d{1,9}\.\d{3,9})\]"),
-    _shape(r"\[ *\+(?P<later>\d{1,9}\.\d{3,9})\]"),
-    _shape(rf"\[(?P<date>\w{{3}} \w{{3}} +\d\d? {_CLOCK} \d{{4}})\]"),
-    _shape(r"\[(?P<month>[a-z]{3}) ?(?P<day>\d\d? \d\d:\d\d)\]"),
-    _shape(rf"(?P<date>\d{{4}}-\d\d-\d\dT\d\d:\d\d:\d\d,\d{{6}}{_OFFSET})"),
-    _shape(
+_TIMESTAMP_FORMATS = (
+    _timestamp_format(r"\[ *(?P<uptime>\d{1,9}\.\d{3,9})\]"),
+    _timestamp_format(r"\[ *\+(?P<later>\d{1,9}\.\d{3,9})\]"),
+    _timestamp_format(rf"\[(?P<date>\w{{3}} \w{{3}} +\d\d? {_CLOCK} \d{{4}})\]"),
+    _timestamp_format(r"\[(?P<month>[a-z]{3}) ?(?P<day>\d\d? \d\d:\d\d)\]"),
+    _timestamp_format(rf"(?P<date>\d{{4}}-\d\d-\d\dT\d\d:\d\d:\d\d,\d{{6}}{_OFFSET})"),
+    _timestamp_format(
         rf"(?:[a-z]{{3}} )?(?P<date>\d{{4}}-\d\d-\d\d[T ]{_CLOCK}{_OFFSET}?(?: [A-Z]{{3,4}}(?= \S+ \S+:))?)",
         is_common=True,
     ),
-    _shape(rf"(?P<month>[a-z]{{3}}) +(?P<day>\d\d? {_CLOCK})", is_common=True),
-    _shape(r"(?P<date>\d{10}\.\d{6})", is_common=True),
+    _timestamp_format(rf"(?P<month>[a-z]{{3}}) +(?P<day>\d\d? {_CLOCK})", is_common=True),
+    _timestamp_format(r"(?P<date>\d{10}\.\d{6})", is_common=True),
 )
 
 
@@ -61,10 +61,10 @@ class _Line(NamedTuple):
 def _split(line: str) -> _Line | None:
     if line.startswith("{"):
         return _from_journal(line)
-    line = _LEAD.sub("", line, count=1)
+    line = _PREFIX.sub("", line, count=1)
     if record := read_kmsg_record(line):
         return _Line({"uptime": str(record.uptime_s)}, None, record.is_kernel, record.text)
-    for pattern, is_common in _SHAPES:
+    for pattern, is_common in _TIMESTAMP_FORMATS:
         if stamp := pattern.match(line):
             text = line[stamp.end() :]
             source = _PROGRAM.match(text)
@@ -94,7 +94,7 @@ class KernelLog(Section):
     def __init__(self, file: File) -> None:
         super().__init__(file)
         self._messages: dict[str, KernelMessages] = defaultdict(KernelMessages)
-        self._told_at: dict[str, float] = {}
+        self._last_yielded_at: dict[str, float] = {}
         self._ends: dict[str, float] = {}
         self._time: float | None = None
         self._booted_at: float | None = None
@@ -109,9 +109,9 @@ class KernelLog(Section):
         node, time = parts.host or self._file.node, in_range(self._time_of(parts))
         self._time, self._ends[node] = time, max(time, self._ends.get(node, time))
         event = self._messages[node].event(parts.text, time)
-        if not event and abs(time - self._told_at.get(node, -HEARTBEAT_S)) < HEARTBEAT_S:
+        if not event and abs(time - self._last_yielded_at.get(node, -HEARTBEAT_S)) < HEARTBEAT_S:
             return ()
-        self._told_at[node] = time
+        self._last_yielded_at[node] = time
         return (LogLine(time, node, event.model_dump(exclude_none=True) if event else None),)
 
     def close(self) -> Sequence[LogLine]:
@@ -130,11 +130,13 @@ class KernelLog(Section):
         return self._booted_at + float(stamp["uptime"])
 
     def _in_likeliest_year(self, text: str) -> float:
-        """The first that is not before --start, or else the last that is not after the file was saved."""
+        """Picks the first year that puts the date after --start, or else the last that puts it before the file was
+        saved.
+        """
         clock, saved_at = self._file.clock, self._file.saved_at
         start = clock.given_start
         year = datetime.fromtimestamp(saved_at + DAY_S if start is None else start, UTC).year
-        # As far as the next 29 February.
+        # Five years always include a 29 February.
         for candidate in range(year, year - 5, -1) if start is None else range(year, year + 5):
             with suppress(BadLineError):
                 time = clock.times.read(f"{candidate} {text}")

@@ -1,4 +1,4 @@
-"""What the user may say about how to read a recording."""
+"""The user's options for reading a recording."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class ReadOptions:
     zone: tzinfo = UTC
     date_order: DateOrder | None = None
     columns: tuple[str, ...] = ()  # for a file with no header
-    renames: Mapping[str, str] = field(default_factory=dict)  # a header's name, to one that gpuvigil knows
+    renames: Mapping[str, str] = field(default_factory=dict)  # maps a heading to a name that gpuvigil knows
     start: str | None = None  # of a file with no dates
     interval_s: float | None = None  # of a file with no times
     site_metrics: Mapping[str, SiteMetric] = field(default_factory=dict)

@@ -10,12 +10,12 @@ from operator import itemgetter
 
 import zstandard
 
-from gpuvigil.collectors.rows import LogLine, Parsed, Row, SiteSample, Sweep, WholeRecord
+from gpuvigil.collectors.rows import LogLine, NodeRows, Parsed, Row, SiteSample, WholeRecord
 
 RUN_BYTES = 8 << 20
 BLOCK_BYTES = 64 << 10
 
-_KINDS: tuple[type[Parsed], ...] = (Row, Sweep, LogLine, WholeRecord, SiteSample)
+_KINDS: tuple[type[Parsed], ...] = (Row, NodeRows, LogLine, WholeRecord, SiteSample)
 _LENGTH = struct.Struct("I")
 _time = itemgetter(0)
 
@@ -24,7 +24,7 @@ Packed = tuple[float, bytes]
 
 @dataclass
 class _Run:
-    """A stretch of the temporary file that is in order."""
+    """A sorted part of the temporary file."""
 
     first: float
     last: float
@@ -33,9 +33,9 @@ class _Run:
 
 
 class SortedByTime:
-    """Items wait, compressed, in a temporary file that has no name. Those of equal time keep their order.
+    """Stores the items, compressed, in an unnamed temporary file. Items with equal times keep their order.
 
-    Input that is in order already makes one run, however long it is.
+    Input that is already sorted makes a single run, however long it is.
     """
 
     def __init__(self, items: Iterable[Parsed]) -> None:
@@ -67,7 +67,7 @@ class SortedByTime:
         self.count += len(batch)
 
     def _load(self, run: _Run) -> Iterator[Packed]:
-        # A placeholder, so that the merge loads nothing of this run before its time has come.
+        # This placeholder keeps the merge from loading the run before it reaches the run's first time.
         yield run.first, b""
         position = run.start
         while position < run.end:

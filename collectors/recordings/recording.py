@@ -25,14 +25,14 @@ _PROGRESS_ROWS = 4096
 Advance = Callable[[int], None]
 
 
-def _unwatched(_: int) -> None:
+def _no_progress(_: int) -> None:
     pass
 
 
 class Recording:
     """Reads all of its files at once, so that a bad one is refused before anything is published."""
 
-    def __init__(self, paths: Sequence[Path], options: ReadOptions, advance_bytes: Advance = _unwatched) -> None:
+    def __init__(self, paths: Sequence[Path], options: ReadOptions, advance_bytes: Advance = _no_progress) -> None:
         check_renames(options)
         self._options = options
         self._builder = RecordBuilder(
@@ -49,8 +49,8 @@ class Recording:
                 ", ".join(sorted(unmatched)[:5]),
             )
 
-    def records(self, advance_rows: Advance = _unwatched) -> Iterator[Telemetry]:
-        items = self._watched(advance_rows)
+    def records(self, advance_rows: Advance = _no_progress) -> Iterator[Telemetry]:
+        items = self._with_progress(advance_rows)
         if not self._gpu_nodes:
             items = _site_samples_as_rows(items)
         return assemble_with_site_values(items, self._builder, SiteValues(self._options.site_metrics))
@@ -73,7 +73,7 @@ class Recording:
             except InputError as error:
                 raise InputError(f"Cannot read {path}: {error}") from None
 
-    def _watched(self, advance: Advance) -> Iterator[Parsed]:
+    def _with_progress(self, advance: Advance) -> Iterator[Parsed]:
         for count, item in enumerate(self._items, 1):
             if count % _PROGRESS_ROWS == 0:
                 advance(_PROGRESS_ROWS)

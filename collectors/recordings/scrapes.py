@@ -8,7 +8,7 @@ from gpuvigil.collectors.dcgm.exposition import Sample, read_sample
 from gpuvigil.collectors.dcgm.labels import Labels
 from gpuvigil.collectors.dcgm.series import SeriesReader
 from gpuvigil.collectors.recordings.cells import BadLineError
-from gpuvigil.collectors.recordings.clock import Rounds
+from gpuvigil.collectors.recordings.clock import RoundTimer
 from gpuvigil.collectors.recordings.section import File, Section
 from gpuvigil.collectors.recordings.times import in_range
 from gpuvigil.collectors.rows import Row, SiteSample
@@ -30,7 +30,7 @@ class Scrapes(Section):
     def __init__(self, file: File) -> None:
         super().__init__(file)
         self._series = SeriesReader(file.node, file.options.site_metrics)
-        self._rounds = Rounds(file.clock, REFRESH_S)
+        self._rounds = RoundTimer(file.clock, REFRESH_S)
         self._unplaced: dict[tuple[str, Labels], Sample] = {}  # the site's series whose node is not known yet
 
     def read(self, line: str) -> Sequence[Row | SiteSample]:
@@ -58,6 +58,6 @@ class Scrapes(Section):
             return ()
         if sample.time:
             return (row,)
-        # Labels such as the Xid's change from one scrape to the next, so they cannot tell a repeat.
+        # Labels such as the Xid's change between scrapes, so they are not used to detect a repeated series.
         series = (row.gpu, row.labels.get("job"), *(pair for pair in sample.labels if pair[0].upper() == "GPU_I_ID"))
         return (row._replace(time=self._rounds.time_of(row.node, (sample.name, *row.values, *series))),)

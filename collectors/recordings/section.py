@@ -1,4 +1,4 @@
-"""What a format is. A file may hold several, one after another, as a pasted terminal session does."""
+"""The interface of a format's reader. A file may hold several formats in sequence, as pasted terminal output does."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class File:
         self.indices = GpuIndices()
 
     def note(self, text: str) -> None:
-        """Tells the user, once, of something that was assumed. The text follows the file's name."""
+        """Records an assumption, to be logged once. The text follows the file's name."""
         self.notes[text] = None
 
 
@@ -32,16 +32,16 @@ class Section(ABC):
     @classmethod
     @abstractmethod
     def opened_by(cls, line: str, file: File) -> Self | None:
-        """A reader for what begins with this line, which it is given next."""
+        """A new reader if this line starts a section of this format. The same line is then passed to `read`."""
 
     @abstractmethod
     def read(self, line: str) -> Sequence[Parsed]:
         """Raises `BadLineError` for a line that is damaged, or of another format."""
 
     def read_block(self, lines: Sequence[str]) -> Sequence[Parsed] | None:
-        """A quicker way, for lines of which none is unusual. After None, they are read one by one."""
+        """Reads many regular lines faster. If it returns None, the lines are read one by one instead."""
         return None
 
     def close(self) -> Sequence[Parsed]:
-        """What it has held back."""
+        """Returns any items that are still buffered."""
         return ()

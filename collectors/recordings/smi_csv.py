@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 
 from gpuvigil.collectors.recordings.cells import BadLineError, read_index, read_label
-from gpuvigil.collectors.recordings.clock import Rounds
+from gpuvigil.collectors.recordings.clock import RoundTimer
 from gpuvigil.collectors.recordings.column_names import IGNORE, INDEX, NODE, TIME
-from gpuvigil.collectors.recordings.columns import ColumnReader, split_into_columns, sweeps
+from gpuvigil.collectors.recordings.columns import ColumnReader, group_by_node_and_tick, split_into_columns
 from gpuvigil.collectors.recordings.section import File
-from gpuvigil.collectors.recordings.smi_fields import FIELDS, LABELS, Field, note_trouble, tells_of_trouble
+from gpuvigil.collectors.recordings.smi_fields import FIELDS, LABELS, Field, mentions_gpu_error, read_gpu_error
 from gpuvigil.collectors.recordings.table import Header, Table
-from gpuvigil.collectors.rows import Row, SiteSample, Sweep
+from gpuvigil.collectors.rows import NodeRows, Row, SiteSample
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import short_pci
 
@@ -19,14 +19,14 @@ class SmiCsv(Table):
     @staticmethod
     def recognises(header: Header) -> bool:
         fields = [column for column in header.columns if column.name in FIELDS]
-        # A sentence can have a comma and then "power", and a list of processes has columns of the same names.
-        is_sure = header.find((*TIME, *INDEX)) is not None or not all(column.guess for column in fields)
-        return bool(fields or header.site_places) and is_sure and "pid" not in header.names
+        # Rules out prose that has a comma and then "power", and a list of processes with the same column names.
+        is_certain = header.find((*TIME, *INDEX)) is not None or not all(column.guess for column in fields)
+        return bool(fields or header.site_places) and is_certain and "pid" not in header.names
 
     def __init__(self, file: File, header: Header) -> None:
         super().__init__(file, header)
         places = [header.names.index(name) for name in FIELDS if name in header.names]
-        # A guess never stands in for a column that says what it is.
+        # A column with an exact name takes precedence over a guessed one.
         places.sort(key=lambda place: bool(header.columns[place].guess))
         self._fields = [(place, FIELDS[header.names[place]], header.columns[place].unit) for place in places]
         self._fields += [
@@ -36,8 +36,8 @@ class SmiCsv(Table):
         self._labels = {label: place for label, names in LABELS.items() if (place := header.find(names)) is not None}
         self._node_column, self._index_column = header.find(NODE), header.find(INDEX)
         self._names_gpus = not self._labels.keys().isdisjoint(("uuid", "pci"))
-        self._rounds = Rounds(file.clock, None)
-        self._is_explained = False
+        self._rounds = RoundTimer(file.clock, None)
+        self._has_noted_assumptions = False
         self._value_columns = [
             (field, ColumnReader(place, partial(field.read, unit=unit, decimal_comma=self._decimal_comma)))
             for place, field, unit in self._fields
@@ -49,16 +49,16 @@ class SmiCsv(Table):
         self._nodes = ColumnReader(self._node_column or 0, lambda cell: read_label(cell) or file.node)
         self._indices = ColumnReader(self._index_column or 0, _read_index)
 
-    def read_block(self, lines: Sequence[str]) -> Sequence[Sweep] | None:
+    def read_block(self, lines: Sequence[str]) -> Sequence[NodeRows] | None:
         columns = split_into_columns(lines, self._header.delimiter, len(self._header.names))
-        if not columns or not self._has_built_in or self._is_elapsed is not False or tells_of_trouble("".join(lines)):
+        if not columns or not self._has_built_in or self._is_elapsed is not False or mentions_gpu_error("".join(lines)):
             return None
         labels = {name: reader.read(columns) for name, reader in self._label_columns.items()}
         nodes = [self._file.node] * len(lines) if self._node_column is None else self._nodes.read(columns)
         try:
             values = self._values(columns)
             gpus = self._gpus(columns, nodes, labels)
-            return list(sweeps(self._times(columns), nodes, gpus, labels, values)) if gpus else None
+            return list(group_by_node_and_tick(self._times(columns), nodes, gpus, labels, values)) if gpus else None
         except (BadLineError, InputError):
             return None
 
@@ -77,7 +77,7 @@ class SmiCsv(Table):
     ) -> list[int] | None:
         if self._index_column is not None:
             return self._indices.read(columns)
-        # A GPU that is new is numbered line by line, so that a line that proves bad takes no number.
+        # New GPUs are numbered when reading line by line, so that a bad line does not use up an index.
         identities = labels.get("pci") or labels.get("uuid") or [""] * len(nodes)
         return self._file.indices.if_all_known(nodes, identities)
 
@@ -97,12 +97,12 @@ class SmiCsv(Table):
         if "pci" in labels:
             labels["pci"] = short_pci(labels["pci"])
         if "[" in line:
-            note_trouble(line, labels, values)
+            read_gpu_error(line, labels, values)
         node = (self._node_column is not None and read_label(cells[self._node_column])) or self._file.node
         time = self._time(cells)
         index = self._index(cells, node, labels)
-        if not self._is_explained:
-            self._explain()
+        if not self._has_noted_assumptions:
+            self._note_assumptions()
         return Row(self._rounds.time_of(node, index) if time is None else time, node, index, labels, values)
 
     def _index(self, cells: list[str], node: str, labels: dict[str, str]) -> int:
@@ -113,8 +113,8 @@ class SmiCsv(Table):
             raise BadLineError("it does not say which GPU it is about")
         return self._file.indices.of(node, identity)
 
-    def _explain(self) -> None:
-        self._is_explained = True
+    def _note_assumptions(self) -> None:
+        self._has_noted_assumptions = True
         header, note = self._header, self._file.note
         if self._index_column is None and not self._names_gpus and self._has_built_in:
             note("has no index, uuid or pci.bus_id column, so it is read as one GPU.")
@@ -126,9 +126,9 @@ class SmiCsv(Table):
             elif heading and name not in read and place not in header.site_places.values():
                 unread.append(heading)
         if guesses or (unread and self._file.options.renames):
-            told = [f"is read with {', '.join(guesses)}"] * bool(guesses)
-            told += [f"has columns that are not read: {', '.join(unread[:12])}"] * bool(unread)
-            note(f"{', and '.join(told)}. --map changes that.")
+            messages = [f"is read with {', '.join(guesses)}"] * bool(guesses)
+            messages += [f"has columns that are not read: {', '.join(unread[:12])}"] * bool(unread)
+            note(f"{', and '.join(messages)}. --map changes that.")
 
 
 def _read_index(cell: str) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from operator import add
 from typing import NamedTuple
 
-from gpuvigil.collectors.recordings.cells import BadLineError, plain_name, read_quantity
+from gpuvigil.collectors.recordings.cells import BadLineError, normalize_name, read_quantity
 from gpuvigil.collectors.rows import MEMORY_FREE
 from gpuvigil.schemas.metrics import GIB, METRICS, MIB, ClockEvent
 
@@ -27,7 +27,7 @@ def _keep_first(first: float, _: float) -> float:
     return first
 
 
-def _either(first: float, second: float) -> float:
+def _bitwise_or(first: float, second: float) -> float:
     return int(min(first, 2**32)) | int(min(second, 2**32))
 
 
@@ -39,7 +39,7 @@ class Field(NamedTuple):
     metric: str
     units: Units = _COUNT
     whole: bool = True
-    # What becomes of two fields for one metric.
+    # How to combine two fields that give the same metric.
     combine: Callable[[float, float], float] = _keep_first
     words: Callable[[str], float | None] | None = None
     # A site's own metric is taken as it is written, whatever unit follows the number.
@@ -47,7 +47,7 @@ class Field(NamedTuple):
 
     def read(self, cell: str, unit: str = "", *, decimal_comma: bool = False) -> float | None:
         if self.words:
-            return None if cell.startswith("[") else self.words(plain_name(cell))
+            return None if cell.startswith("[") else self.words(normalize_name(cell))
         if not (quantity := read_quantity(cell, whole=self.whole, decimal_comma=decimal_comma)):
             return None
         if self.any_unit:
@@ -67,11 +67,11 @@ class Field(NamedTuple):
 
 
 def _spellings(field: Field, *names: str) -> dict[str, Field]:
-    return dict.fromkeys(map(plain_name, names), field)
+    return dict.fromkeys(map(normalize_name, names), field)
 
 
 def _reason(name: str, bit: int) -> dict[str, Field]:
-    field = Field("clock_event_reasons", {"": int(bit)}, combine=_either)
+    field = Field("clock_event_reasons", {"": int(bit)}, combine=_bitwise_or)
     return _spellings(field, f"clocks_event_reasons.{name}", f"clocks_throttle_reasons.{name}")
 
 
@@ -131,9 +131,9 @@ _UNITS_BY_SUFFIX: dict[str, Units] = {
     "pct": _PERCENT,
     "c": _CELSIUS,
 }
-# Any metric may also go by gpuvigil's own name for it.
+# A column may also have gpuvigil's own name for any metric.
 FIELDS = _QUERIED | {
-    plain_name(name): Field(name, _UNITS_BY_SUFFIX.get(name.rpartition("_")[2], _COUNT), whole=False)
+    normalize_name(name): Field(name, _UNITS_BY_SUFFIX.get(name.rpartition("_")[2], _COUNT), whole=False)
     for name in METRICS
 }
 
@@ -147,15 +147,15 @@ LABELS = {
 
 
 def field_named(name: str) -> Field:
-    return FIELDS[plain_name(name)]
+    return FIELDS[normalize_name(name)]
 
 
-def tells_of_trouble(text: str) -> bool:
+def mentions_gpu_error(text: str) -> bool:
     return "[" in text and (_LOST in text.lower() or _NEEDS_RESET in text.lower())
 
 
-def note_trouble(text: str, labels: dict[str, str], values: dict[str, float]) -> None:
-    """What nvidia-smi prints in place of a sick GPU's values."""
+def read_gpu_error(text: str, labels: dict[str, str], values: dict[str, float]) -> None:
+    """Reads the error text that nvidia-smi prints in place of a faulty GPU's values."""
     lower = text.lower()
     if _LOST in lower:
         labels["status"] = "lost"

@@ -12,10 +12,10 @@ from gpuvigil.collectors.recordings.section import File, Section
 from gpuvigil.collectors.recordings.smi_report import GpuReport
 from gpuvigil.collectors.rows import INSTANCE, PROCESS, Row
 
-LOOP_S = 5.0  # what `-l` waits by default
+LOOP_S = 5.0  # the default interval of `-l`
 MAX_DEPTH = 16
 
-_plain = lru_cache(maxsize=4096)(cells.plain_name)
+_normalize = lru_cache(maxsize=4096)(cells.normalize_name)
 
 
 class _Query(Section):
@@ -35,7 +35,7 @@ class _Query(Section):
         index = file.indices.of(file.node, gpu.labels.get("pci", ""))
         return (Row(self._time, file.node, index, gpu.labels | self._driver, gpu.values, gpu.parts),)
 
-    def _take_for_node(self, key: str, text: str) -> None:
+    def _read_node_entry(self, key: str, text: str) -> None:
         if key == "timestamp":
             self._time = self._file.clock.times.read(text)
         elif key in ("driverversion", "kmdversion") and text:
@@ -47,7 +47,7 @@ class SmiQueryText(_Query):
     _GPU = re.compile(r"GPU ([0-9a-f]+:[0-9a-f:.]+)", re.I)
     _ENTRY = re.compile(r"([a-z][\w ./()-]{0,80}?)(?:\s+:\s*(.*))?", re.I)
     _PARTS = {"migdevice": INSTANCE, "processes": PROCESS}
-    # Text has no end tags. These are what follows the lists.
+    # The text format has no end tags, so these headings mark the end of the lists.
     _AFTER_PARTS = ("accountingmode", "capabilities")
 
     @classmethod
@@ -68,20 +68,20 @@ class SmiQueryText(_Query):
             return rows
         if not (entry := self._ENTRY.fullmatch(line)):
             raise BadLineError("it is no entry of `nvidia-smi -q`")
-        key, text = _plain(entry[1]), entry[2]
+        key, text = _normalize(entry[1]), entry[2]
         if key in self._AFTER_PARTS:
             self._part = None
         if text is None:
             self._heading, self._part = key, self._PARTS.get(key, self._part)
         elif self._gpu:
-            self._gpu.take(self._heading, key, text, self._part)
+            self._gpu.add(self._heading, key, text, self._part)
         else:
-            self._take_for_node(key, text)
+            self._read_node_entry(key, text)
         return ()
 
 
 class SmiQueryXml(_Query):
-    """Read by its tags alone, so that a torn report or a bare & in a process's name costs nothing else."""
+    """Matches tags without an XML parser, so that a truncated report or a bare & in a process name is still read."""
 
     _OPENING = re.compile(r"<\?xml|<(!DOCTYPE )?nvidia_smi_log", re.I)
     _TAG = re.compile(r"<(/?)([a-z_][\w.]{0,80}+)([^<>]*+)>([^<]*+)", re.I)
@@ -103,7 +103,7 @@ class SmiQueryXml(_Query):
             raise BadLineError("it is no XML")
         rows: list[Row] = []
         for is_end, tag, attributes, text in self._TAG.findall(line):
-            name = _plain(tag)
+            name = _normalize(tag)
             if is_end:
                 rows += self._leave(name)
             elif not attributes.endswith("/"):
@@ -126,9 +126,9 @@ class SmiQueryXml(_Query):
             del path[1:]
         elif self._gpu and path and text:
             part = INSTANCE if "migdevices" in path else PROCESS if "processes" in path else None
-            self._gpu.take(path[-1], name, html.unescape(text[:1024]), part)
+            self._gpu.add(path[-1], name, html.unescape(text[:1024]), part)
         elif len(path) == 1:
-            self._take_for_node(name, text)
+            self._read_node_entry(name, text)
         if len(path) < MAX_DEPTH:
             path.append(name)
 

@@ -1,10 +1,10 @@
-"""What `nvidia-smi -q` says of one GPU. Its text and its XML have the same entries, under other names."""
+"""One GPU's part of `nvidia-smi -q`. Its text and XML formats have the same entries under different names."""
 
 from contextlib import suppress
 from typing import Any
 
-from gpuvigil.collectors.recordings.cells import BadLineError, plain_name, read_label
-from gpuvigil.collectors.recordings.smi_fields import FIELDS, note_trouble
+from gpuvigil.collectors.recordings.cells import BadLineError, normalize_name, read_label
+from gpuvigil.collectors.recordings.smi_fields import FIELDS, read_gpu_error
 from gpuvigil.collectors.rows import INSTANCE, PROCESS, Parts
 from gpuvigil.schemas.telemetry import MAX_DETAILS, short_pci
 
@@ -53,7 +53,7 @@ _ENTRIES = {
     "fabric.health.summary": ("health", "summary"),
 }
 _FIELDS = {
-    (plain_name(heading), plain_name(key)): FIELDS[plain_name(name)]
+    (normalize_name(heading), normalize_name(key)): FIELDS[normalize_name(name)]
     for name, (headings, keys) in _ENTRIES.items()
     for heading in headings.split("|")
     for key in keys.split("|")
@@ -77,17 +77,20 @@ class GpuReport:
         self.values: dict[str, float] = {}
         self._parts: list[tuple[str, dict[str, str]]] = []
 
-    def take(self, heading: str, key: str, text: str, part: str | None = None) -> None:
-        """Names are plain. `part` is set for the entries of a process or a MIG instance."""
+    def add(self, heading: str, key: str, text: str, part: str | None = None) -> None:
+        """Adds an entry, whose names must be normalized.
+
+        `part` is set for the entries of a process or a MIG instance.
+        """
         if part:
-            self._take_for_part(part, f"memory.{key}" if heading == "fbmemoryusage" else _PART_KEYS.get(key), text)
+            self._add_to_part(part, f"memory.{key}" if heading == "fbmemoryusage" else _PART_KEYS.get(key), text)
         elif key in _LABELS and (label := read_label(text)):
             self.labels[_LABELS[key]] = label
         elif heading in _REASON_HEADINGS:
             reason = "gpuidle" if key == "idle" else key.rpartition("reason")[2]
             _read(heading + reason, text, self.values)
         elif field := _FIELDS.get((heading, key)) or _FIELDS.get(("", key)):
-            note_trouble(text, self.labels, self.values)
+            read_gpu_error(text, self.labels, self.values)
             # A report has whole sentences where there is no number.
             with suppress(BadLineError):
                 field.read_into(self.values, text)
@@ -101,11 +104,11 @@ class GpuReport:
                 part: dict[str, Any] = {"name": texts.get("name"), **numbers}
                 for name, text in texts.items():
                     if name.startswith("memory."):
-                        _read(plain_name(name), text, part)
+                        _read(normalize_name(name), text, part)
                 parts[kind, number] = part
         return parts
 
-    def _take_for_part(self, kind: str, name: str | None, text: str) -> None:
+    def _add_to_part(self, kind: str, name: str | None, text: str) -> None:
         if not name or len(self._parts) > MAX_DETAILS:
             return
         if not self._parts or self._parts[-1][0] != kind or name in self._parts[-1][1]:

@@ -11,7 +11,7 @@ from gpuvigil.collectors.recordings.smi_fields import field_named
 from gpuvigil.collectors.rows import INSTANCE, PROCESS, Parts, Row
 from gpuvigil.schemas.telemetry import short_pci
 
-WIDEST = 200
+MAX_LINE_LENGTH = 200
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -52,7 +52,7 @@ class SmiTable(Section):
         names, self._names = self._names, None
         if _BORDER.fullmatch(line):
             return ()
-        if not (line.startswith("|") and line.endswith("|")) or len(line) > WIDEST:
+        if not (line.startswith("|") and line.endswith("|")) or len(line) > MAX_LINE_LENGTH:
             raise BadLineError("it is no line of nvidia-smi's table")
         line = "|".join(" ".join(cell.split()) for cell in line.split("|"))
         if title := _TITLE.match(line):

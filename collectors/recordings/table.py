@@ -18,7 +18,7 @@ DELIMITERS = ";\t|,"
 MAX_COLUMNS = 1024
 
 _SECONDS = re.compile(r"[0-9]{1,8}([.,][0-9]*)?")
-# A spreadsheet's dates are numbers too, but larger.
+# A first time below this is in elapsed seconds. A spreadsheet's dates are numbers too, but larger.
 _FIRST_ELAPSED_S = 10_000
 
 
@@ -78,8 +78,8 @@ class Table(Section):
         self._header = header
         self._decimal_comma = header.delimiter != ","
         self._time_column = header.find(TIME)
-        is_in_two = header.find(TIME) == header.find(["time"])
-        self._date_column = header.find(["date"]) if is_in_two else None
+        may_have_date_column = header.find(TIME) == header.find(["time"])
+        self._date_column = header.find(["date"]) if may_have_date_column else None
         self._is_elapsed: bool | None = None
 
     @property
@@ -97,7 +97,7 @@ class Table(Section):
         return self._rows(cells, line)
 
     def _times(self, columns: list[list[str]]) -> list[float]:
-        """Raises as `_time` does, and then has changed nothing."""
+        """Raises the same errors as `_time`, and leaves the clock unchanged if it does."""
         assert self._time_column is not None
         texts = columns[self._time_column]
         if self._date_column is not None:

@@ -1,4 +1,4 @@
-"""Timestamps, however they are spelled."""
+"""Parses timestamps in any common format."""
 
 import re
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
@@ -15,8 +15,8 @@ _DAY_AND_MONTH = re.compile(r"(\d\d?)[-./](\d\d?)[-./](\d{4}|\d\d)\b")
 _TO_THE_MILLISECOND = re.compile(r":\d\d:\d\d\.\d{3}$")
 _MILLISECONDS = {f"{number:03d}": number for number in range(1000)}
 _SPREADSHEET_EPOCH = datetime(1899, 12, 30)  # noqa: DTZ001
-# Parsed against both, a timestamp that lacks its date or its hour comes out differently.
-_FILLERS = (datetime(2001, 1, 1, 1), datetime(2002, 2, 2, 2))  # noqa: DTZ001
+# A timestamp is parsed with both defaults. If it lacks its date or its hour, the results differ.
+_DEFAULT_DATES = (datetime(2001, 1, 1, 1), datetime(2002, 2, 2, 2))  # noqa: DTZ001
 
 
 class TimeReader:
@@ -47,7 +47,7 @@ class TimeReader:
         if moment.tzinfo:
             return moment.timestamp()
         seconds = moment.replace(tzinfo=self._zone).timestamp()
-        # When clocks go back an hour repeats, and only the order of the lines says which pass this is.
+        # When clocks go back an hour repeats, and only the order of the lines shows which occurrence this is.
         if seconds < self._last - 600:
             return moment.replace(tzinfo=self._zone, fold=1).timestamp()
         return seconds
@@ -62,8 +62,8 @@ class TimeReader:
                 pass
         day_first = self._is_day_first(text)
         first, second = (
-            parser.parse(text[:100], default=filler, dayfirst=day_first, tzinfos=self._named_zone)
-            for filler in _FILLERS
+            parser.parse(text[:100], default=default, dayfirst=day_first, tzinfos=self._named_zone)
+            for default in _DEFAULT_DATES
         )
         if first != second:
             raise ValueError(text)

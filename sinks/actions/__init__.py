@@ -1,1 +1,1 @@
-"""Takes faulty nodes out of service and puts them back, within guards."""
+"""Takes faulty nodes out of service and puts them back, within the configured limits."""

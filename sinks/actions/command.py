@@ -1,4 +1,4 @@
-"""The site's own command. No shell is involved, and nothing of an alert is among its arguments."""
+"""Runs the site's own command. No shell is involved, and no part of an alert is among its arguments."""
 
 import os
 import shutil
@@ -22,22 +22,25 @@ def require_command(arguments: Sequence[str]) -> None:
 
 
 class RunningCommand:
-    """It has a session of its own and files for its input and output, so a reset goes on though `notify` stops."""
+    """A running command.
+
+    It has its own session, and files for its input and output, so that a GPU reset continues if `notify` stops.
+    """
 
     def __init__(self, arguments: Sequence[str], alert: Alert, timeout_s: float) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._timeout_s, self._started_at = timeout_s, time.monotonic()
         # gpuvigil's own variables may hold its secrets.
         env = {name: value for name, value in os.environ.items() if not name.upper().startswith("GPUVIGIL_")}
-        with tempfile.TemporaryFile() as given:
-            given.write(alert.encode() + b"\n")
-            given.seek(0)
+        with tempfile.TemporaryFile() as stdin:
+            stdin.write(alert.encode() + b"\n")
+            stdin.seek(0)
             self._process = subprocess.Popen(
-                arguments, stdin=given, stdout=self._output, stderr=subprocess.STDOUT, env=env, start_new_session=True
+                arguments, stdin=stdin, stdout=self._output, stderr=subprocess.STDOUT, env=env, start_new_session=True
             )
 
     def result(self) -> tuple[bool, str] | None:
-        """Whether it succeeded and what it said, or None while it runs."""
+        """Whether it succeeded and the end of its output, or None while it runs."""
         status = self._process.poll()
         if status is None:
             if time.monotonic() - self._started_at < self._timeout_s:
@@ -46,6 +49,6 @@ class RunningCommand:
                 os.killpg(self._process.pid, signal.SIGKILL)
         with self._output:
             self._output.seek(max(self._output.seek(0, os.SEEK_END) - SHOWN_BYTES, 0))
-            said = one_line(self._output.read(SHOWN_BYTES).decode(errors="replace"), SHOWN_BYTES).strip()
-        ending = f"it was killed after {self._timeout_s:g} s" if status is None else f"it exited with {status}"
-        return status == 0, f"{ending}: {said}" if said else ending
+            output = one_line(self._output.read(SHOWN_BYTES).decode(errors="replace"), SHOWN_BYTES).strip()
+        outcome = f"it was killed after {self._timeout_s:g} s" if status is None else f"it exited with {status}"
+        return status == 0, f"{outcome}: {output}" if output else outcome

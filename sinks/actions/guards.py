@@ -1,15 +1,15 @@
-"""When nothing may be done. Each guard gives its reason, or None."""
+"""The checks that can forbid an action. Each returns the reason for refusing, or None."""
 
 import math
 from collections.abc import Collection, Mapping
 
 from gpuvigil.schemas.alerts import Alert
-from gpuvigil.sinks.actions.ledger import AT_THE_CAP
+from gpuvigil.sinks.actions.action_log import CAP_REACHED
 from gpuvigil.sinks.actions.scheduler import Nodes
 from gpuvigil.sinks.actions.settings import ActionSettings
 
 
-def against_any_action(alert: Alert, settings: ActionSettings, cluster: str, now: float) -> str | None:
+def why_not_act(alert: Alert, settings: ActionSettings, cluster: str, now: float) -> str | None:
     if alert.cluster != cluster:
         return f"it is an alert of cluster {alert.cluster}, and actions are for {cluster}"
     if alert.suppressed:
@@ -19,27 +19,32 @@ def against_any_action(alert: Alert, settings: ActionSettings, cluster: str, now
     return None
 
 
-def against_holding(alert: Alert, settings: ActionSettings) -> str | None:
+def why_not_hold(alert: Alert, settings: ActionSettings) -> str | None:
     if alert.kind not in settings.kinds:
         return f"{alert.kind} is not among the kinds"
     return None if alert.severity in settings.severities else f"{alert.severity} is not among the severities"
 
 
-def against_one_more(
+def why_not_hold_another(
     node: str, held: Collection[str], fleets: Mapping[str, Nodes], settings: ActionSettings
 ) -> str | None:
-    """The share counts the nodes that are out for any reason. A fleet that is whole can always spare one."""
+    """Applies the caps on nodes out of service.
+
+    `max_share_out` counts nodes that are out for any reason. Unless it is zero, it always allows one node.
+    """
     known = {scheduler: nodes for scheduler, nodes in fleets.items() if nodes.find(node)}
     if fleets and not known:
         return f"it is no node of {' or '.join(fleets)}"
     if len(held) >= settings.max_nodes_out:
-        return f"{AT_THE_CAP}: gpuvigil holds {len(held):,} of the nodes, and max_nodes_out is {settings.max_nodes_out}"
+        return (
+            f"{CAP_REACHED}: gpuvigil holds {len(held):,} of the nodes, and max_nodes_out is {settings.max_nodes_out}"
+        )
     for scheduler, nodes in known.items():
         out = {name for name, is_out in nodes.is_out.items() if is_out} | set(filter(None, map(nodes.find, held)))
         allowed = max(math.floor(round(settings.max_share_out * len(nodes.is_out), 6)), settings.max_share_out > 0)
         if len(out) >= allowed and nodes.find(node) not in out:
             return (
-                f"{AT_THE_CAP}: {scheduler} has {len(out):,} of its {len(nodes.is_out):,} nodes out, "
+                f"{CAP_REACHED}: {scheduler} has {len(out):,} of its {len(nodes.is_out):,} nodes out, "
                 f"and max_share_out is {settings.max_share_out:g}"
             )
     return None

@@ -1,4 +1,4 @@
-"""Kubernetes, through its API: a condition on the node, and a cordon."""
+"""Sets a condition on a Kubernetes node and cordons it, through the API server."""
 
 import json
 from datetime import UTC, datetime
@@ -14,13 +14,13 @@ from gpuvigil.sinks.text import one_line
 
 CONDITION = "GPUFault"
 MANAGER = "gpuvigil"
-MARK = "gpuvigil/cordoned"
-# What kubectl shows: a line for each node, where the whole objects would be megabytes.
+ANNOTATION = "gpuvigil/cordoned"
+# Asks for the table that kubectl shows, with a row for each node. The whole objects would be megabytes.
 _AS_TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
 
 
 class Kubernetes(Scheduler):
-    name, taking_out, putting_back = "Kubernetes", "cordon", "uncordon"
+    name, take_out_action, put_back_action = "Kubernetes", "cordon", "uncordon"
 
     def __init__(self, settings: KubernetesSettings) -> None:
         for path in (settings.token_file, settings.ca_file):
@@ -37,20 +37,20 @@ class Kubernetes(Scheduler):
         return Nodes({name: "SchedulingDisabled" in status or "NotReady" in status for name, status, *_ in rows}, {})
 
     def take_out(self, node: str, reason: str) -> str | None:
-        present = self._set_condition(node, "True", "GPUAlert", one_line(reason, 1000))
-        if present["spec"].get("unschedulable") and not _is_ours(present):
+        current = self._set_condition(node, "True", "GPUAlert", one_line(reason, 1000))
+        if current["spec"].get("unschedulable") and not _is_cordoned_by_us(current):
             return "someone else has cordoned it already, so it only gets the condition"
-        self._set_unschedulable(present, value=True)
+        self._set_unschedulable(current, value=True)
         return None
 
     def put_back(self, node: str) -> str | None:
-        present = self._set_condition(node, "False", "GPUsQuiet", "gpuvigil has no alert that holds this node.")
-        if not present["spec"].get("unschedulable"):
-            self._set_unschedulable(present, value=None)
+        current = self._set_condition(node, "False", "GPUsQuiet", "gpuvigil has no alert that holds this node.")
+        if not current["spec"].get("unschedulable"):
+            self._set_unschedulable(current, value=None)
             return "it is back already"
-        if not _is_ours(present):
+        if not _is_cordoned_by_us(current):
             return "someone else has cordoned it"
-        self._set_unschedulable(present, value=None)
+        self._set_unschedulable(current, value=None)
         return None
 
     def _set_condition(self, node: str, status: str, reason: str, message: str) -> Any:
@@ -60,8 +60,11 @@ class Kubernetes(Scheduler):
         return self._patch(f"/{quote(node, safe='')}/status", {"status": {"conditions": [condition | times]}})
 
     def _set_unschedulable(self, node: Any, *, value: bool | None) -> None:
-        # With its version, so that the patch fails if anyone has changed the node since it was read.
-        metadata = {"resourceVersion": node["metadata"]["resourceVersion"], "annotations": {MARK: value and "true"}}
+        # The resource version makes the patch fail if anyone has changed the node since it was read.
+        metadata = {
+            "resourceVersion": node["metadata"]["resourceVersion"],
+            "annotations": {ANNOTATION: value and "true"},
+        }
         self._patch(f"/{node['metadata']['name']}", {"metadata": metadata, "spec": {"unschedulable": value}})
 
     def _patch(self, path: str, change: object) -> Any:
@@ -69,7 +72,7 @@ class Kubernetes(Scheduler):
 
     def _call(self, method: str, path: str, body: bytes | None = None, accept: str = "application/json") -> Any:
         headers = {
-            # Read each time, since the kubelet replaces it.
+            # The token is read each time, since the kubelet rotates it.
             "Authorization": f"Bearer {read_secret(None, self._settings.token_file)}",
             "Accept": accept,
             "Content-Type": "application/strategic-merge-patch+json",
@@ -81,9 +84,12 @@ class Kubernetes(Scheduler):
             raise UnavailableError("what answers is no API server; check its url") from None
 
 
-def _is_ours(node: Any) -> bool:
-    """The mark outlasts an uncordon and a cordon by hand, but the API server records who set each field last."""
+def _is_cordoned_by_us(node: Any) -> bool:
+    """Whether gpuvigil made the current cordon.
+
+    Its annotation survives a manual uncordon and cordon, so this also checks who last set the field.
+    """
     metadata = node["metadata"]
     owners = (each for each in metadata.get("managedFields", ()) if each["manager"] != MANAGER)
     is_taken_over = any("f:unschedulable" in each["fieldsV1"].get("f:spec", ()) for each in owners)
-    return MARK in metadata.get("annotations", ()) and not is_taken_over
+    return ANNOTATION in metadata.get("annotations", ()) and not is_taken_over

@@ -1,4 +1,4 @@
-"""What a scheduler must be able to do. Each method raises `UnavailableError` or `RefusedError`."""
+"""The interface to Slurm and Kubernetes. Each method may raise `UnavailableError` or `RefusedError`."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
@@ -9,17 +9,20 @@ class Nodes(NamedTuple):
     aliases: dict[str, str]
 
     def find(self, node: str) -> str | None:
-        """The scheduler's name for it. No other name is ever passed on, so none can be taken for a pattern."""
+        """The scheduler's own name for the node.
+
+        Only names from its own list are passed to it, so a node name in an alert can never act as a pattern.
+        """
         names = (self.aliases.get(name, name) for name in (node, node.partition(".")[0]))
         return node if node in self.is_out else next((name for name in names if name in self.is_out), None)
 
 
 class Scheduler(ABC):
-    """It knows by its own marks whether gpuvigil took a node out. Either step may be repeated."""
+    """Marks the nodes that it takes out, so that it puts back only those. Both steps are safe to repeat."""
 
     name: ClassVar[str]
-    taking_out: ClassVar[str]
-    putting_back: ClassVar[str]
+    take_out_action: ClassVar[str]
+    put_back_action: ClassVar[str]
 
     @abstractmethod
     def nodes(self) -> Nodes: ...

@@ -1,4 +1,4 @@
-"""Slurm, through its own commands."""
+"""Drains and resumes Slurm nodes, and signals jobs, through Slurm's commands."""
 
 import subprocess
 from collections import Counter
@@ -10,9 +10,9 @@ from gpuvigil.sinks.actions.settings import SlurmSettings
 from gpuvigil.sinks.http import UnavailableError
 from gpuvigil.sinks.text import one_line
 
-MARK = "gpuvigil: "
+REASON_PREFIX = "gpuvigil: "
 TIMEOUT_S = 20.0
-_OUT = ("drain", "down", "fail", "maint", "inval")
+_OUT_OF_SERVICE_STATES = ("drain", "down", "fail", "maint", "inval")
 _SLURMS_OWN_REASONS = ("none", "Not responding")
 
 
@@ -24,42 +24,42 @@ class _Node(NamedTuple):
 
 
 class Slurm(Scheduler):
-    name, taking_out, putting_back = "Slurm", "drain", "resume"
+    name, take_out_action, put_back_action = "Slurm", "drain", "resume"
 
     def __init__(self, settings: SlurmSettings) -> None:
         self._settings = settings
 
     def nodes(self) -> Nodes:
         nodes = _describe().values()
-        sharing = Counter(node.host for node in nodes)
+        nodes_per_host = Counter(node.host for node in nodes)
         return Nodes(
-            {node.name: node.state.startswith(_OUT) for node in nodes},
-            {node.host: node.name for node in nodes if sharing[node.host] == 1},
+            {node.name: node.state.startswith(_OUT_OF_SERVICE_STATES) for node in nodes},
+            {node.host: node.name for node in nodes if nodes_per_host[node.host] == 1},
         )
 
     def take_out(self, node: str, reason: str) -> str | None:
-        present = _reason_of(node)
-        if present not in _SLURMS_OWN_REASONS and not present.startswith(MARK):
-            return f"someone else has taken it out already ({one_line(present, 100)})"
-        _run("scontrol", "update", f"nodename={node}", "state=drain", f"reason={MARK}{one_line(reason, 240)}")
+        current = _reason_of(node)
+        if current not in _SLURMS_OWN_REASONS and not current.startswith(REASON_PREFIX):
+            return f"someone else has taken it out already ({one_line(current, 100)})"
+        _run("scontrol", "update", f"nodename={node}", "state=drain", f"reason={REASON_PREFIX}{one_line(reason, 240)}")
         return None
 
     def put_back(self, node: str) -> str | None:
-        present = _reason_of(node)
-        if not present.startswith(MARK):
-            return "it is back already" if present == "none" else "someone else has given it a reason of their own"
+        current = _reason_of(node)
+        if not current.startswith(REASON_PREFIX):
+            return "it is back already" if current == "none" else "someone else has given it a reason of their own"
         _run("scontrol", "update", f"nodename={node}", "state=resume")
         return None
 
     def why_not_signal(self, job: str, nodes: Collection[str]) -> str | None:
-        """A signal ends a job that does not handle it, so jobs ask for it in their comment."""
+        """A signal kills a job that does not handle it, so a job has to opt in through its comment."""
         known = self.nodes()
         if not (names := sorted(filter(None, map(known.find, nodes)))):
             return "Slurm does not know its nodes"
         queue = _run("squeue", "--noheader", "--all", "--states=R", "--format=%A", f"--nodelist={','.join(names)}")
         if job not in queue.split():
             return "it does not run on that node"
-        # By itself, since a comment is the user's text and could pose as another job's line.
+        # The comment is fetched separately, since a user writes it and could make it look like another job's line.
         comment = _run("squeue", "--noheader", "--all", "--format=%k", f"--jobs={job}")
         wanted = self._settings.checkpoint_comment
         return None if wanted in comment else f"its comment does not have {wanted}"
@@ -86,6 +86,6 @@ def _run(*command: str) -> str:
     except OSError as error:
         raise UnavailableError(f"cannot run {command[0]}: {error.strerror}") from None
     if done.returncode:
-        said = (done.stderr or done.stdout).decode(errors="replace").strip().rpartition("\n")[2]
-        raise UnavailableError(f"{command[0]} failed ({one_line(said, 200)})")
+        output = (done.stderr or done.stdout).decode(errors="replace").strip().rpartition("\n")[2]
+        raise UnavailableError(f"{command[0]} failed ({one_line(output, 200)})")
     return done.stdout.decode(errors="replace")

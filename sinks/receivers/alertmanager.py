@@ -1,4 +1,4 @@
-"""Alertmanager's API v2. To it an alert is its set of labels, and lasts only while it is sent again."""
+"""Alertmanager's API v2. It identifies an alert by its labels, and resolves one that is not sent again in time."""
 
 import json
 import re
@@ -7,11 +7,11 @@ from datetime import UTC, datetime, timedelta
 
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.sinks.receivers.base import Receiver
-from gpuvigil.sinks.text import distinct, nodes_of, one_line, particulars
+from gpuvigil.sinks.text import alert_details, distinct, nodes_of, one_line
 
-# Long, so that a `notify` that is down for a while does not make open alerts look resolved.
-LASTS = timedelta(hours=1)
-TEST_LASTS = timedelta(minutes=5)
+# This is long, so that open alerts do not look resolved when `notify` is down for a while.
+EXPIRES_AFTER = timedelta(hours=1)
+TEST_EXPIRES_AFTER = timedelta(minutes=5)
 BATCH = 100
 
 Entry = dict[str, object]
@@ -23,12 +23,12 @@ class Alertmanager(Receiver):
         if earlier and _fires(earlier) and (not _fires(alert) or _labels(earlier) != _labels(alert)):
             entries.append(_entry(earlier, now, ends_at=now))
         if _fires(alert):
-            entries.append(_entry(alert, now, now + (TEST_LASTS if alert.kind == "test" else LASTS)))
+            entries.append(_entry(alert, now, now + (TEST_EXPIRES_AFTER if alert.kind == "test" else EXPIRES_AFTER)))
         self._post(entries)
 
     def refresh(self, open_alerts: Sequence[Alert]) -> None:
         now = datetime.now(UTC)
-        self._post([_entry(alert, now, now + LASTS) for alert in open_alerts if _fires(alert)])
+        self._post([_entry(alert, now, now + EXPIRES_AFTER) for alert in open_alerts if _fires(alert)])
 
     def _post(self, entries: list[Entry]) -> None:
         headers = {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
@@ -43,19 +43,19 @@ def _fires(alert: Alert) -> bool:
 def _entry(alert: Alert, now: datetime, ends_at: datetime) -> Entry:
     return {
         "labels": _labels(alert),
-        "annotations": {"summary": one_line(alert.summary, 1000), **particulars(alert)},
-        # It refuses an alert that starts after it ends, as one from a clock that runs ahead would.
+        "annotations": {"summary": one_line(alert.summary, 1000), **alert_details(alert)},
+        # Alertmanager rejects an alert that starts after it ends, which a node with a fast clock could cause.
         "startsAt": min(alert.started_at, now - timedelta(seconds=1)).isoformat(),
         "endsAt": ends_at.isoformat(),
     }
 
 
 def _labels(alert: Alert) -> dict[str, str]:
-    """A label is there only while it has a single value."""
+    """A label is included only if it has exactly one value."""
     gpus = distinct(str(subject.gpu) for subject in alert.subjects if subject.gpu is not None)
-    of_nodes = {re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII): values for name, values in alert.labels.items()}
+    node_labels = {re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII): values for name, values in alert.labels.items()}
     nodes = nodes_of(alert)
-    candidates = of_nodes | {
+    candidates = node_labels | {
         "alertname": [alert.kind],
         "alert_id": [alert.id],
         "source": ["gpuvigil"],

@@ -10,16 +10,16 @@ from gpuvigil.sinks.settings import ReceiverSettings
 class Receiver(ABC):
     """Its methods raise `RefusedError` or `UnavailableError`."""
 
-    usual_url = ""
+    default_url = ""
 
     def __init__(self, settings: ReceiverSettings) -> None:
         self.settings, self.name = settings, settings.name
         self._secret = (read_secret(settings.secret, settings.secret_file) or "").strip()
-        self._http = Http(self.name, read_secret(settings.url, settings.url_file) or self.usual_url, settings.ca_file)
+        self._http = Http(self.name, read_secret(settings.url, settings.url_file) or self.default_url, settings.ca_file)
 
     @abstractmethod
     def send(self, alert: Alert, earlier: Alert | None) -> None:
-        """`earlier` is the revision that it was sent last."""
+        """`earlier` is the last revision that this receiver was sent."""
 
     def refresh(self, open_alerts: Sequence[Alert]) -> None:
-        """For a service that forgets what it is not told again."""
+        """Resends the open alerts, for a service in which they would otherwise expire."""

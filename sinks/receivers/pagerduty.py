@@ -4,14 +4,14 @@ import json
 
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.sinks.receivers.base import Receiver
-from gpuvigil.sinks.text import nodes_of, one_line, particulars, some_of
+from gpuvigil.sinks.text import alert_details, nodes_of, one_line, shortened_list
 
 SUMMARY_LIMIT = 1024
 FIELD_LIMIT = 255
 
 
 class PagerDuty(Receiver):
-    usual_url = "https://events.pagerduty.com/v2/enqueue"
+    default_url = "https://events.pagerduty.com/v2/enqueue"
 
     def send(self, alert: Alert, earlier: Alert | None) -> None:
         event: dict[str, object] = {
@@ -21,16 +21,16 @@ class PagerDuty(Receiver):
         }
         if alert.state == "firing":
             if alert.suppressed:
-                # If someone has closed the incident meanwhile, a trigger would open another, and page.
+                # If someone has closed the incident meanwhile, a trigger would open a new one and page them.
                 return
             event["client"] = "gpuvigil"
             event["payload"] = {
                 "summary": one_line(alert.summary or alert.kind, SUMMARY_LIMIT),
-                "source": one_line(some_of(nodes_of(alert), 3), FIELD_LIMIT),
+                "source": one_line(shortened_list(nodes_of(alert), 3), FIELD_LIMIT),
                 "severity": alert.severity.value,
                 "timestamp": alert.started_at.isoformat(),
                 "group": one_line(alert.cluster, FIELD_LIMIT),
                 "class": one_line(alert.kind, FIELD_LIMIT),
-                "custom_details": particulars(alert),
+                "custom_details": alert_details(alert),
             }
         self._http.request("POST", body=json.dumps(event).encode())

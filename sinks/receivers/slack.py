@@ -1,4 +1,4 @@
-"""A Slack incoming webhook. The message is plain text, in which no name can mention anyone or make a link."""
+"""A Slack incoming webhook. The message is plain text, so a job or node name cannot become a mention or a link."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from html import escape
 
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.sinks.receivers.base import Receiver
-from gpuvigil.sinks.text import one_line, particulars
+from gpuvigil.sinks.text import alert_details, one_line
 
 # Slack would split a message of over 4,000 characters.
 LINE_LIMIT = 900
@@ -25,7 +25,7 @@ def _lines(alert: Alert, earlier: Alert | None) -> list[str]:
     if alert.state == "resolved":
         return [f"RESOLVED ({alert.resolution}) {alert.kind}: {alert.summary}", where]
     notes = " (suppressed)" * alert.suppressed + " (update)" * bool(earlier)
-    details = " · ".join(f"{name}: {text}" for name, text in particulars(alert).items() if name in SHOWN)
+    details = " · ".join(f"{name}: {text}" for name, text in alert_details(alert).items() if name in SHOWN)
     runbook = [] if earlier else [alert.runbook]
     return [f"{alert.severity.upper()}{notes} {alert.kind}: {alert.summary}", details, *runbook, where]
 

@@ -1,4 +1,4 @@
-"""Plain webhooks, signed as the Standard Webhooks specification has it."""
+"""Plain webhooks, signed according to the Standard Webhooks specification."""
 
 import base64
 import binascii
@@ -12,7 +12,7 @@ from gpuvigil.schemas.health import Heartbeat
 from gpuvigil.sinks.receivers.base import Receiver
 from gpuvigil.sinks.settings import ReceiverSettings
 
-_ENCODED = "whsec_"
+_BASE64_PREFIX = "whsec_"
 
 
 class Webhook(Receiver):
@@ -21,10 +21,14 @@ class Webhook(Receiver):
         secret = self._secret
         try:
             self._key = (
-                base64.b64decode(f"{secret[len(_ENCODED) :]}==") if secret.startswith(_ENCODED) else secret.encode()
+                base64.b64decode(f"{secret[len(_BASE64_PREFIX) :]}==")
+                if secret.startswith(_BASE64_PREFIX)
+                else secret.encode()
             )
         except (binascii.Error, ValueError):
-            raise InputError(f"The secret of {self.name} begins with {_ENCODED}, so base64 must follow.") from None
+            raise InputError(
+                f"The secret of {self.name} begins with {_BASE64_PREFIX}, so base64 must follow."
+            ) from None
 
     def send(self, alert: Alert, earlier: Alert | None) -> None:
         self._post(f"{quote(alert.id, safe='')}-{alert.revision}", alert.encode())
@@ -38,7 +42,7 @@ class Webhook(Receiver):
 
 
 class DeadMan(Webhook):
-    """A service that raises the alarm when the calls stop. It gets no alerts, bar the test."""
+    """A dead man's switch: a service that alerts when the calls stop. It gets no alerts except the test."""
 
-    def beat(self, heartbeat: Heartbeat) -> None:
+    def send_heartbeat(self, heartbeat: Heartbeat) -> None:
         self._post(f"heartbeat-{heartbeat.time.timestamp():.0f}", heartbeat.encode())

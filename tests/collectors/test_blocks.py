@@ -19,7 +19,7 @@ HEADER = (
 )
 ROWS = 72
 CELLS = ["[N/A]", "", "0", "1e9", "junk", "[GPU is lost]", "[GPU requires reset]", '"7"', "7, 8", "2", "Active"]
-# None falls within another sweep: in a block that would stay whole, where line by line it would be cut in two.
+# None falls within one sample of a node: a block keeps those rows together, where single lines would split them.
 TIMES = ["2026/01/05 00:00:03.600", "2026/01/05 00:00:30.500", "2026-01-05T00:00:04.7Z", "never"]
 
 edits = st.tuples(st.integers(0, ROWS - 1), st.integers(2, 11), st.sampled_from(CELLS))
@@ -53,10 +53,10 @@ def by_line(text):
 
 def test_a_clean_log_takes_the_quick_way():
     text = log("index", [], [])
-    (sweeps, quick), (rows, slow) = records_of(text, 9), by_line(text)
+    (group_by_node_and_tick, quick), (rows, slow) = records_of(text, 9), by_line(text)
 
     assert (quick, rows) == (slow, ROWS)
-    assert sweeps < rows / 2
+    assert group_by_node_and_tick < rows / 2
 
 
 @given(

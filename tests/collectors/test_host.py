@@ -1,4 +1,4 @@
-"""The kernel log, ports and vitals of a live node. The kernel's lines are synthetic."""
+"""The kernel log, ports and host statistics of a live node. The kernel's lines are synthetic."""
 
 import os
 import shutil
@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuvigil.collectors import source
+from gpuvigil.collectors.host.host_stats import HostStats
 from gpuvigil.collectors.host.infiniband import read_ports
 from gpuvigil.collectors.host.kernel_messages import KernelMessages
 from gpuvigil.collectors.host.kmsg import Kmsg
-from gpuvigil.collectors.host.vitals import Vitals
 from tests.support.commands import eventually
 from tests.support.host import FakeHost
 
@@ -147,18 +147,18 @@ def test_ports_are_found_and_one_that_is_down_says_so(collect, host):
     assert collect().records()[0]["ports"] == [{"name": "mlx5_3/1", "up": False, "rate_gbps": 2.5}]
 
 
-def test_vitals_are_averages_since_the_reading_before(host, monkeypatch):
+def test_host_stats_are_averages_since_the_reading_before(host, monkeypatch):
     def at(seconds, cpu, drops):
         monkeypatch.setattr(time, "monotonic", lambda: seconds)
         host.write("proc/stat", f"cpu  {cpu} 0 0 0 500 0\ncpu0 1 2 3")
         counts = f"9 9 0 {drops} 0 0 0 0 9 9 0 {drops} 0 0 0 0"
         host.write("proc/1/net/dev", f"Inter-| Receive\n face |bytes\n    lo: {counts}\n  eth0: {counts}\n")
-        return vitals.read().model_dump(exclude_none=True)
+        return stats.read().model_dump(exclude_none=True)
 
     for sensor, label, value in ((1, "Package id 0", 71000), (2, "Inlet Temp", 23500)):
         host.write(f"sys/class/hwmon/hwmon0/temp{sensor}_label", label)
         host.write(f"sys/class/hwmon/hwmon0/temp{sensor}_input", str(value))
-    vitals = Vitals(host.root)
+    stats = HostStats(host.root)
 
     assert at(0, "100 0 100 100 100", 5) == {"inlet_temperature_c": 23.5}
     assert at(10, "140 0 120 110 130", 55) == {

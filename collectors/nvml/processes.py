@@ -1,4 +1,4 @@
-"""Who uses one GPU: its processes, and its MIG instances."""
+"""Reads one GPU's processes and MIG instances."""
 
 from contextlib import suppress
 from typing import Any
@@ -19,7 +19,7 @@ _PROCESS_LISTS = (
 )
 
 
-class Tenants:
+class ProcessReader:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
         self._activity: dict[int, Gpm] = {}
@@ -30,24 +30,24 @@ class Tenants:
         if not (mode and mode[0]):
             self.close()
             return _processes([self._caller]), None
-        # Asking the whole GPU would need privilege.
-        slices = self._slices()
+        # Each instance is queried separately, since querying the whole GPU needs privileges.
+        mig_devices = self._mig_devices()
         instances = {}
-        for each in slices:
+        for each in mig_devices:
             if (number := each.first_of(nvml.nvmlDeviceGetGpuInstanceId)) is not None and number not in instances:
                 instances[number] = self._describe(each, number)
         for number in self._activity.keys() - instances.keys():
             self._activity.pop(number).close()
-        return _processes(slices), list(instances.values())
+        return _processes(mig_devices), list(instances.values())
 
     def close(self) -> None:
         while self._activity:
             self._activity.popitem()[1].close()
 
-    def _slices(self) -> list[Caller]:
+    def _mig_devices(self) -> list[Caller]:
         handles: list[Handle] = []
         for slot in range(self._caller.first_of(nvml.nvmlDeviceGetMaxMigDeviceCount) or 0):
-            # Empty slots lie between full ones.
+            # There may be empty slots between those in use.
             with suppress(nvml.NVMLError):
                 handles.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(self._caller.handle, slot))
         return list(map(Caller, handles))

@@ -6,8 +6,8 @@ from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.sinks.metrics import NotifyMetrics
 
 
-class Shared(NamedTuple):
-    """What the threads of `notify` have in common, for as long as it leads."""
+class NotifyContext(NamedTuple):
+    """What the threads of `notify` share while this copy is the leader."""
 
     kafka: KafkaSettings
     publisher: Publisher

@@ -1,4 +1,4 @@
-"""The host's CPUs, network and air, as evidence for why a GPU waits or runs hot."""
+"""The host's CPU use, network drops and inlet temperature, which help to explain why a GPU waits or runs hot."""
 
 import re
 import time
@@ -11,12 +11,12 @@ _IDLE, _IOWAIT = 3, 4
 # The guest times that follow are counted in the user times already.
 _CPU_TIMES = 8
 _RECEIVE_DROPS, _TRANSMIT_DROPS = 3, 11
-# These repeat what a real interface has counted, or drop by design.
+# Virtual interfaces repeat the counts of a physical one, or drop packets by design.
 _VIRTUAL = re.compile("lo$|veth|docker|br|virbr|cali|cni|flannel|lxc|cilium|tunl|vxlan|kube|bond|team|ovs|tap")
 _INLET = re.compile("inlet|intake|ambient", re.I)
 
 
-class Vitals:
+class HostStats:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._cpu: list[int] = []
@@ -34,14 +34,14 @@ class Vitals:
     def _cpu_shares(self) -> tuple[float | None, float | None]:
         with (self._root / "proc/stat").open() as stat:
             before, self._cpu = self._cpu, [int(word) for word in stat.readline().split()[1 : 1 + _CPU_TIMES]]
-        # The kernel's I/O wait can step back.
+        # The kernel's I/O wait counter can decrease.
         spent = [max(now - then, 0) for now, then in zip(self._cpu, before, strict=False)]
         if len(spent) <= _IOWAIT or not (total := sum(spent)):
             return None, None
         return round(100 * (total - spent[_IDLE] - spent[_IOWAIT]) / total, 1), round(100 * spent[_IOWAIT] / total, 1)
 
     def _drop_rate(self) -> float | None:
-        # The first process has the host's network, even where this one is in a container.
+        # Process 1 is in the host's network namespace, even if this process is in a container.
         table = read_text(self._root / "proc/1/net/dev") or read_text(self._root / "proc/net/dev")
         rows = ((name.strip(), rest.split()) for name, _, rest in (row.partition(":") for row in table.splitlines()))
         before, since, self._read_at = self._drops, self._read_at, time.monotonic()

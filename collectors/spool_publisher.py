@@ -1,4 +1,4 @@
-"""Takes live records to Kafka by way of the spool, so that sampling never waits for the broker."""
+"""Publishes live records to Kafka through the spool, so that sampling never waits for the broker."""
 
 import logging
 import threading
@@ -23,16 +23,19 @@ POLL_S = 0.5
 REPEAT_WARNING_S = 600.0
 
 
-class Uplink(Collector):
-    """Kafka must answer at the first start, when silence is most likely a wrong address. Later it need not."""
+class SpoolPublisher(Collector):
+    """Kafka must answer on the very first start, when a failure most likely means a wrong address.
+
+    On later starts, records wait in the spool until it answers.
+    """
 
     def __init__(self, settings: KafkaSettings, spool: Spool, prepare_topic: Callable[[], object]) -> None:
         self._settings, self._spool, self._prepare_topic = settings, spool, prepare_topic
         self._topic = Topics(settings.topic_prefix).telemetry
-        self._publisher = None if spool.has_reached == settings.brokers else self._connect()
+        self._publisher = None if spool.last_brokers == settings.brokers else self._connect()
         self._sent = 0
-        self._losses_told, self._quiet_until = spool.dropped, 0.0
-        self._has_news, self._closing = threading.Event(), threading.Event()
+        self._drops_logged, self._next_warning_at = spool.dropped, 0.0
+        self._has_records, self._closing = threading.Event(), threading.Event()
         self._failure: BaseException | None = None
         self._sender = threading.Thread(target=self._run, daemon=True)
         self._sender.start()
@@ -40,22 +43,22 @@ class Uplink(Collector):
     def send(self, record: Telemetry) -> None:
         """Raises `GpuvigilError` once the broker has refused something."""
         self._spool.add(record.model_copy(update={"sent_at": datetime.now(UTC)}))
-        self._has_news.set()
+        self._has_records.set()
         self._raise_failure()
-        if (lost := self._spool.dropped - self._losses_told) > 0 and time.monotonic() >= self._quiet_until:
-            self._losses_told, self._quiet_until = self._spool.dropped, time.monotonic() + REPEAT_WARNING_S
+        if (lost := self._spool.dropped - self._drops_logged) > 0 and time.monotonic() >= self._next_warning_at:
+            self._drops_logged, self._next_warning_at = self._spool.dropped, time.monotonic() + REPEAT_WARNING_S
             log.warning("The spool had no room: dropped the readings of %d records, and kept their events.", lost)
 
-    def finish(self, patience_s: float) -> int:
-        """Waits for as long as the broker makes progress. Returns how many records it has not taken."""
+    def finish(self, timeout_s: float) -> int:
+        """Waits for as long as the broker makes progress. Returns how many records are still undelivered."""
         sent, progressed_at = self._sent, time.monotonic()
-        while self._spool.records and time.monotonic() - progressed_at < patience_s:
+        while self._spool.records and time.monotonic() - progressed_at < timeout_s:
             self._raise_failure()
             time.sleep(0.02)
             if self._sent != sent:
                 sent, progressed_at = self._sent, time.monotonic()
         self._closing.set()
-        self._has_news.set()
+        self._has_records.set()
         self._sender.join(2 * POLL_S)
         return self._spool.records
 
@@ -76,18 +79,18 @@ class Uplink(Collector):
     def _connect(self) -> Publisher:
         self._prepare_topic()
         publisher = Publisher(self._settings)
-        self._spool.note_reached(self._settings.brokers)
+        self._spool.set_last_brokers(self._settings.brokers)
         return publisher
 
     def _run(self) -> None:
         try:
             publisher = self._publisher or self._await_kafka()
             while publisher and not self._closing.is_set():
-                self._has_news.clear()
+                self._has_records.clear()
                 if self._spool.records:
                     self._send_oldest(publisher)
                 else:
-                    self._has_news.wait()
+                    self._has_records.wait()
         except Exception as error:
             self._failure = error
 

@@ -1,10 +1,10 @@
-"""The actions topic, which is both the audit trail and all the memory that actions have."""
+"""The actions topic. It is the audit trail, and also the only state that actions keep across restarts."""
 
 import logging
 from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from pydantic import ValidationError
 
@@ -14,20 +14,20 @@ from gpuvigil.schemas.actions import ActionRecord, Outcome
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import GpuvigilError
-from gpuvigil.sinks.shared import Shared
+from gpuvigil.sinks.context import NotifyContext
 
 log = logging.getLogger(__name__)
 
 HOLD, RELEASE, COMMAND, SIGNAL = "hold", "release", "command", "signal"
-AT_THE_CAP = "the cap is reached"
+CAP_REACHED = "the cap is reached"
 
 
-class Cause(NamedTuple):
+class AlertRevision(NamedTuple):
     alert_id: str
     revision: int
 
     @classmethod
-    def of(cls, alert: Alert) -> "Cause":
+    def of(cls, alert: Alert) -> Self:
         return cls(alert.id, alert.revision)
 
 
@@ -35,36 +35,36 @@ class Cause(NamedTuple):
 class Hold:
     """A node that gpuvigil has taken out of service."""
 
-    cause: Cause
+    cause: AlertRevision
     reason: str
     since: float
     steps: dict[str, Outcome] = field(default_factory=dict)
 
 
-class Ledger:
-    """A dry run and the real thing keep apart, so that neither takes the other's word for what was done."""
+class ActionLog:
+    """Reads and writes the topic. Dry runs and real runs ignore each other's records."""
 
-    def __init__(self, shared: Shared, cluster: str, *, dry_run: bool) -> None:
-        self._shared, self._cluster, self.dry_run = shared, cluster, dry_run
-        self._topic = Topics(shared.kafka.topic_prefix).actions
+    def __init__(self, context: NotifyContext, cluster: str, *, dry_run: bool) -> None:
+        self._context, self._cluster, self.dry_run = context, cluster, dry_run
+        self._topic = Topics(context.kafka.topic_prefix).actions
         self.holds: dict[str, Hold] = {}
-        # By alert: the nodes that have been held for it, and the jobs that have been seen to.
-        self.served: dict[str, set[tuple[str, str]]] = {}
-        # By revision and node, or None for all of them.
-        self.refusals: dict[Cause, dict[str | None, str]] = {}
+        # By alert id: the nodes that have been held for it, and the jobs whose signal has been sent or refused.
+        self.handled: dict[str, set[tuple[str, str]]] = {}
+        # The reason for each refusal, by revision and node. The node is None if the whole alert was refused.
+        self.refusals: dict[AlertRevision, dict[str | None, str]] = {}
         self._load()
 
     def write(
         self,
         action: str,
         outcome: Outcome,
-        cause: Cause,
+        cause: AlertRevision,
         reason: str,
         *,
         node: str | None = None,
         job: str | None = None,
     ) -> None:
-        """Returns once Kafka has it."""
+        """Returns once Kafka has acknowledged the record."""
         record = ActionRecord(
             time=datetime.now(UTC),
             cluster=self._cluster,
@@ -76,43 +76,43 @@ class Ledger:
             job=job,
             **cause._asdict(),
         )
-        self._shared.publisher.deliver(self._topic, record.encode(), self._cluster, self._shared.stop)
-        self._shared.metrics.actions.labels(action, outcome).inc()
+        self._context.publisher.deliver(self._topic, record.encode(), self._cluster, self._context.stop)
+        self._context.metrics.actions.labels(action, outcome).inc()
         self._apply(record)
         subject = " ".join(filter(None, ("Dry run:" * self.dry_run, action, job or node, outcome)))
-        if outcome == "failed" or reason.startswith(AT_THE_CAP):
+        if outcome == "failed" or reason.startswith(CAP_REACHED):
             log.warning("%s: %s.", subject, reason)
         elif outcome == "done" or (outcome == "refused" and (node or job)):
             log.info("%s: %s.", subject, reason)
 
     def _load(self) -> None:
-        with closing(TopicReader(self._shared.kafka, self._topic, self._shared.stop)) as reader:
+        with closing(TopicReader(self._context.kafka, self._topic, self._context.stop)) as reader:
             for stored in reader.to_the_end():
                 try:
                     record = ActionRecord.model_validate_json(stored.value)
                 except ValidationError as error:
-                    self._pass_over(stored.offset, first_problem(error))
+                    self._skip_record(stored.offset, first_problem(error))
                     continue
                 if (record.cluster, record.dry_run) == (self._cluster, self.dry_run):
                     self._apply(record)
 
-    def _pass_over(self, offset: int, problem: str) -> None:
+    def _skip_record(self, offset: int, problem: str) -> None:
         if problem.startswith("schema_version"):
             raise GpuvigilError(f"{self._topic} has records of a later release. Upgrade this copy of notify.")
         log.warning("Skipped a record of %s at offset %d: %s", self._topic, offset, problem)
 
     def _apply(self, record: ActionRecord) -> None:
-        cause, node = Cause(record.alert_id, record.revision), record.node or ""
+        cause, node = AlertRevision(record.alert_id, record.revision), record.node or ""
         if record.action == SIGNAL:
-            self.served.setdefault(record.alert_id, set()).add((SIGNAL, record.job or ""))
+            self.handled.setdefault(record.alert_id, set()).add((SIGNAL, record.job or ""))
         elif record.action == HOLD and record.outcome == "refused":
             self.refusals.setdefault(cause, {})[record.node] = record.reason
         elif record.action == HOLD:
-            self.served.setdefault(record.alert_id, set()).add((HOLD, node))
+            self.handled.setdefault(record.alert_id, set()).add((HOLD, node))
             self.holds.setdefault(node, Hold(cause, record.reason, record.time.timestamp()))
         elif record.action == RELEASE:
             self.holds.pop(node, None)
-            for served in self.served.values():
-                served.discard((HOLD, node))
+            for handled in self.handled.values():
+                handled.discard((HOLD, node))
         elif node in self.holds:
             self.holds[node].steps[record.action] = record.outcome

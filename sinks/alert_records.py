@@ -1,4 +1,4 @@
-"""The alerts topic as alerts."""
+"""Decodes the records of the alerts topic."""
 
 from pydantic import ValidationError
 
@@ -8,7 +8,7 @@ from gpuvigil.schemas.base import first_problem
 
 
 def read_alert(stored: Stored) -> Alert | str:
-    """Or why it is none."""
+    """The alert, or the reason why the record is not a valid one."""
     try:
         return Alert.model_validate_json(stored.value)
     except ValidationError as error:

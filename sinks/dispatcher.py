@@ -1,7 +1,7 @@
-"""Delivers the alerts topic to one receiver, in order, at that receiver's own pace.
+"""Delivers the alerts topic to one receiver, in order, independently of the other receivers.
 
-Its position is committed after each delivery. What the receiver was told before is learned again from the topic, so
-`notify` keeps nothing on disk.
+Its offset is committed after each delivery. After a restart it rereads the topic to learn what the receiver was sent
+before, so `notify` keeps nothing on disk.
 """
 
 import logging
@@ -16,30 +16,30 @@ from gpuvigil.broker.subscriber import RepeatFilter
 from gpuvigil.broker.topics import Topics
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.dead_letters import DeadLetter
-from gpuvigil.sinks.history import read_alert
+from gpuvigil.sinks.alert_records import read_alert
+from gpuvigil.sinks.context import NotifyContext
 from gpuvigil.sinks.http import RefusedError, UnavailableError
 from gpuvigil.sinks.receivers.base import Receiver
-from gpuvigil.sinks.shared import Shared
 
 log = logging.getLogger(__name__)
 
-# Of the time before this, a new receiver hears only what is still open.
-NEWS_S = 600.0
-# Open alerts are sent again every hour. One that is not belongs to a recording that has ended.
+# A new receiver gets every record of this last period. Of older alerts it gets only those that are still open.
+BACKFILL_S = 600.0
+# Workers resend open alerts every hour. One that is not resent for this long belongs to a recording that has ended.
 ABANDONED_S = 86_400.0
-FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 60.0
-# Kafka forgets a position that is not committed for a week.
+FIRST_BACKOFF_S, MAX_BACKOFF_S = 0.5, 60.0
+# Kafka deletes an offset that has not been committed for a week.
 RECOMMIT_S = 3600.0
 
 
-class _Told(NamedTuple):
+class _Sent(NamedTuple):
     alert: Alert
-    heard_at: float
+    last_seen_at: float
 
 
-class Courier:
-    def __init__(self, receiver: Receiver, shared: Shared) -> None:
-        settings, self._publisher, metrics, self._stop = shared
+class Dispatcher:
+    def __init__(self, receiver: Receiver, context: NotifyContext) -> None:
+        settings, self._publisher, metrics, self._stop = context
         self._settings, self._receiver = settings, receiver
         self._topics = Topics(settings.topic_prefix)
         self._delivered, self._dead_letters = (
@@ -48,13 +48,13 @@ class Courier:
         )
         self._is_up, self._lag = metrics.receiver_up.labels(receiver.name), metrics.lag.labels(receiver.name)
         self._repeats = RepeatFilter()
-        self._told: dict[str, _Told] = {}  # the open alerts that the receiver knows
+        self._sent: dict[str, _Sent] = {}  # the open alerts that the receiver has been sent
 
     def run(self) -> None:
         group = f"{self._topics.notify_group}.{self._receiver.name}"
         with closing(TopicReader(self._settings, self._topics.alerts, self._stop, group)) as reader:
             positions = _positions(reader)
-            is_history = _history(reader, positions)
+            is_skipped = _skip_filter(reader, positions)
             reader.start()
             self._is_up.set(1)
             refresh_at = recommit_at = 0.0
@@ -62,7 +62,7 @@ class Courier:
                 for stored in reader.read():
                     position = positions[stored.partition]
                     is_due = stored.offset >= position.offset
-                    was_sent = not is_history(stored) and self._take(stored, is_due=is_due)
+                    was_sent = not is_skipped(stored) and self._handle(stored, is_due=is_due)
                     if is_due:
                         positions[stored.partition] = position._replace(offset=stored.offset + 1)
                     if was_sent:
@@ -75,57 +75,60 @@ class Courier:
                         recommit_at = now + RECOMMIT_S
                         reader.commit(positions)
 
-    def _take(self, stored: Stored, *, is_due: bool) -> bool:
-        """Returns whether anything was sent. What is not due has been delivered before."""
+    def _handle(self, stored: Stored, *, is_due: bool) -> bool:
+        """Returns whether anything was sent.
+
+        A record that is not due was delivered before, and only updates the state.
+        """
         alert = read_alert(stored)
         if isinstance(alert, str):
-            return is_due and self._set_aside(stored, alert)
-        told = self._told.get(alert.id)
+            return is_due and self._dead_letter(stored, alert)
+        sent = self._sent.get(alert.id)
         if not self._repeats.is_new(alert):
-            if told:
-                self._told[alert.id] = told._replace(heard_at=stored.written_at)
+            if sent:
+                self._sent[alert.id] = sent._replace(last_seen_at=stored.written_at)
             return False
-        # Whoever has heard of an alert hears the rest of it, or would never learn that it is over.
-        if not told and (alert.state == "resolved" or alert.suppressed or not self._receiver.settings.takes(alert)):
+        # A receiver that got one revision of an alert gets all later ones. Otherwise it would miss the resolution.
+        if not sent and (alert.state == "resolved" or alert.suppressed or not self._receiver.settings.takes(alert)):
             return False
         if is_due:
             try:
-                self._persist(lambda: self._receiver.send(alert, told.alert if told else None))
+                self._retry(lambda: self._receiver.send(alert, sent.alert if sent else None))
                 self._delivered.inc()
             except RefusedError as refusal:
-                self._set_aside(stored, f"{self._receiver.name} refused it: {refusal}")
+                self._dead_letter(stored, f"{self._receiver.name} refused it: {refusal}")
         if alert.state == "firing":
-            self._told[alert.id] = _Told(alert, stored.written_at)
+            self._sent[alert.id] = _Sent(alert, stored.written_at)
         else:
-            del self._told[alert.id]
+            del self._sent[alert.id]
         return is_due
 
     def _refresh(self) -> None:
-        open_alerts = [each.alert for each in self._told.values() if time.time() - each.heard_at < ABANDONED_S]
+        open_alerts = [each.alert for each in self._sent.values() if time.time() - each.last_seen_at < ABANDONED_S]
         try:
-            self._persist(lambda: self._receiver.refresh(open_alerts))
+            self._retry(lambda: self._receiver.refresh(open_alerts))
         except RefusedError as refusal:
             log.warning("%s refused the open alerts: %s.", self._receiver.name, refusal)
 
-    def _persist(self, attempt: Callable[[], None]) -> None:
-        pause_s = FIRST_PAUSE_S
+    def _retry(self, attempt: Callable[[], None]) -> None:
+        backoff_s = FIRST_BACKOFF_S
         while not self._stop.is_set():
             try:
                 attempt()
             except UnavailableError as error:
                 self._is_up.set(0)
-                if pause_s == FIRST_PAUSE_S:
+                if backoff_s == FIRST_BACKOFF_S:
                     log.warning("Cannot deliver to %s: %s. Retrying until it works.", self._receiver.name, error)
-                self._stop.wait(max(pause_s, error.retry_after_s))
-                pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+                self._stop.wait(max(backoff_s, error.retry_after_s))
+                backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
             else:
                 self._is_up.set(1)
-                if pause_s > FIRST_PAUSE_S:
+                if backoff_s > FIRST_BACKOFF_S:
                     log.info("%s answers again.", self._receiver.name)
                 return
         raise StoppedError
 
-    def _set_aside(self, stored: Stored, reason: str) -> bool:
+    def _dead_letter(self, stored: Stored, reason: str) -> bool:
         log.warning("A record of %s went to %s: %s.", stored.topic, self._topics.dead_letters, reason)
         letter = DeadLetter.of(stored.value, reason, stored.topic, stored.partition, stored.offset)
         self._publisher.deliver(
@@ -136,30 +139,43 @@ class Courier:
 
 
 def _positions(reader: TopicReader) -> dict[int, Position]:
-    """Each is noted with the offset at which the receiver was new, so that every start agrees on what it was told."""
+    """The committed positions.
+
+    Each one's metadata is the offset at which the receiver was added, so that every restart skips the same older
+    records.
+    """
     positions, bounds = reader.committed(), reader.bounds()
-    # A position beyond the end is from a topic that has been made anew.
+    # A position beyond the end means that the topic has been recreated.
     if new := [each for each in bounds if each not in positions or positions[each].offset > bounds[each][1]]:
-        news = reader.offsets_at(time.time() - NEWS_S)
-        positions |= {partition: Position(0, str(news[partition])) for partition in new}
+        backfill_from = reader.offsets_at(time.time() - BACKFILL_S)
+        positions |= {partition: Position(0, str(backfill_from[partition])) for partition in new}
         reader.commit(positions)
     return positions
 
 
-def _history(reader: TopicReader, positions: dict[int, Position]) -> Callable[[Stored], bool]:
-    """Tells the records from before the receiver's time, other than the last word on each alert that was open then."""
-    horizons = {partition: int(each.note) if each.note.isdecimal() else 0 for partition, each in positions.items()}
+def _skip_filter(reader: TopicReader, positions: dict[int, Position]) -> Callable[[Stored], bool]:
+    """Returns a test for the records to skip.
+
+    Those are the ones from before the receiver was added, except the latest record of each alert that was open then.
+    """
+    first_offsets = {
+        partition: int(each.metadata) if each.metadata.isdecimal() else 0 for partition, each in positions.items()
+    }
     latest: dict[str, tuple[Alert, Stored]] = {}
-    for stored in reader.to_the_end() if any(horizons.values()) else ():
-        if stored.offset >= horizons[stored.partition] or isinstance(alert := read_alert(stored), str):
+    for stored in reader.to_the_end() if any(first_offsets.values()) else ():
+        if stored.offset >= first_offsets[stored.partition] or isinstance(alert := read_alert(stored), str):
             continue
         if alert.id not in latest or alert.revision >= latest[alert.id][0].revision:
             latest[alert.id] = alert, stored
 
-    def counts(stored: Stored) -> bool:
+    def is_relevant(stored: Stored) -> bool:
         return stored.offset < positions[stored.partition].offset or time.time() - stored.written_at < ABANDONED_S
 
     kept = {
-        (each.partition, each.offset) for alert, each in latest.values() if alert.state == "firing" and counts(each)
+        (each.partition, each.offset)
+        for alert, each in latest.values()
+        if alert.state == "firing" and is_relevant(each)
     }
-    return lambda stored: stored.offset < horizons[stored.partition] and (stored.partition, stored.offset) not in kept
+    return lambda stored: (
+        stored.offset < first_offsets[stored.partition] and (stored.partition, stored.offset) not in kept
+    )

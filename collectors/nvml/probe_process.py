@@ -1,4 +1,4 @@
-"""The parent's end of the probe process."""
+"""Starts the probe process, and requests samples from it."""
 
 import json
 import os
@@ -9,23 +9,23 @@ import time
 from contextlib import suppress
 from typing import Any
 
-ORDERLY_END_S = 2.0
+SHUTDOWN_TIMEOUT_S = 2.0
 
 
-class Child:
+class ProbeProcess:
     def __init__(self) -> None:
         # -P: a file in the working directory must not stand in for a module.
         command = [sys.executable, "-P", "-m", "gpuvigil.collectors.nvml.probe"]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
         self._received = b""
-        self._asked = False
+        self._is_pending = False
 
     def sample(self, deadline_s: float) -> dict[str, Any] | None:
-        """None if no reply came in time. The request then stands, and the next call waits for it."""
+        """Returns None if no reply came in time. The request stays pending, and the next call waits for its reply."""
         assert self._process.stdin
         assert self._process.stdout
-        if not self._asked:
-            self._asked = True
+        if not self._is_pending:
+            self._is_pending = True
             with suppress(BrokenPipeError):
                 self._process.stdin.write(b"\n")
         deadline = time.monotonic() + deadline_s
@@ -37,18 +37,18 @@ class Child:
                 return {"error": "the process that calls NVML crashed. Check that nvidia-smi works here."}
             self._received += chunk
         line, _, self._received = self._received.partition(b"\n")
-        self._asked = False
+        self._is_pending = False
         reply: dict[str, Any] = json.loads(line)
         return reply
 
     def stop(self) -> None:
-        """A process that is stuck in the driver can outlive even this: see `has_ended`."""
+        """Ends the process. One that is stuck in the driver can survive even SIGKILL, so check `has_ended`."""
         assert self._process.stdin
         assert self._process.stdout
-        # That tells it to shut NVML down. Killing a client has been seen to freeze a GPU under MIG.
+        # Closing its input tells it to shut NVML down. Killing a client has been seen to freeze a GPU under MIG.
         self._process.stdin.close()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(ORDERLY_END_S)
+            self._process.wait(SHUTDOWN_TIMEOUT_S)
         self._process.kill()
         self._process.stdout.close()
         with suppress(subprocess.TimeoutExpired):
