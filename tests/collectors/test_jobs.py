@@ -162,7 +162,7 @@ def test_a_collector_that_is_behind_neither_blocks_the_loop_nor_loses_steps(list
     reports = [report for batch in iter(listener.read, []) for report in batch]
     training.report_step(0.1)
 
-    assert sum(report.sent.count for report in reports + listener.read()) == 1501
+    assert sum(report.payload.count for report in reports + listener.read()) == 1501
 
 
 def test_the_helper_never_raises_and_never_reads_a_tensor(listener, monkeypatch):
@@ -174,7 +174,7 @@ def test_the_helper_never_raises_and_never_reads_a_tensor(listener, monkeypatch)
     training.report_step(10**400)
     training.report_step(-1)
     training.report_step()
-    first, timed_by_itself = (report.sent for report in listener.read())
+    first, timed_by_itself = (report.payload for report in listener.read())
     assert (first.step_s, first.loss, first.samples_per_s, first.tokens_per_s) == (0.25, None, None, None)
     assert timed_by_itself.count == 1
 
@@ -190,4 +190,4 @@ def test_a_report_that_is_none_is_dropped(listener, host):
             sender.sendto(junk, host.env["GPUVIGIL_STEP_SOCKET"].replace("@", "\0"))
     training.report_step(1)
 
-    assert [report.sent.step_s for report in listener.read()] == [1]
+    assert [report.payload.step_s for report in listener.read()] == [1]
