@@ -7,6 +7,9 @@ import pytest
 
 from gpuvigil.collectors.dcgm.endpoint import Endpoint
 from gpuvigil.collectors.dcgm.prometheus import History
+from gpuvigil.commands.backtest import back_test
+from gpuvigil.commands.recorded import Coverage
+from gpuvigil.config import load_settings
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.site_metrics import SiteMetric
 from tests.support.commands import error_of, json_lines, run
@@ -181,3 +184,16 @@ def test_prometheus_joins_another_exporters_series_by_its_address_and_adds_no_re
 
 def test_a_series_that_is_no_name_is_refused(tmp_path):
     assert 'name{label="value"}' in error_of("replay", "x.csv", *config(tmp_path, 'series = "rate(flow[1m])"'))
+
+
+def test_a_replay_of_kafka_keeps_them(pipeline, kafka, prefix, tmp_path, monkeypatch):
+    flags, seen = config(tmp_path), []
+    (tmp_path / "n1.csv").write_text(f"timestamp,index,power.draw,{FLOW}\n{START},0,300,2\n{START + 1},0,300,3\n")
+    run("collect", *flags, "--from", tmp_path / "n1.csv", env=pipeline)
+    count = Coverage.count
+    monkeypatch.setattr(Coverage, "count", lambda coverage, record: (seen.append(record), count(coverage, record)))
+
+    settings = load_settings(flags[1], brokers=kafka.plain, topic_prefix=prefix)
+    back_test(settings, time.time() - 600, time.time() + 1, as_json=True, html=None)
+
+    assert flows(seen) == [[2], [3]]
