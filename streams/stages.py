@@ -91,7 +91,7 @@ class TelemetryToSummaries(Stage):
     def __init__(self, place: Place, snapshot: bytes | None) -> None:
         super().__init__(place, snapshot)
         self.engine = NodeStage(place.partition, place.partitions, snapshot, place.detectors, place.max_nodes)
-        self._decoder = TelemetryDecoder()
+        self._decoder = TelemetryDecoder(place.detectors.metrics.site)
 
     def snapshot(self) -> bytes:
         return self.engine.snapshot()
