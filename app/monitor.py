@@ -1,12 +1,17 @@
 """A long-running command's health check and Prometheus metrics."""
 
 import logging
+import socket
+import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
 from importlib.metadata import version
 from pathlib import Path
-from typing import TypeVar
+from socketserver import ThreadingTCPServer
+from typing import NamedTuple, TypeVar
 
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
@@ -18,14 +23,19 @@ from prometheus_client import (
     generate_latest,
 )
 
-from gpuvigil.listening import Address, Handler, Server
+from gpuvigil.listening import CLIENT_TIMEOUT_S, Address, bind, url_of
 
 log = logging.getLogger(__name__)
 
 STALE_AFTER_S = 60.0
-_TEXT = "text/plain; charset=utf-8"
 
 Item = TypeVar("Item")
+
+
+class Reply(NamedTuple):
+    body: bytes
+    status: HTTPStatus = HTTPStatus.OK
+    content_type: str = "text/plain; charset=utf-8"
 
 
 class Monitor:
@@ -51,7 +61,7 @@ class Monitor:
             self._health_file.touch()
 
     def watching(self, items: Iterable[Item | None], name: str, meaning: str) -> Iterator[Item]:
-        """Counts the items. A None only shows that their source is alive, and is left out."""
+        """Counts the items. A None counts as progress, but is neither counted nor passed on."""
         counter = Counter(f"gpuvigil_{name}", meaning, registry=self.registry)
         for item in items:
             self.note_progress()
@@ -65,22 +75,53 @@ class Monitor:
         idle_s = time.monotonic() - self._progressed_at
         return f"no progress for {idle_s:.0f} s" if idle_s > self._stale_after_s else None
 
-    def answer(self, path: str) -> tuple[bytes, str, HTTPStatus] | None:
-        if path == "/metrics":
-            return generate_latest(self.registry), CONTENT_TYPE_LATEST, HTTPStatus.OK
-        if path != "/healthz":
-            return None
+    def health(self) -> Reply:
         trouble = self.trouble()
-        return f"{trouble or 'ok'}\n".encode(), _TEXT, HTTPStatus.SERVICE_UNAVAILABLE if trouble else HTTPStatus.OK
+        return Reply(f"{trouble or 'ok'}\n".encode(), HTTPStatus.SERVICE_UNAVAILABLE if trouble else HTTPStatus.OK)
+
+    def metrics(self) -> Reply:
+        return Reply(generate_latest(self.registry), content_type=CONTENT_TYPE_LATEST)
 
     def listen(self, address: Address, *, or_any_port: bool) -> None:
-        monitor = self
+        listener = bind(address, or_any_port=or_any_port)
+        threading.Thread(target=_Server(listener, self).serve_forever, daemon=True).start()
+        log.info("Metrics are at %s/metrics, and health at /healthz.", url_of(listener))
 
-        class Routes(Handler):
-            def do_GET(self) -> None:
-                elsewhere = b"Try /metrics or /healthz.\n", _TEXT, HTTPStatus.NOT_FOUND
-                self.reply(*monitor.answer(self.path.partition("?")[0]) or elsewhere)
 
-        server = Server.at(address, Routes, or_any_port=or_any_port)
-        server.serve_in_background()
-        log.info("Metrics are at %s/metrics, and health at /healthz.", server.url)
+class _Server(ThreadingTCPServer):
+    """The standard library's server, so that a collector on every GPU node need not load a web framework."""
+
+    daemon_threads = True
+
+    def __init__(self, listener: socket.socket, monitor: Monitor) -> None:
+        super().__init__(listener.getsockname(), _Handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket, self.monitor = listener, monitor
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        if not isinstance(error := sys.exception(), OSError):
+            log.warning("A request failed: %r", error)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = CLIENT_TIMEOUT_S
+
+    def do_GET(self) -> None:
+        self.wfile.write(self._send_headers().body)
+
+    def do_HEAD(self) -> None:
+        self._send_headers()
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+    def _send_headers(self) -> Reply:
+        monitor = self.server.monitor
+        route = {"/healthz": monitor.health, "/metrics": monitor.metrics}.get(self.path.partition("?")[0])
+        reply = route() if route else Reply(b"Try /metrics or /healthz.\n", HTTPStatus.NOT_FOUND)
+        self.send_response(reply.status)
+        self.send_header("Content-Type", reply.content_type)
+        self.send_header("Content-Length", str(len(reply.body)))
+        self.end_headers()
+        return reply

@@ -1,47 +1,99 @@
-"""The dashboard on a socket."""
+"""Runs the dashboard on uvicorn, in a background thread."""
 
-import gzip
-from http import HTTPStatus
-from urllib.parse import parse_qsl
+import asyncio
+import socket
+import threading
 
-from gpuvigil.dashboard.access import Access
+import uvicorn
+from fastapi import APIRouter, FastAPI, Response
+from fastapi.responses import PlainTextResponse
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from gpuvigil.dashboard.api import BEARER
 from gpuvigil.dashboard.metrics import FleetMetrics
-from gpuvigil.dashboard.site import Site
+from gpuvigil.dashboard.site import create_app
 from gpuvigil.dashboard.store import Store
-from gpuvigil.listening import Address, Handler, Server
-from gpuvigil.monitor import Monitor
+from gpuvigil.listening import CLIENT_TIMEOUT_S, Address, bind, url_of
+from gpuvigil.monitor import Monitor, Reply
 
-COMPRESSED_FROM_BYTES = 4096
-_HEADERS = {
-    "Cache-Control": "no-store",
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
-    "Referrer-Policy": "no-referrer",
-    "X-Content-Type-Options": "nosniff",
-}
+MAX_HEADER_BYTES = 65_536
+SHUTDOWN_S = 2
+
+
+class WebServer:
+    """Signals stay with the main thread, which calls `shutdown`."""
+
+    def __init__(self, app: FastAPI, listener: socket.socket) -> None:
+        self.url, self.port = url_of(listener), listener.getsockname()[1]
+        config = uvicorn.Config(
+            app,
+            http=_TimeoutProtocol,
+            ws="none",
+            loop="asyncio",
+            lifespan="off",
+            log_config=None,
+            access_log=False,  # an address may hold the token
+            proxy_headers=False,
+            server_header=False,
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
+        )
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
+        self._thread.start()
+
+    def shutdown(self) -> None:
+        """Requests in progress get a moment to finish."""
+        self._server.should_exit = True
+        self._thread.join(SHUTDOWN_S)
+
+
+class _TimeoutProtocol(H11Protocol):
+    """Drops a client that stalls while it sends or reads. uvicorn only times the pause between two requests."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_timer()
+
+    def on_response_complete(self) -> None:
+        self._timer.cancel()
+        self._start_timer()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _start_timer(self) -> None:
+        self._timer = self.loop.call_later(CLIENT_TIMEOUT_S, self._drop_unless_busy)
+
+    def _drop_unless_busy(self) -> None:
+        if not self.cycle or self.cycle.response_complete or self.flow.write_paused:
+            self.transport.abort()
 
 
 def start_dashboard(
     store: Store, monitor: Monitor, address: Address, token: str | None, *, or_any_port: bool
-) -> Server:
-    site, access = Site(store), Access(token)
+) -> WebServer:
     monitor.registry.register(FleetMetrics(store.present))
+    return WebServer(create_app(store, token, _monitoring_routes(monitor)), bind(address, or_any_port=or_any_port))
 
-    class Routes(Handler):
-        def do_GET(self) -> None:
-            path, _, text = self.path.partition("?")
-            query, asked = dict(parse_qsl(text)), {name.lower(): value for name, value in self.headers.items()}
-            if path == "/" and access.is_token(query.get("token", "")):
-                self.reply(
-                    b"", status=HTTPStatus.SEE_OTHER, headers=_HEADERS | {"Location": "./", "Set-Cookie": access.cookie}
-                )
-                return
-            refusal = None if path == "/healthz" else access.refuse(asked)
-            body, content_type, status = refusal or monitor.answer(path) or site.answer(path, query)
-            if len(body) >= COMPRESSED_FROM_BYTES and "gzip" in asked.get("accept-encoding", ""):
-                self.reply(gzip.compress(body, 1), content_type, status, _HEADERS | {"Content-Encoding": "gzip"})
-            else:
-                self.reply(body, content_type, status, _HEADERS)
 
-    server = Server.at(address, Routes, or_any_port=or_any_port)
-    server.serve_in_background()
-    return server
+def _monitoring_routes(monitor: Monitor) -> APIRouter:
+    router = APIRouter(tags=["Monitoring"], default_response_class=PlainTextResponse)
+
+    # Async, so that it never waits for a thread behind slow queries.
+    @router.get("/healthz", summary="Check the server", responses={503: {"description": "Starting, or stalled"}})
+    async def get_health() -> Response:
+        """It passes while the server keeps reading from Kafka, and needs no token."""
+        return _response(monitor.health())
+
+    @router.get("/metrics", summary="Scrape the metrics", dependencies=[BEARER])
+    def get_metrics() -> Response:
+        """Those of each GPU and of the server itself, in Prometheus's text format."""
+        return _response(monitor.metrics())
+
+    return router
+
+
+def _response(reply: Reply) -> Response:
+    return Response(reply.body, reply.status, media_type=reply.content_type)

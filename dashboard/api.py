@@ -1,57 +1,92 @@
-"""The public JSON API, under /api/v1."""
+"""The routes of the public JSON API. Their docstrings appear in the OpenAPI document."""
 
-from fnmatch import fnmatchcase
+import time
 
-from gpuvigil.dashboard.present import HEALTH, GpuNow, Present
-from gpuvigil.dashboard.rows import Row
-from gpuvigil.schemas.kinds import Kind, Severity
+from fastapi import APIRouter, Security
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel
 
-_READINGS = ("utilization_pct", "memory_used_bytes", "memory_total_bytes", "temperature_c", "power_w")
+from gpuvigil.dashboard.errors import Error
+from gpuvigil.dashboard.gpus import FreeGpu, GpuStatus, list_free_gpus, list_gpus
+from gpuvigil.dashboard.parameters import (
+    Cluster,
+    History,
+    Limit,
+    MinFreeBytes,
+    ModelPattern,
+    OutOfRangeError,
+    Since,
+    Until,
+)
+from gpuvigil.dashboard.report import Figure, report
+from gpuvigil.dashboard.store import DAY_S, Store
+from gpuvigil.schemas.alerts import Alert
 
+# This only documents the token. The middleware checks it, for every route.
+BEARER = Security(HTTPBearer(auto_error=False, description="Needed only if the server has a token."))
+_ERRORS = "400: a parameter is wrong. 401: the token is missing or wrong. 403: the Host header is not a loopback name."
 
-def list_gpus(present: Present, clusters: list[str]) -> list[Row]:
-    return [_described(each) for cluster in clusters for each in present.gpus_of(cluster)]
-
-
-def list_free_gpus(present: Present, clusters: list[str], model: str, min_free_bytes: float) -> list[Row]:
-    """Those with no job first, then by free memory, then by how idle they are."""
-    found = []
-    for cluster in clusters:
-        gpus = present.gpus_of(cluster)
-        # A node with a critical fault is about to be drained, whichever GPU has it.
-        doomed = {
-            each.summary.node for each in gpus if any(alert.severity is Severity.CRITICAL for alert in each.alerts)
-        }
-        for each in gpus:
-            row = _described(each)
-            used, total = row["memory_used_bytes"], row["memory_total_bytes"]
-            free = None if used is None or total is None else max(round(total - used), 0)
-            is_wanted = fnmatchcase(each.gpu.model or "", model) and (free or 0) >= min_free_bytes
-            if is_wanted and _is_healthy(each) and row["node"] not in doomed:
-                found.append(row | {"free_memory_bytes": free})
-    return sorted(
-        found,
-        key=lambda row: (bool(row["jobs"]), -(row["free_memory_bytes"] or 0), row["utilization_pct"] or 0, row["node"]),
-    )
-
-
-def _is_healthy(now: GpuNow) -> bool:
-    """A job's own troubles say nothing against its GPU."""
-    faults = (alert for alert in now.alerts if alert.category == "hardware" or alert.kind == Kind.NODE_SILENT)
-    return not (now.is_stale or now.gpu.status or any(faults))
+router = APIRouter(
+    prefix="/api/v1",
+    tags=["Fleet"],
+    dependencies=[BEARER],
+    responses={"4XX": {"model": Error, "description": _ERRORS}},
+)
 
 
-def _described(now: GpuNow) -> Row:
-    summary, gpu, readings = now.summary, now.gpu, now.readings
-    return {
-        "cluster": summary.cluster,
-        "node": summary.node,
-        "gpu": gpu.index,
-        "uuid": gpu.uuid,
-        "model": gpu.model,
-        "jobs": gpu.jobs or [],
-        "time": summary.time,
-        "stale": now.is_stale,
-        "health": HEALTH[now.health],
-        "alerts": [alert.id for alert in now.alerts],
-    } | {name: readings[name] for name in _READINGS}
+class Alerts(BaseModel):
+    alerts: list[Alert]
+
+
+class Gpus(BaseModel):
+    gpus: list[GpuStatus]
+
+
+class FreeGpus(BaseModel):
+    gpus: list[FreeGpu]
+
+
+class Report(BaseModel):
+    figures: list[Figure]
+
+
+@router.get("/alerts", summary="List the open alerts")
+def get_alerts(store: History, cluster: Cluster = None) -> Alerts:
+    """Within each cluster, the most severe come first, and suppressed ones last."""
+    return Alerts(alerts=[alert for name in _clusters(store, cluster) for alert in store.present.alerts_of(name)])
+
+
+@router.get("/gpus", summary="List every GPU")
+def get_gpus(store: History, cluster: Cluster = None) -> Gpus:
+    """Each has its health, its jobs and its latest readings."""
+    return Gpus(gpus=list_gpus(store.present, _clusters(store, cluster)))
+
+
+@router.get("/gpus/free", summary="Find healthy GPUs with free memory")
+def get_free_gpus(
+    store: History,
+    cluster: Cluster = None,
+    model: ModelPattern = "*",
+    min_free_bytes: MinFreeBytes = 0,
+    limit: Limit = None,
+) -> FreeGpus:
+    """Healthy means not stale, with no hardware alert of its own and no critical alert on its node.
+
+    Those with no job come first, then those with the most free memory.
+    """
+    gpus = list_free_gpus(store.present, _clusters(store, cluster), model, min_free_bytes)
+    return FreeGpus(gpus=gpus if limit is None else gpus[: int(limit)])
+
+
+@router.get("/report", summary="Report health, cost and alerts for a period")
+def get_report(store: History, cluster: Cluster = None, until: Until = None, since: Since = None) -> Report:
+    """The period is rounded to whole hours. Each figure comes with that of the period before."""
+    end = time.time() if until is None else until
+    start = max(end - 7 * DAY_S, 0) if since is None else since
+    if start > end:
+        raise OutOfRangeError("since", end)
+    return Report(figures=report(store, cluster, start, max(end, DAY_S)))
+
+
+def _clusters(store: Store, cluster: str | None) -> list[str]:
+    return [cluster] if cluster else store.present.clusters()

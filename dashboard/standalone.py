@@ -1,9 +1,9 @@
 """A replay's alerts with their pictures, as one page that needs no server."""
 
+from gpuvigil.dashboard.assets import STATIC
 from gpuvigil.dashboard.database import as_json
 from gpuvigil.dashboard.pages.alert import alert_page
 from gpuvigil.dashboard.pages.common import View
-from gpuvigil.dashboard.site import STATIC
 from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.alerts import Alert
 

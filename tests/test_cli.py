@@ -69,6 +69,20 @@ def test_a_seed_gives_the_same_fleet_and_replay_finds_its_labelled_faults(tmp_pa
     assert "30 GPUs on 4 nodes, 0.25 hours" in replay.stderr
 
 
+def test_collect_loads_no_web_framework_and_no_engine(start, fake_nvml):
+    env = fake_nvml.env | {"PYTHONPROFILEIMPORTTIME": 1}
+    collector = start("collect", "--stdout", "--interval", 0.05, "--listen", "127.0.0.1:0", env=env)
+    url = collector.wait_for(lambda: re.search(r"Metrics are at (\S+)/metrics", collector.stderr))[1]
+
+    assert requests.get(f"{url}/metrics", timeout=30).ok
+    collector.wait_for(collector.records)
+
+    loaded = set(re.findall(r"^import time:.*\| +(\w+)", collector.stderr, re.MULTILINE))
+    assert "prometheus_client" in loaded
+    web, readers = {"fastapi", "starlette", "uvicorn", "anyio", "requests"}, {"chardet", "xopen"}
+    assert loaded & {*web, *readers, "duckdb", "faust", "river", "numpy"} == set()
+
+
 def test_names_stay_text_on_the_terminal(tmp_path):
     (record,) = scene(1, node="[/bold]\x1b[2Jn1", xids={0: [(0, 48)]})
     (tmp_path / "r.jsonl").write_bytes(record.encode())

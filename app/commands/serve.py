@@ -58,7 +58,7 @@ def serve(
         ingest = Ingest(settings, store, monitor.registry)
         wanted = Address(host.strip("[]"), SERVE_PORT if port is None else port)
         server = start_dashboard(store, monitor, wanted, token, or_any_port=False)
-        url = f"http://{Address(_LOOPBACK_OF.get(wanted.host, wanted.host), server.socket.getsockname()[1])}"
+        url = f"http://{Address(_LOOPBACK_OF.get(wanted.host, wanted.host), server.port)}"
         entrance = f"{url}/?{urlencode({'token': token})}" if new_token else url
         _leave_word(address_file(settings), entrance)
         say(f"The dashboard is at {entrance}. History is kept in {settings.history_path}.")

@@ -1,16 +1,20 @@
 import re
 import shutil
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import pytest
 import requests
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.collectors.feed import Feed
+from gpuvigil.listening import LOOPBACK, Address
+from gpuvigil.monitor import Monitor
 from gpuvigil.simulator.faults import Fault
 from gpuvigil.simulator.fleet import Fleet
 from gpuvigil.simulator.story import DEMO_FAULTS
+from gpuvigil.web import start_dashboard
 from tests.support.commands import Background, run
 from tests.support.inbox import Inbox
 from tests.support.servers import require
@@ -18,6 +22,7 @@ from tests.support.topics import wait_until_processed
 
 HOSTILE = "<img src=x onerror=window.hit=1>'\";-- {x} </script>&ü"
 SECONDS = 1500
+expect.set_options(timeout=30_000)
 
 
 def renamed(record):
@@ -27,6 +32,18 @@ def renamed(record):
     gpus = [gpu.model_copy(update={"jobs": [HOSTILE]}) for gpu in record.gpus]
     about = {"jobs": [{"id": HOSTILE, "user": f"={HOSTILE}"}], "processes": [{"gpu": 5, "pid": 7, "name": HOSTILE}]}
     return record.model_validate(record.model_dump() | {"node": HOSTILE, "gpus": gpus} | about)
+
+
+@contextmanager
+def serving(store, token=None):
+    """Yields the address of a server in this process, with no Kafka behind it."""
+    monitor = Monitor("test", None, stale_after_s=3600)
+    monitor.note_progress()
+    server = start_dashboard(store, monitor, Address(LOOPBACK, 0), token, or_any_port=False)
+    try:
+        yield server.url
+    finally:
+        server.shutdown()
 
 
 class Served:
@@ -82,7 +99,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """It fails its test on a script's error, on markup that came alive, and on a request to another host."""
+    """It fails its test on a script error, on injected markup, and on a request to another host."""
     page, troubles = browser.new_page(), []
     page.on("pageerror", troubles.append)
     page.on(

@@ -1,19 +1,19 @@
-import json
 import time
 from contextlib import closing
 
 import duckdb
 import pytest
+import requests
 
 from gpuvigil import GpuvigilError
 from gpuvigil.dashboard.database import Database
 from gpuvigil.dashboard.present import Seen
 from gpuvigil.dashboard.report import report
 from gpuvigil.dashboard.settings import DashboardSettings
-from gpuvigil.dashboard.site import Site
 from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.summaries import Summary
+from tests.dashboard.conftest import serving
 from tests.support.scenes import DAY, HOUR, START, alerts_of, scene
 
 T0 = START.timestamp()
@@ -52,8 +52,13 @@ def figures(store, start, end, which="value"):
     return {(each.section, each.name, each.measure): getattr(each, which) for each in report(store, None, start, end)}
 
 
+def get(store, path, **query):
+    with serving(store) as url:
+        return requests.get(url + path, query, timeout=60).json()
+
+
 def page(store, name, **query):
-    return json.loads(Site(store).answer(f"/page/{name}", query).body)
+    return get(store, f"/page/{name}", **query)
 
 
 def test_costs_match_a_case_worked_out_on_paper():
@@ -155,7 +160,7 @@ def test_silence_is_never_shown_as_health():
         "silent": True,
     }
     assert fleet["freshness"]["heartbeat_is_late"]
-    assert [each["node"] for each in json.loads(Site(store).answer("/api/v1/gpus/free", {}).body)["gpus"]] == ["fresh"]
+    assert [each["node"] for each in get(store, "/api/v1/gpus/free")["gpus"]] == ["fresh"]
 
 
 def test_an_empty_history_answers_every_page():
@@ -164,7 +169,10 @@ def test_an_empty_history_answers_every_page():
 
 def test_a_file_of_a_later_release_or_of_something_else_is_refused_and_left_alone(tmp_path):
     opened(tmp_path / "later").db.close()
-    for name, change in (("later", "UPDATE gpuvigil SET version = 2"), ("other", "CREATE TABLE theirs (x INT)")):
+    for name, change in (
+        ("later", "UPDATE gpuvigil SET version = version + 1"),
+        ("other", "CREATE TABLE theirs (x INT)"),
+    ):
         with closing(duckdb.connect(tmp_path / name)) as connection:
             connection.execute(change)
     (tmp_path / "damaged").write_bytes(b"x" * 20_000)

@@ -20,7 +20,6 @@ from tests.support.servers import prometheus, require
 from tests.support.topics import read_json
 
 ROOT = Path(__file__).parents[2]
-expect.set_options(timeout=30_000)
 
 
 def fits(page):

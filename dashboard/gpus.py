@@ -1,0 +1,83 @@
+"""GPUs as the API lists them, and which of them are free to use."""
+
+from datetime import datetime
+from fnmatch import fnmatchcase
+
+from pydantic import BaseModel, Field
+
+from gpuvigil.dashboard.present import HEALTH, GpuNow, Present
+from gpuvigil.dashboard.rows import Row
+from gpuvigil.schemas.kinds import Kind, Severity
+
+_READINGS = ("utilization_pct", "memory_used_bytes", "memory_total_bytes", "temperature_c", "power_w")
+
+
+class GpuStatus(BaseModel):
+    """Readings are of the node's last window. What is unknown is null."""
+
+    cluster: str
+    node: str
+    gpu: int = Field(description="The index that nvidia-smi shows.")
+    uuid: str | None
+    model: str | None
+    jobs: list[str]
+    time: datetime = Field(description="When its last window closed.")
+    stale: bool = Field(description="Its node has not reported lately, so the rest may be out of date.")
+    health: str = Field(description="`ok`, or the highest severity among its open alerts.", examples=list(HEALTH))
+    alerts: list[str] = Field(description="The ids of its open alerts, and of those on its whole node.")
+    utilization_pct: float | None
+    memory_used_bytes: float | None
+    memory_total_bytes: float | None
+    temperature_c: float | None
+    power_w: float | None
+
+
+class FreeGpu(GpuStatus):
+    free_memory_bytes: int | None
+
+
+def list_gpus(present: Present, clusters: list[str]) -> list[GpuStatus]:
+    return [GpuStatus(**_fields(each)) for cluster in clusters for each in present.gpus_of(cluster)]
+
+
+def list_free_gpus(present: Present, clusters: list[str], model: str, min_free_bytes: float) -> list[FreeGpu]:
+    """Those with no job first, then by free memory, then by how idle they are."""
+    found = []
+    for cluster in clusters:
+        gpus = present.gpus_of(cluster)
+        # A node with a critical fault is about to be drained, whichever GPU has it.
+        critical_nodes = {
+            each.summary.node for each in gpus if any(alert.severity is Severity.CRITICAL for alert in each.alerts)
+        }
+        for each in gpus:
+            fields = _fields(each)
+            used, total = fields["memory_used_bytes"], fields["memory_total_bytes"]
+            free = None if used is None or total is None else max(round(total - used), 0)
+            is_wanted = fnmatchcase(each.gpu.model or "", model) and (free or 0) >= min_free_bytes
+            if is_wanted and _is_healthy(each) and fields["node"] not in critical_nodes:
+                found.append(FreeGpu(**fields, free_memory_bytes=free))
+    return sorted(
+        found, key=lambda gpu: (bool(gpu.jobs), -(gpu.free_memory_bytes or 0), gpu.utilization_pct or 0, gpu.node)
+    )
+
+
+def _is_healthy(now: GpuNow) -> bool:
+    """Alerts about a job, such as `oom_risk`, do not make its GPU unhealthy."""
+    faults = (alert for alert in now.alerts if alert.category == "hardware" or alert.kind == Kind.NODE_SILENT)
+    return not (now.is_stale or now.gpu.status or any(faults))
+
+
+def _fields(now: GpuNow) -> Row:
+    summary, gpu, readings = now.summary, now.gpu, now.readings
+    return {
+        "cluster": summary.cluster,
+        "node": summary.node,
+        "gpu": gpu.index,
+        "uuid": gpu.uuid,
+        "model": gpu.model,
+        "jobs": gpu.jobs or [],
+        "time": summary.time,
+        "stale": now.is_stale,
+        "health": HEALTH[now.health],
+        "alerts": [alert.id for alert in now.alerts],
+    } | {name: readings[name] for name in _READINGS}

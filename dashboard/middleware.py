@@ -1,0 +1,56 @@
+"""What applies to every request before it is routed: the access rules, the allowed methods and the security headers."""
+
+import logging
+from http import HTTPStatus
+from urllib.parse import parse_qsl, urlencode
+
+from fastapi import Request, Response
+from fastapi.responses import PlainTextResponse
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gpuvigil.dashboard.access import Access
+from gpuvigil.dashboard.errors import error_response
+
+log = logging.getLogger(__name__)
+
+CONTENT_SECURITY_POLICY = "default-src 'self'; base-uri 'none'; frame-ancestors 'none'"
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": CONTENT_SECURITY_POLICY,
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class RequestRules:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                for name, value in _HEADERS.items():
+                    headers.setdefault(name, value)
+            await send(message)
+
+        answer = self._early_response(Request(scope)) or self._app
+        # A blank parameter counts as absent. HEAD is routed as GET, and the server leaves out the body.
+        query = urlencode(parse_qsl(scope["query_string"].decode("latin-1"))).encode()
+        try:
+            await answer({**scope, "method": "GET", "query_string": query}, receive, send_with_headers)
+        except Exception as error:
+            log.warning("A request failed: %r", error)
+            failure = error_response("The request failed. See the server's log.", HTTPStatus.INTERNAL_SERVER_ERROR)
+            await failure(scope, receive, send_with_headers)
+
+    def _early_response(self, request: Request) -> Response | None:
+        # Not `request.url.path`, which is built from the Host header too.
+        path = request.scope["path"]
+        if request.method not in ("GET", "HEAD"):
+            return error_response("Only GET and HEAD are supported.", HTTPStatus.NOT_IMPLEMENTED)
+        if path == "/" and self._access.is_token(request.query_params.get("token", "")):
+            return PlainTextResponse("", HTTPStatus.SEE_OTHER, {"Location": "./", "Set-Cookie": self._access.cookie})
+        denial = None if path == "/healthz" else self._access.denial(request.headers)
+        return error_response(*denial) if denial else None
