@@ -1,45 +1,25 @@
-"""The DuckDB file: its format, and the one way to ask it anything. Values are always parameters."""
+"""Opens the history's DuckDB file and runs queries on it. Values are always passed as parameters."""
 
+import logging
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import duckdb
 from pydantic_core import to_json
 
-from gpuvigil.dashboard.rows import READINGS, Row
+from gpuvigil.dashboard.migrations import format_of, latest_format, migrate
+from gpuvigil.dashboard.rows import Row
 from gpuvigil.schemas.errors import GpuvigilError
 
-STORE_VERSION = 1
+log = logging.getLogger(__name__)
+
 MEMORY_LIMIT = "2GB"
 
-
-def _columns(kind: str, *names: str) -> dict[str, str]:
-    return dict.fromkeys(names, kind)
-
-
-# Times are seconds since 1970. `hours` has the columns of `windows`, so that one query serves both.
-_WINDOWS = (
-    _columns("VARCHAR", "cluster", "node", "model", "job", "owner", "use")
-    | {"gpu": "SMALLINT", "time": "DOUBLE", "seconds": "DOUBLE"}
-    | _columns("FLOAT", *READINGS)
-)
-TABLES = {
-    "windows": _WINDOWS,
-    "hours": _WINDOWS | {"energy_j": "DOUBLE", "first_at": "DOUBLE", "last_at": "DOUBLE"},
-    "steps": _columns("VARCHAR", "cluster", "node", "job")
-    | {"time": "DOUBLE"}
-    | _columns("FLOAT", "step_s", "compute_s", "samples_per_s", "tokens_per_s", "loss"),
-    "alerts": _columns("VARCHAR", "id", "cluster", "kind", "category", "state", "resolution", "record")
-    | _columns("VARCHAR[]", "subjects", "jobs")
-    | {"revision": "BIGINT", "started_at": "DOUBLE", "time": "DOUBLE"},
-    "nodes": _columns("VARCHAR", "cluster", "node", "record") | {"written_at": "DOUBLE"},
-    "rankings": _columns("VARCHAR", "cluster", "record"),
-    "unrolled": {"cluster": "VARCHAR", "time": "DOUBLE"},
-    "expired": {"cluster": "VARCHAR", "time": "DOUBLE"},
-    "positions": {"topic": "VARCHAR", "part": "INTEGER", "next_offset": "BIGINT"},
-}
+Schema = dict[str, dict[str, str]]  # the type of each column of each table
 
 
 class InUseError(GpuvigilError):
@@ -47,26 +27,29 @@ class InUseError(GpuvigilError):
 
 
 class Database:
-    """Any thread may ask it. Only one may write."""
+    """Any thread may read. Only one may write."""
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
-        self._connection = connection
+    def __init__(self, connection: duckdb.DuckDBPyConnection, schema: Schema, resources: ExitStack) -> None:
+        self._connection, self._schema, self._resources = connection, schema, resources
 
     @classmethod
     def open(cls, path: Path | None, *, read_only: bool = False) -> "Database":
-        """With no path, in memory."""
-        config: dict[str, Any] = {"memory_limit": MEMORY_LIMIT, "autoinstall_known_extensions": False}
+        """With no path, in memory. A file of an older format is migrated; with `read_only`, a temporary copy is."""
         try:
-            if path and not read_only:
-                path.parent.mkdir(parents=True, exist_ok=True)
-            database = cls(duckdb.connect(path.absolute() if path else ":memory:", read_only, config))
-            database._require_format(path, read_only=read_only)
+            with ExitStack() as resources:
+                if path and not read_only:
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                connection = resources.enter_context(_connect(path, read_only=read_only))
+                pending = _pending_migrations(connection, path, read_only=read_only)
+                if path and read_only and pending:
+                    folder = Path(resources.enter_context(TemporaryDirectory(prefix="gpuvigil-")))
+                    connection = resources.enter_context(_connect(_copy(path, folder), read_only=False))
+                _migrate(connection, path, pending, announce=not read_only)
+                return cls(connection, _schema_of(connection), resources.pop_all())
         except duckdb.Error as error:
             if "lock" in str(error).lower().replace("block", ""):
                 raise InUseError(f"Another process has {path} open. Stop it, or set history_file.") from None
-            cause = str(error).partition("\n")[0].rstrip(".")
-            raise GpuvigilError(f"Cannot open {path}: {cause}. Move it away, or set history_file.") from None
-        return database
+            raise GpuvigilError(f"Cannot open {path}: {_cause(error)}. Move it away, or set history_file.") from None
 
     def rows(self, query: str, **values: Any) -> list[Row]:
         """`$name` in the query stands for a value."""
@@ -78,9 +61,13 @@ class Database:
     def row(self, query: str, **values: Any) -> Row:
         return self.rows(query, **values)[0]
 
+    def select_rows(self, table: str) -> str:
+        """A query for the JSON in `$rows`, as rows of this table. That is far quicker than a parameter a value."""
+        return f"SELECT unnest(from_json($rows, '{as_json([self._schema[table]])}'), max_depth := 2)"
+
     def insert(self, table: str, rows: Sequence[Row]) -> None:
         if rows:
-            self.rows(f"INSERT INTO {table} BY NAME {given(table)}", rows=as_json(rows))
+            self.rows(f"INSERT INTO {table} BY NAME {self.select_rows(table)}", rows=as_json(rows))
 
     def replace(self, table: str, rows: Sequence[Row], *keys: str) -> None:
         if rows:
@@ -91,37 +78,22 @@ class Database:
         if rows:
             same = " AND ".join(f"{table}.{key} = gone.{key}" for key in keys)
             only_keys = as_json([{key: row[key] for key in keys} for row in rows])
-            self.rows(f"DELETE FROM {table} USING ({given(table)}) gone WHERE {same}", rows=only_keys)
+            self.rows(f"DELETE FROM {table} USING ({self.select_rows(table)}) gone WHERE {same}", rows=only_keys)
 
     @contextmanager
     def transaction(self) -> Iterator["Database"]:
         with self._connection.cursor() as cursor:
             cursor.begin()
-            yield _Transaction(cursor)
+            yield _Transaction(cursor, self._schema, ExitStack())
             cursor.commit()
 
     def close(self) -> None:
-        self._connection.close()
+        self._resources.close()
 
     @contextmanager
     def _cursor(self) -> Iterator[duckdb.DuckDBPyConnection]:
         with self._connection.cursor() as cursor:
             yield cursor
-
-    def _require_format(self, path: Path | None, *, read_only: bool) -> None:
-        if not self.rows("SHOW TABLES") and not read_only:
-            with self.transaction() as change:
-                for table, columns in TABLES.items():
-                    change.rows(
-                        f"CREATE TABLE {table} ({', '.join(f'{name} {kind}' for name, kind in columns.items())})"
-                    )
-                change.rows(f"CREATE TABLE gpuvigil AS SELECT {STORE_VERSION} AS version")
-        if {"name": "gpuvigil"} not in self.rows("SHOW TABLES"):
-            raise GpuvigilError(f"{path} is not a history of gpuvigil. Set history_file.")
-        if (version := self.row("SELECT version FROM gpuvigil")["version"]) > STORE_VERSION:
-            raise GpuvigilError(
-                f"{path} has format {version}, and this release reads {STORE_VERSION}. Upgrade gpuvigil."
-            )
 
 
 class _Transaction(Database):
@@ -130,13 +102,54 @@ class _Transaction(Database):
         yield self._connection
 
 
-def given(table: str) -> str:
-    """A query for the rows in the parameter `$rows`. One JSON text is far quicker than a parameter for each value."""
-    return f"SELECT unnest(from_json($rows, '{as_json([TABLES[table]])}'), max_depth := 2)"
+def _connect(path: Path | None, *, read_only: bool) -> duckdb.DuckDBPyConnection:
+    config: dict[str, Any] = {"memory_limit": MEMORY_LIMIT, "autoinstall_known_extensions": False}
+    return duckdb.connect(path.absolute() if path else ":memory:", read_only, config)
+
+
+def _pending_migrations(connection: duckdb.DuckDBPyConnection, path: Path | None, *, read_only: bool) -> range:
+    version, latest = format_of(connection), latest_format()
+    if version is None or (read_only and not version):
+        raise GpuvigilError(f"{path} is not a history of gpuvigil. Set history_file.")
+    if version > latest:
+        raise GpuvigilError(f"{path} has format {version}, and this release reads {latest}. Upgrade gpuvigil.")
+    return range(version + 1, latest + 1)
+
+
+def _migrate(connection: duckdb.DuckDBPyConnection, path: Path | None, pending: range, *, announce: bool) -> None:
+    is_new = pending.start == 1
+    for number in pending:
+        if announce and not is_new:
+            log.info("Migrating %s to format %d.", path, number)
+        try:
+            migrate(connection, number)
+        except duckdb.Error as error:
+            failure = f"Cannot migrate {path} to format {number}: {_cause(error)}."
+            raise GpuvigilError(f"{failure} That migration was rolled back, and no data is lost.") from None
+
+
+def _copy(path: Path, folder: Path) -> Path:
+    """With the write-ahead log, which holds the last commits of a server that was killed."""
+    for file in (path.with_name(f"{path.name}.wal"), path):
+        if file.exists():
+            shutil.copyfile(file, folder / file.name)
+    return folder / path.name
+
+
+def _schema_of(connection: duckdb.DuckDBPyConnection) -> Schema:
+    query = "SELECT table_name, column_name, data_type FROM duckdb_columns() WHERE NOT internal ORDER BY column_index"
+    schema: Schema = {}
+    for table, column, data_type in connection.execute(query).fetchall():
+        schema.setdefault(table, {})[column] = data_type
+    return schema
+
+
+def _cause(error: duckdb.Error) -> str:
+    return str(error).partition("\n")[0].rstrip(".")
 
 
 def mean(sql: str) -> str:
-    """Over time, as an aggregate."""
+    """An SQL aggregate for the time-weighted mean."""
     return f"sum(({sql}) * seconds) / nullif(sum(seconds) FILTER (({sql}) IS NOT NULL), 0)"
 
 

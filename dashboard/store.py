@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpuvigil.dashboard.database import Database, as_json, given, mean
+from gpuvigil.dashboard.database import Database, as_json, mean
 from gpuvigil.dashboard.present import Present, Seen
 from gpuvigil.dashboard.rows import READINGS, alert_row, step_rows, window_rows
 from gpuvigil.dashboard.settings import DashboardSettings
@@ -116,7 +116,7 @@ class Store:
         if not keys:
             return []
         found = change.rows(
-            f"""SELECT DISTINCT cluster, node, time FROM windows SEMI JOIN ({given("windows")})
+            f"""SELECT DISTINCT cluster, node, time FROM windows SEMI JOIN ({change.select_rows("windows")})
             USING (cluster, node, time) WHERE time BETWEEN $first AND $last""",
             rows=as_json([{"cluster": cluster, "node": node, "time": start} for cluster, node, start in keys]),
             first=min(key[2] for key in keys),

@@ -1,0 +1,56 @@
+"""The history file's schema, as numbered migrations. A new file is made by running all of them."""
+
+import duckdb
+
+# Each script brings a file from the format before its number to that number. Never edit one that has been released.
+MIGRATIONS = {
+    # Times are seconds since 1970. `hours` has the columns of `windows`, so that one query serves both.
+    1: """
+        CREATE TABLE gpuvigil AS SELECT 0 AS version;
+        CREATE TABLE windows (
+            cluster VARCHAR, node VARCHAR, model VARCHAR, job VARCHAR, owner VARCHAR, use VARCHAR,
+            gpu SMALLINT, time DOUBLE, seconds DOUBLE,
+            utilization_pct FLOAT, memory_used_bytes FLOAT, memory_total_bytes FLOAT,
+            temperature_c FLOAT, expected_temperature_c FLOAT, power_w FLOAT, power_spread_w FLOAT,
+            clock_mhz FLOAT, expected_clock_mhz FLOAT, fan_pct FLOAT, corrected_errors_per_s FLOAT,
+            pcie_generation FLOAT, pcie_width FLOAT, nvlinks_up FLOAT
+        );
+        CREATE TABLE hours AS
+            SELECT *, NULL::DOUBLE AS energy_j, NULL::DOUBLE AS first_at, NULL::DOUBLE AS last_at FROM windows;
+        CREATE TABLE steps (
+            cluster VARCHAR, node VARCHAR, job VARCHAR, time DOUBLE,
+            step_s FLOAT, compute_s FLOAT, samples_per_s FLOAT, tokens_per_s FLOAT, loss FLOAT
+        );
+        CREATE TABLE alerts (
+            id VARCHAR, cluster VARCHAR, kind VARCHAR, category VARCHAR, state VARCHAR, resolution VARCHAR,
+            record VARCHAR, subjects VARCHAR[], jobs VARCHAR[], revision BIGINT, started_at DOUBLE, time DOUBLE
+        );
+        CREATE TABLE nodes (cluster VARCHAR, node VARCHAR, record VARCHAR, written_at DOUBLE);
+        CREATE TABLE rankings (cluster VARCHAR, record VARCHAR);
+        CREATE TABLE unrolled (cluster VARCHAR, time DOUBLE);  -- the hours that wait to be rolled up
+        CREATE TABLE expired (cluster VARCHAR, time DOUBLE);  -- windows before this time have been deleted
+        CREATE TABLE positions (topic VARCHAR, part INTEGER, next_offset BIGINT);
+    """,
+}
+
+
+def latest_format() -> int:
+    return max(MIGRATIONS)
+
+
+def format_of(connection: duckdb.DuckDBPyConnection) -> int | None:
+    """0 for an empty database, and None for one that is not a history."""
+    tables = connection.execute("SHOW TABLES").fetchall()
+    if ("gpuvigil",) not in tables:
+        return None if tables else 0
+    version: int | None = connection.execute("SELECT max(version) FROM gpuvigil").fetchall()[0][0]
+    return version
+
+
+def migrate(connection: duckdb.DuckDBPyConnection, number: int) -> None:
+    """The script and the new format number commit together, so a failure or a crash leaves the format before."""
+    with connection.cursor() as cursor:
+        cursor.begin()
+        cursor.execute(MIGRATIONS[number])
+        cursor.execute("UPDATE gpuvigil SET version = $number", {"number": number})
+        cursor.commit()

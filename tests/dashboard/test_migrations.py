@@ -1,0 +1,105 @@
+"""The history file's migrations, on a file that the first release wrote."""
+
+import lzma
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import duckdb
+import pytest
+
+from gpuvigil import GpuvigilError
+from gpuvigil.dashboard.database import Database
+from gpuvigil.dashboard.migrations import MIGRATIONS, latest_format
+from gpuvigil.dashboard.rows import READINGS
+
+RELEASED = Path(__file__).parents[1] / "stored/v1/history.duckdb.xz"
+LATEST = latest_format()
+ADD_NOTES = "ALTER TABLE alerts ADD COLUMN note VARCHAR; UPDATE alerts SET note = kind; CREATE TABLE notes (id VARCHAR)"
+COLUMNS = "SELECT table_name, column_name, data_type FROM duckdb_columns() WHERE NOT internal ORDER BY 1, column_index"
+
+
+@pytest.fixture
+def released(tmp_path):
+    (tmp_path / "history").write_bytes(lzma.decompress(RELEASED.read_bytes()))
+    return tmp_path / "history"
+
+
+def contents(path):
+    """Every row of every table, read without gpuvigil."""
+    with closing(duckdb.connect(path, read_only=True)) as connection:
+        tables = [name for (name,) in connection.execute("SHOW TABLES").fetchall()]
+        return {name: connection.execute(f"FROM {name} ORDER BY ALL").fetchall() for name in tables}
+
+
+def test_migrations_are_numbered_from_one_with_no_gap():
+    assert list(MIGRATIONS) == list(range(1, LATEST + 1))
+
+
+def test_a_released_file_keeps_every_row_and_gets_the_schema_of_a_new_one(released):
+    before = contents(released)
+
+    with closing(Database.open(released)) as old, closing(Database.open(None)) as new:
+        assert old.rows(COLUMNS) == new.rows(COLUMNS)
+        assert READINGS.keys() <= {each["column_name"] for each in new.rows("DESCRIBE windows")}
+
+    after = contents(released)
+    assert after.pop("gpuvigil") == [(LATEST,)]
+    assert before["windows"]
+    for table in before.keys() & after.keys():
+        width = max(map(len, before[table]), default=0)
+        assert [row[:width] for row in after[table]] == before[table]
+
+
+def test_pending_migrations_run_once_and_in_order(released, monkeypatch):
+    monkeypatch.setitem(MIGRATIONS, LATEST + 1, ADD_NOTES)
+    monkeypatch.setitem(MIGRATIONS, LATEST + 2, "INSERT INTO notes SELECT note FROM alerts WHERE kind = 'xid'")
+
+    Database.open(released).close()
+
+    with closing(Database.open(released)) as database:
+        database.insert("alerts", [{"id": "new", "note": "in the new column"}])
+        assert database.row("SELECT note FROM alerts WHERE id = 'new'") == {"note": "in the new column"}
+    assert (contents(released)["notes"], contents(released)["gpuvigil"]) == ([("xid",)], [(LATEST + 2,)])
+
+
+def test_a_migration_that_fails_half_way_changes_nothing_and_can_run_again(released, monkeypatch):
+    Database.open(released).close()
+    before = contents(released)
+    monkeypatch.setitem(MIGRATIONS, LATEST + 1, f"{ADD_NOTES}; DELETE FROM windows; SELECT error('disk full')")
+
+    with pytest.raises(GpuvigilError, match=f"to format {LATEST + 1}: .*disk full.* rolled back"):
+        Database.open(released)
+
+    assert contents(released) == before
+    monkeypatch.setitem(MIGRATIONS, LATEST + 1, ADD_NOTES)
+    Database.open(released).close()
+    assert contents(released)["gpuvigil"] == [(LATEST + 1,)]
+
+
+def test_a_reader_sees_the_new_format_and_leaves_the_file_alone(released, tmp_path, monkeypatch):
+    killed = tmp_path / "killed"
+    with closing(duckdb.connect(released)) as server:
+        server.execute("UPDATE alerts SET kind = 'only in the log'")
+        for suffix in ("", ".wal"):
+            shutil.copyfile(f"{released}{suffix}", f"{killed}{suffix}")
+    before = killed.read_bytes()
+    monkeypatch.setitem(MIGRATIONS, LATEST + 1, ADD_NOTES)
+
+    with closing(Database.open(killed, read_only=True)) as database:
+        assert database.rows("SELECT DISTINCT note FROM alerts") == [{"note": "only in the log"}]
+
+    assert killed.read_bytes() == before
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_a_file_of_a_newer_release_is_refused_and_left_alone(released, monkeypatch, read_only):
+    with monkeypatch.context() as newer_release:
+        newer_release.setitem(MIGRATIONS, LATEST + 1, ADD_NOTES)
+        Database.open(released).close()
+    before = released.read_bytes()
+
+    with pytest.raises(GpuvigilError, match=f"has format {LATEST + 1}, and this release reads {LATEST}. Upgrade"):
+        Database.open(released, read_only=read_only)
+
+    assert released.read_bytes() == before
