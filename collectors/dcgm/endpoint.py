@@ -1,19 +1,23 @@
-"""An HTTP address that the user named. Its credentials reach no message."""
+"""An HTTP address that the user named. Error messages never show its credentials."""
 
-import base64
-import gzip
-import zlib
-from collections.abc import Mapping
-from http.client import HTTPException
-from typing import IO
-from urllib.error import HTTPError, URLError
-from urllib.parse import unquote, urlencode, urlsplit
-from urllib.request import Request, urlopen
+import ssl
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from urllib.parse import unquote_to_bytes, urlsplit
+
+import requests
+from requests.adapters import HTTPAdapter
+from requests.auth import HTTPBasicAuth
+from requests.utils import get_environ_proxies
 
 from gpuvigil.schemas.errors import GpuvigilError, InputError
 from gpuvigil.schemas.metrics import MIB
 
 MAX_RESPONSE_BYTES = 32 * MIB
+_CHUNK_BYTES = 65_536
+_DETAIL_BYTES = 300
 
 
 class EndpointError(GpuvigilError):
@@ -38,46 +42,93 @@ class Endpoint:
         self.path = parts.path.rstrip("/")
         self.origin = f"{parts.scheme}://{f'[{self.host}]' if ':' in self.host else self.host}{f':{port}' * bool(port)}"
         self._query = f"?{parts.query}" if parts.query else ""
-        self._authorization = token and f"Bearer {token}"
+        self._auth: Callable[[requests.PreparedRequest], requests.PreparedRequest] = partial(_add_token, token)
         if parts.username:
-            secret = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-            self._authorization = f"Basic {base64.b64encode(secret.encode()).decode()}"
+            self._auth = HTTPBasicAuth(unquote_to_bytes(parts.username), unquote_to_bytes(parts.password or ""))
 
     def __str__(self) -> str:
         return self.origin + self.path
 
     def fetch(self, path: str, timeout_s: float, form: Mapping[str, str] | None = None) -> bytes:
+        url = self.origin + path + self._query
         try:
-            data = form and urlencode(form).encode()
-            request = Request(self.origin + path + self._query, data or None, {"Accept-Encoding": "gzip"})
-            if self._authorization:
-                request.add_unredirected_header("Authorization", self._authorization)
-            with urlopen(request, timeout=timeout_s) as response:
-                body = _body(response, response.headers.get("Content-Encoding"))
-        except HTTPError as error:
-            raise _refusal(error) from None
-        except (OSError, HTTPException, EOFError, zlib.error) as error:
-            cause = error.reason if isinstance(error, URLError) else error
-            kind = TooMuchError if isinstance(error, TimeoutError) else EndpointError
-            raise kind(str(getattr(cause, "strerror", None) or cause)) from None
+            with (
+                _Session() as session,
+                session.request(
+                    "POST" if form else "GET", url, data=form, auth=self._auth, timeout=timeout_s, stream=True
+                ) as response,
+            ):
+                if response.status_code >= 300:
+                    raise _status_error(response)
+                body = _read(response, MAX_RESPONSE_BYTES + 1)
         except ValueError:
             raise EndpointError("its address or token has characters that HTTP does not allow") from None
+        except OSError as error:
+            raise _connection_error(error) from None
         if len(body) > MAX_RESPONSE_BYTES:
             raise TooMuchError(f"its answer is over {MAX_RESPONSE_BYTES // MIB} MiB")
         return body
 
 
-def _body(response: IO[bytes], encoding: str | None) -> bytes:
-    return (gzip.GzipFile(fileobj=response) if encoding == "gzip" else response).read(MAX_RESPONSE_BYTES + 1)
+class _SystemCertificates(HTTPAdapter):
+    """Trusts the system's certificate store, where a site installs its own authority, in place of certifi's."""
+
+    def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
+        paths = ssl.get_default_verify_paths()
+        conn.cert_reqs, conn.ca_certs, conn.ca_cert_dir = "CERT_REQUIRED", paths.cafile, paths.capath
 
 
-def _refusal(error: HTTPError) -> EndpointError:
-    try:
-        with error:
-            text = _body(error.fp, error.headers.get("Content-Encoding"))[:300].decode(errors="replace")
-    except (OSError, HTTPException, EOFError, zlib.error):
-        text = ""
+class _Session(requests.Session):
+    def __init__(self) -> None:
+        super().__init__()
+        self.trust_env = False  # or it would send credentials from ~/.netrc
+        self.headers["Accept-Encoding"] = "gzip"
+        self.mount("https://", _SystemCertificates())
+        # The body of a redirect would otherwise be read whole, whatever its size.
+        self.hooks["response"].append(lambda response, **_: response.close() if response.is_redirect else None)
+
+    def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
+        options["proxies"] = get_environ_proxies(request.url or "")
+        # ALL_PROXY often names a SOCKS proxy that is meant for other programs.
+        options["proxies"].pop("all", None)
+        return super().send(request, **options)
+
+    def should_strip_auth(self, old_url: str, new_url: str) -> bool:
+        """Credentials never follow a redirect."""
+        return True
+
+
+def _add_token(token: str | None, request: requests.PreparedRequest) -> requests.PreparedRequest:
+    if token:
+        request.headers["Authorization"] = f"Bearer {token}"
+    return request
+
+
+def _read(response: requests.Response, limit: int) -> bytes:
+    """The limit is on the decompressed bytes."""
+    body = bytearray()
+    for chunk in response.iter_content(min(limit, _CHUNK_BYTES)):
+        body += chunk
+        if len(body) >= limit:
+            break
+    del body[limit:]
+    return bytes(body)
+
+
+def _status_error(response: requests.Response) -> EndpointError:
+    text = ""
+    with suppress(requests.RequestException):
+        text = _read(response, _DETAIL_BYTES).decode(errors="replace")
     detail = "" if text.lstrip().startswith("<") else " ".join(text.split())
-    # How Prometheus and its kin say that a query loads too many samples, or takes too long.
-    kind = TooMuchError if error.code in (413, 422, 503, 504) else EndpointError
-    return kind(f"it answers {error.code} {error.reason}{f' ({detail})' if detail else ''}")
+    # Prometheus and compatible stores answer with these when a query loads too many samples, or takes too long.
+    kind = TooMuchError if response.status_code in (413, 422, 503, 504) else EndpointError
+    return kind(f"it answers {response.status_code} {response.reason}{f' ({detail})' if detail else ''}")
+
+
+def _connection_error(error: OSError) -> EndpointError:
+    """Words it by the innermost cause, since the messages of `requests` quote the address with its query."""
+    cause: BaseException = error
+    while inner := cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__):
+        cause = inner
+    is_slow_answer = isinstance(cause, TimeoutError) and not isinstance(error, requests.ConnectTimeout)
+    return (TooMuchError if is_slow_answer else EndpointError)(str(getattr(cause, "strerror", None) or cause))
