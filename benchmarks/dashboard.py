@@ -12,7 +12,7 @@ import requests
 
 from benchmarks.speed import fleet
 from gpuvigil.dashboard.database import Database
-from gpuvigil.dashboard.present import Seen
+from gpuvigil.dashboard.present import ReceivedSummary
 from gpuvigil.dashboard.rows import READINGS
 from gpuvigil.dashboard.settings import DashboardSettings
 from gpuvigil.dashboard.store import DAY_S, Store
@@ -31,7 +31,7 @@ _STEADY = ("memory_total_bytes", "pcie_generation", "pcie_width", "nvlinks_up", 
 
 
 def copies(summary: Summary) -> Iterator[Summary]:
-    """The first five share one job."""
+    """Copies of a node's summary under other names. The first five share one job."""
     for copy in range(COPIES):
         job = WHOLE_FLEET if copy < COPIES / 2 else None
         gpus = [
@@ -46,20 +46,20 @@ def copies(summary: Summary) -> Iterator[Summary]:
 
 
 def fill(store: Store) -> float:
-    """With the engine's last window, repeated with noise for a day. Returns the seconds that taking it in took."""
+    """Stores the engine's last window, repeated with noise for a day. Returns the seconds that one window took."""
     start = datetime.fromtimestamp(time.time() // WINDOW_S * WINDOW_S, UTC) - timedelta(seconds=SIMULATED_S)
     engine = Engine()
     alerts = engine.process(as_recording(fleet.records(SIMULATED_GPUS, SIMULATED_S, start), "bench"))
     last = [
-        Seen(each, time.time() + DAY_S)
+        ReceivedSummary(each, time.time() + DAY_S)
         for own in {each.node: each for each in engine.summaries}.values()
         for each in copies(own)
     ]
-    # Open since the day began, which makes for the longest picture.
+    # Open since the day began, which makes for the longest chart.
     store.add(alerts=[alert.model_copy(update={"started_at": start - timedelta(seconds=DAY_S)}) for alert in alerts])
     began_at = time.perf_counter()
     store.add(last)
-    taking_s = time.perf_counter() - began_at
+    storing_s = time.perf_counter() - began_at
     noisy = {"windows": READINGS.keys() - set(_STEADY), "steps": ("step_s", "compute_s", "tokens_per_s")}
     for table, columns in noisy.items():
         store.db.rows(f"CREATE TABLE last AS FROM {table}; DELETE FROM {table}")
@@ -71,7 +71,7 @@ def fill(store: Store) -> float:
     store.db.rows("INSERT INTO unrolled SELECT DISTINCT cluster, floor(time / 3600) * 3600 FROM windows")
     store.roll_up()
     store.db.rows("CHECKPOINT")
-    return taking_s
+    return storing_s
 
 
 def measure(store: Store, url: str) -> Iterator[tuple[str, list[float]]]:
@@ -102,10 +102,10 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "history.duckdb")
         history = Store(Database.open(path), DashboardSettings(gpu_hour_prices={"*": 2}))
-        taking_s = fill(history)
+        storing_s = fill(history)
         server = start_dashboard(history, Monitor("bench", None), Address(LOOPBACK, 0), None, or_any_port=False)
         rows = history.db.row("SELECT count() AS count FROM windows")["count"]
-        print(f"{rows:,} rows, {path.stat().st_size / 1e9:.2f} GB. Taking in 30 s of the fleet: {taking_s:.2f} s.\n")
+        print(f"{rows:,} rows, {path.stat().st_size / 1e9:.2f} GB. Storing 30 s of the fleet: {storing_s:.2f} s.\n")
         print(f"| With a range of one day | Median of {REPEATS}, s | Slowest, s |\n|---|---|---|")
         for page, timings in measure(history, server.url):
             print(f"| {page} | {median(timings):.2f} | {max(timings):.2f} |", flush=True)

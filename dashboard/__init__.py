@@ -1,1 +1,1 @@
-"""History in DuckDB, and the pages, API, metrics and reports that are made of it."""
+"""History in DuckDB, and the pages, API, metrics and reports that are built from it."""

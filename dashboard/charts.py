@@ -11,8 +11,8 @@ from gpuvigil.schemas.metrics import GIB
 from gpuvigil.schemas.timeline import WINDOW_S
 
 POINTS = 360
-# Past these, the hourly roll-ups answer instead: rows to look through, and rows to add up.
-MOST_SEARCHED, MOST_SUMMED = 32e6, 2e6
+# A query that would pass either limit reads the hourly roll-ups instead.
+MAX_ROWS_SCANNED, MAX_ROWS_SUMMED = 32e6, 2e6
 
 Role = Literal["subject", "second", "expected", "limit", "peers", "low", "high"]
 Values = list[float | None]
@@ -43,13 +43,15 @@ SIGNALS = {
 
 class Grid:
     def __init__(self, store: Store, cluster: str, start: float, end: float, gpus: int = 1) -> None:
-        """`gpus` is how many a query adds up."""
+        """`gpus` is the number of GPUs that a query aggregates."""
         nodes = store.present.nodes_of(cluster)
         # Sparse samples make long windows, and a finer grid would show gaps between them.
         window_s = WINDOW_S * max((round(seen.summary.seconds / WINDOW_S) for seen in nodes), default=1) or WINDOW_S
         windows, fleet = (end - start) / window_s, sum(len(seen.summary.gpus) for seen in nodes)
         hourly = start < store.expired.get(cluster, 0)
-        self.table = "hours" if hourly or windows * fleet > MOST_SEARCHED or windows * gpus > MOST_SUMMED else "windows"
+        self.table = (
+            "hours" if hourly or windows * fleet > MAX_ROWS_SCANNED or windows * gpus > MAX_ROWS_SUMMED else "windows"
+        )
         finest_s = HOUR_S if self.table == "hours" else window_s
         self.step_s = finest_s * max(math.ceil((end - start) / POINTS / finest_s), 1)
         self.start = min(start, end) // finest_s * finest_s
@@ -60,7 +62,7 @@ class Grid:
         )
 
     def rows(self, query: str, **values: Any) -> list[Row]:
-        """In it, `{range}` is the condition for this cluster and time, and `{point}` a row's place on the grid."""
+        """In the query, `{range}` selects this cluster and period, and `{point}` is a row's index on the grid."""
         parts = {
             "range": "cluster = $cluster AND time >= $start AND time < $stop",
             "point": f"floor((time - $start) / {self.step_s})::INTEGER",
@@ -75,16 +77,16 @@ class Grid:
         rows = self.rows(
             f"SELECT {{point}} AS point, {columns} FROM {table} WHERE {{range}} AND {where} GROUP BY point", **values
         )
-        return self.spread_out(rows, [*aggregates])
+        return self.align(rows, [*aggregates])
 
-    def spread_out(self, rows: Sequence[Row], names: Sequence[str]) -> dict[str, Values]:
+    def align(self, rows: Sequence[Row], names: Sequence[str]) -> dict[str, Values]:
         by_point = {row["point"]: row for row in rows}
         return {
             name: [_rounded(by_point.get(point, {}).get(name)) for point in range(len(self.times))] for name in names
         }
 
     def chart(self, signal: Signal, lines: Sequence[tuple[str, Role, Values]], marks: Sequence[Row] = ()) -> list[Row]:
-        """A list of one, or of none if its first line is empty."""
+        """A list with one chart, or an empty list if the first line has no values."""
         drawn = [{"label": label, "role": role, "values": each} for label, role, each in lines if _has_any(each)]
         about = {"title": signal.title, "unit": signal.unit, "bounds": signal.bounds}
         times = [time + self.step_s / 2 for time in self.times]
@@ -92,7 +94,7 @@ class Grid:
 
 
 def means_of(names: Sequence[str]) -> dict[str, str]:
-    """Of these signals, and of what was expected of them."""
+    """SQL aggregates for the means of these signals, and of their expected values."""
     signals = {name: SIGNALS[name] for name in names}
     expected = {f"{name}.expected": each.expected_sql for name, each in signals.items() if each.expected_sql}
     return {name: mean(sql) for name, sql in ({name: each.sql for name, each in signals.items()} | expected).items()}

@@ -30,7 +30,7 @@ class Cost:
 
 
 def costs(store: Store, cluster: str, start: float, end: float, by: Grouping, job: str | None = None) -> list[Cost]:
-    """Of the hours that begin in this time, the largest first."""
+    """The cost of each group over the hours that begin in this period, with the most GPU-hours first."""
     rows = store.db.rows(
         f"""SELECT {by} AS name, model, use, sum(seconds) AS seconds, sum(energy_j) AS energy_j FROM hours
         WHERE cluster = $cluster AND time >= $start AND time < $stop AND ($job IS NULL OR job = $job) GROUP BY ALL""",

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from pydantic import BaseModel, Field
 
-from gpuvigil.dashboard.present import HEALTH, GpuNow, Present
+from gpuvigil.dashboard.present import HEALTH, FleetState, GpuState
 from gpuvigil.dashboard.rows import Row
 from gpuvigil.schemas.kinds import Kind, Severity
 
@@ -36,11 +36,11 @@ class FreeGpu(GpuStatus):
     free_memory_bytes: int | None
 
 
-def list_gpus(present: Present, clusters: list[str]) -> list[GpuStatus]:
+def list_gpus(present: FleetState, clusters: list[str]) -> list[GpuStatus]:
     return [GpuStatus(**_fields(each)) for cluster in clusters for each in present.gpus_of(cluster)]
 
 
-def list_free_gpus(present: Present, clusters: list[str], model: str, min_free_bytes: float) -> list[FreeGpu]:
+def list_free_gpus(present: FleetState, clusters: list[str], model: str, min_free_bytes: float) -> list[FreeGpu]:
     """Those with no job first, then by free memory, then by how idle they are."""
     found = []
     for cluster in clusters:
@@ -61,13 +61,13 @@ def list_free_gpus(present: Present, clusters: list[str], model: str, min_free_b
     )
 
 
-def _is_healthy(now: GpuNow) -> bool:
+def _is_healthy(now: GpuState) -> bool:
     """Alerts about a job, such as `oom_risk`, do not make its GPU unhealthy."""
     faults = (alert for alert in now.alerts if alert.category == "hardware" or alert.kind == Kind.NODE_SILENT)
     return not (now.is_stale or now.gpu.status or any(faults))
 
 
-def _fields(now: GpuNow) -> Row:
+def _fields(now: GpuState) -> Row:
     summary, gpu, readings = now.summary, now.gpu, now.readings
     return {
         "cluster": summary.cluster,

@@ -1,4 +1,4 @@
-"""Reads summaries, alerts and health from Kafka into the store, which keeps the positions with them."""
+"""Reads summaries, alerts and health from Kafka into the store, which saves the offsets with them."""
 
 import threading
 import time
@@ -12,7 +12,7 @@ from gpuvigil.broker.connection import StoppedError
 from gpuvigil.broker.reader import Stored, TopicReader, decoded
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import Topics
-from gpuvigil.dashboard.present import Seen
+from gpuvigil.dashboard.present import ReceivedSummary
 from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.health import HEALTH_ENTRY
@@ -21,7 +21,7 @@ from gpuvigil.schemas.summaries import SUMMARY_ENTRY, Facts, Summary
 BATCH = 2000
 PAUSE_S = 1.0
 ROLL_UP_S = 2.0
-ROLL_UP_SHARE = 0.05  # of the time
+ROLL_UP_SHARE = 0.05  # the largest share of the time that roll-ups may take
 EXPIRE_S = 3600.0
 
 Entry = TypeVar("Entry")
@@ -42,9 +42,9 @@ class Ingest:
             while not stop.is_set():
                 batches = [reader.read(0, BATCH) for reader in readers]
                 if any(batches):
-                    self._take(*batches)
+                    self._store_batch(*batches)
                 self._lag.set(sum(reader.lag for reader in readers))
-                self._tidy(has_caught_up=all(reader.has_caught_up for reader in readers))
+                self._roll_up_and_expire(has_caught_up=all(reader.has_caught_up for reader in readers))
                 on_progress()
                 if all(len(batch) < BATCH for batch in batches):
                     stop.wait(PAUSE_S if any(batches) else PAUSE_S / 4)
@@ -55,10 +55,10 @@ class Ingest:
         reader.start({part: offset for (name, part), offset in self._store.positions().items() if name == topic})
         return reader
 
-    def _take(self, summaries: list[Stored], alerts: list[Stored], health: list[Stored]) -> None:
+    def _store_batch(self, summaries: list[Stored], alerts: list[Stored], health: list[Stored]) -> None:
         reports = self._decoded(summaries, SUMMARY_ENTRY.validate_json)
         self._store.add(
-            windows=[Seen(each, stored.written_at) for stored, each in reports if isinstance(each, Summary)],
+            windows=[ReceivedSummary(each, stored.written_at) for stored, each in reports if isinstance(each, Summary)],
             retired=[each for _, each in reports if isinstance(each, Facts) and each.retired],
             alerts=[each for _, each in self._decoded(alerts, Alert.model_validate_json)],
             health=[each for _, each in self._decoded(health, HEALTH_ENTRY.validate_json)],
@@ -71,7 +71,7 @@ class Ingest:
         self._skipped.inc(len(batch) - len(entries))
         return entries
 
-    def _tidy(self, *, has_caught_up: bool) -> None:
+    def _roll_up_and_expire(self, *, has_caught_up: bool) -> None:
         if (began_at := time.monotonic()) >= self._roll_up_at:
             self._store.roll_up()
             self._roll_up_at = began_at + max((time.monotonic() - began_at) / ROLL_UP_SHARE, ROLL_UP_S)

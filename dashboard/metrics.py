@@ -6,39 +6,39 @@ from collections.abc import Iterator
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gpuvigil.dashboard.present import Present
+from gpuvigil.dashboard.present import FleetState
 
 _LABELS = ("cluster", "node", "gpu", "model")
-# By metric: its meaning, its column, and what turns that into a base unit.
+# By metric: its help text, its column, and the factor that converts it to a base unit.
 _READINGS = {
     "utilization_ratio": ("Share of time in which a kernel ran.", "utilization_pct", 0.01),
     "memory_used_bytes": ("Memory allocated.", "memory_used_bytes", 1),
     "memory_capacity_bytes": ("Memory that can be allocated.", "memory_total_bytes", 1),
     "temperature_celsius": ("Core temperature.", "temperature_c", 1),
-    "expected_temperature_celsius": ("The temperature that its power explains.", "expected_temperature_c", 1),
+    "expected_temperature_celsius": ("The temperature expected at its power draw.", "expected_temperature_c", 1),
     "power_watts": ("Power drawn.", "power_w", 1),
     "clock_hertz": ("Core clock under load.", "clock_mhz", 1e6),
 }
-_VERDICTS = {
-    "health": "Its gravest open alert: 0 none, 1 info, 2 warning, 3 critical.",
+_SCORES = {
+    "health": "The highest severity among its open alerts: 0 none, 1 info, 2 warning, 3 critical.",
     "stale": "1 if its node has not reported lately. Its readings are then left out.",
-    "deviation_score": "Its largest load-adjusted signal. Sound GPUs scatter by about 1.",
+    "deviation_score": "Its largest load-adjusted signal. On healthy GPUs these have a spread of about 1.",
     "risk_score": "For the riskiest GPUs. A clean history is 1.",
 }
 
 
 class FleetMetrics(Collector):
-    def __init__(self, present: Present) -> None:
+    def __init__(self, present: FleetState) -> None:
         self._present = present
 
     def collect(self) -> Iterator[Metric]:
         present = self._present
-        meanings = _VERDICTS | {name: meaning for name, (meaning, _, _) in _READINGS.items()}
+        meanings = _SCORES | {name: meaning for name, (meaning, _, _) in _READINGS.items()}
         gauges = {
             name: GaugeMetricFamily(f"gpuvigil_gpu_{name}", text, labels=_LABELS) for name, text in meanings.items()
         }
         alerts = GaugeMetricFamily(
-            "gpuvigil_open_alerts", "Those not suppressed.", labels=["cluster", "kind", "severity"]
+            "gpuvigil_open_alerts", "Open alerts that are not suppressed.", labels=["cluster", "kind", "severity"]
         )
         for cluster in present.clusters():
             ranking = present.rankings.get(cluster)

@@ -1,4 +1,4 @@
-"""How the fleet stands now: each node's last window, the open alerts, and whether any of it is fresh."""
+"""The fleet's current state, in memory: each node's last window, the open alerts, and whether the data is stale."""
 
 import time
 from collections import defaultdict
@@ -16,25 +16,25 @@ MISSED_WINDOWS = 3
 HEALTH = ("ok", "info", "warning", "critical")
 
 
-class Seen(NamedTuple):
+class ReceivedSummary(NamedTuple):
     summary: Summary
-    written_at: float
+    written_at: float  # when Kafka received it
 
-    def follows(self, other: "Seen") -> bool:
-        """Another recording may begin at any time."""
+    def is_newer_than(self, other: "ReceivedSummary") -> bool:
+        """Event times of different recordings cannot be compared, so there the arrival time decides."""
         if self.summary.recording == other.summary.recording:
             return self.summary.start >= other.summary.start
         return self.written_at >= other.written_at
 
     def is_stale(self, now: float, newest: float) -> bool:
-        """A recording keeps a time of its own, and is fresh while it plays."""
+        """A recording's event time is compared with the cluster's newest data, not with the clock."""
         limit_s, time = max(FRESH_S, MISSED_WINDOWS * self.summary.seconds), self.summary.time.timestamp()
         return now - self.written_at > limit_s or (newest if self.summary.recording else now) - time > limit_s
 
 
-class GpuNow(NamedTuple):
+class GpuState(NamedTuple):
     summary: Summary
-    place: int
+    position: int  # in the summary's arrays
     gpu: Gpu
     is_stale: bool
     alerts: list[Alert]  # its own, and those of its whole node
@@ -46,20 +46,22 @@ class GpuNow(NamedTuple):
 
     @property
     def readings(self) -> dict[str, float | None]:
-        return readings_of(self.summary, self.place)
+        return readings_of(self.summary, self.position)
 
     @property
     def deviation(self) -> float | None:
-        """The largest of its load-adjusted signals, in each of which sound GPUs scatter by about 1."""
-        signals = (values[self.place] for name, values in self.summary.features.items() if name.startswith("signal."))
+        """The largest of its load-adjusted signals, each of which has a spread of about 1 on healthy GPUs."""
+        signals = (
+            values[self.position] for name, values in self.summary.features.items() if name.startswith("signal.")
+        )
         return max((abs(value) for value in signals if value is not None), default=None)
 
 
 @dataclass
-class Present:
+class FleetState:
     """One thread writes while others read, so readers take copies."""
 
-    nodes: dict[tuple[str, str], Seen] = field(default_factory=dict)
+    nodes: dict[tuple[str, str], ReceivedSummary] = field(default_factory=dict)
     open_alerts: dict[str, Alert] = field(default_factory=dict)
     rankings: dict[str, Ranking] = field(default_factory=dict)
     heartbeats: dict[int, Heartbeat] = field(default_factory=dict)
@@ -67,24 +69,24 @@ class Present:
     def clusters(self) -> list[str]:
         return sorted({name for name, _ in [*self.nodes]} | {alert.cluster for alert in [*self.open_alerts.values()]})
 
-    def nodes_of(self, cluster: str) -> list[Seen]:
+    def nodes_of(self, cluster: str) -> list[ReceivedSummary]:
         return [seen for (name, _), seen in [*self.nodes.items()] if name == cluster]
 
     def alerts_of(self, cluster: str) -> list[Alert]:
-        """The gravest first, and of those the newest."""
+        """The most severe first, then the newest. Suppressed ones come last."""
         own = (alert for alert in [*self.open_alerts.values()] if alert.cluster == cluster)
         return sorted(own, key=lambda alert: (alert.suppressed, -alert.severity.rank, -alert.started_at.timestamp()))
 
     def newest(self, cluster: str) -> float:
-        """The time of its latest data, at which every range ends."""
+        """The time of the cluster's latest data, where the pages' time ranges end."""
         return max((seen.summary.time.timestamp() for seen in self.nodes_of(cluster)), default=time.time())
 
     def heartbeat_at(self) -> float | None:
-        """Of the slowest partition."""
+        """The last heartbeat of the slowest partition, or None until every partition has sent one."""
         beats = [*self.heartbeats.values()]
         return min(beat.time.timestamp() for beat in beats) if beats and len(beats) >= beats[0].partitions else None
 
-    def gpus_of(self, cluster: str) -> list[GpuNow]:
+    def gpus_of(self, cluster: str) -> list[GpuState]:
         on: dict[tuple[str, int | None], list[Alert]] = defaultdict(list)
         for alert in self.alerts_of(cluster):
             for subject in alert.subjects:
@@ -92,7 +94,7 @@ class Present:
         now, newest, gpus = time.time(), self.newest(cluster), []
         for seen in self.nodes_of(cluster):
             node, is_stale = seen.summary.node, seen.is_stale(now, newest)
-            for place, gpu in enumerate(seen.summary.gpus):
+            for position, gpu in enumerate(seen.summary.gpus):
                 alerts = [*on.get((node, gpu.index), ()), *on.get((node, None), ())]
-                gpus.append(GpuNow(seen.summary, place, gpu, is_stale, alerts))
+                gpus.append(GpuState(seen.summary, position, gpu, is_stale, alerts))
         return gpus

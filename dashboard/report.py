@@ -20,17 +20,17 @@ class Figure(Record):
     start: Time
     end: Time
     section: str = Field(description="`health`, `cost`, `user`, `job`, `model` or `alerts`.")
-    name: str = Field(description="The user, job, model or kind. Empty for the whole, and for GPUs that had none.")
+    name: str = Field(description="The user, job, model or kind. Empty for totals, and for GPUs that had none.")
     measure: str
     value: float | None
-    previous: float | None = Field(description="For the equally long time before.")
+    previous: float | None = Field(description="The value for the period of the same length before.")
 
     def encode(self) -> bytes:
         return self.model_dump_json().encode()
 
 
 def report(store: Store, cluster: str | None, start: float, end: float) -> list[Figure]:
-    """In whole hours. With no cluster, for each."""
+    """The period is rounded to whole hours. With no cluster, it reports on each cluster."""
     end = math.ceil(end / HOUR_S) * HOUR_S
     start = min(math.ceil(start / HOUR_S) * HOUR_S, end - HOUR_S)
     names = [

@@ -1,7 +1,7 @@
 """Records as rows of the store's tables."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from statistics import median
 from typing import Any
 
@@ -35,17 +35,17 @@ READINGS = {
 }
 
 
-def readings_of(summary: Summary, place: int) -> dict[str, float | None]:
+def readings_of(summary: Summary, position: int) -> dict[str, float | None]:
     features = summary.features
-    return {column: features[name][place] if name in features else None for column, name in READINGS.items()}
+    return {column: features[name][position] if name in features else None for column, name in READINGS.items()}
 
 
 def window_rows(summary: Summary) -> Iterator[Row]:
     """A GPU that several jobs share has a row for each, with an equal share of its time."""
     owners = {job.id: job.user for job in summary.jobs or ()}
     where = {"cluster": summary.cluster, "node": summary.node, "time": summary.start.timestamp()}
-    for place, gpu in enumerate(summary.gpus):
-        readings = readings_of(summary, place)
+    for position, gpu in enumerate(summary.gpus):
+        readings = readings_of(summary, position)
         kinds = {finding.kind for finding in summary.findings if finding.subject.gpu == gpu.index}
         jobs = {workload_of(job): owners.get(job) or job.rpartition("/")[0] or None for job in gpu.jobs or ()}
         shared = {"gpu": gpu.index, "model": gpu.model, "use": _use(readings, kinds)} | readings
@@ -53,7 +53,7 @@ def window_rows(summary: Summary) -> Iterator[Row]:
             yield where | shared | {"job": job, "owner": owner, "seconds": summary.seconds / max(len(jobs), 1)}
 
 
-def _use(readings: dict[str, float | None], kinds: set[str]) -> str:
+def _use(readings: dict[str, float | None], kinds: Collection[str]) -> str:
     if (readings["utilization_pct"] or 0) < ACTIVE_PCT or Kind.JOB_HUNG in kinds:
         return IDLE
     return STARVED if Kind.INPUT_BOUND in kinds else USED
@@ -91,11 +91,11 @@ def alert_row(alert: Alert) -> Row:
         ),
         "started_at": alert.started_at.timestamp(),
         "time": alert.time.timestamp(),
-        "subjects": [place_name(each.node, each.gpu) for each in alert.subjects],
+        "subjects": [subject_key(each.node, each.gpu) for each in alert.subjects],
         "jobs": sorted(set(map(workload_of, alert.jobs))),
         "record": alert.encode().decode(),
     }
 
 
-def place_name(node: str, gpu: int | None) -> str:
+def subject_key(node: str, gpu: int | None) -> str:
     return f"{'' if gpu is None else gpu}/{node}"

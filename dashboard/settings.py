@@ -1,4 +1,4 @@
-"""What is kept, for how long, and what it costs."""
+"""The settings of `serve`: retention, prices, access and OTLP export."""
 
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -20,5 +20,5 @@ class DashboardSettings(BaseModel):
     otlp_interval_s: float = Field(60, ge=1, le=3600)
 
     def price_of(self, model: str | None) -> float | None:
-        """By the first pattern that matches."""
+        """The price of a GPU-hour, from the first pattern that matches the model."""
         return next((price for name, price in self.gpu_hour_prices.items() if fnmatchcase(model or "", name)), None)

@@ -1,4 +1,4 @@
-"""A replay's alerts with their pictures, as one page that needs no server."""
+"""A replay's alerts with their charts, as one page that needs no server."""
 
 from gpuvigil.dashboard.assets import STATIC
 from gpuvigil.dashboard.database import as_json
@@ -7,7 +7,7 @@ from gpuvigil.dashboard.pages.common import View
 from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.alerts import Alert
 
-MOST_PICTURES = 200
+MAX_ALERTS = 200
 
 _STYLES = ("uplot.min.css", "style.css")
 _SCRIPTS = ("uplot.min.js", "dom.js", "charts.js", "alert.js", "standalone.js")
@@ -15,11 +15,11 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inl
 
 
 def standalone_page(store: Store, notes: list[str]) -> str:
-    """The gravest alerts come first."""
+    """The most severe alerts come first."""
     alerts = [Alert.model_validate_json(row["record"]) for row in store.db.rows("SELECT record FROM alerts")]
     alerts.sort(key=lambda alert: (-alert.severity.rank, alert.started_at, alert.id))
-    pages = [alert_page(View(store, alert.cluster), alert) for alert in alerts[:MOST_PICTURES]]
-    # With no "<" in it, no name can end the script that holds it.
+    pages = [alert_page(View(store, alert.cluster), alert) for alert in alerts[:MAX_ALERTS]]
+    # "<" is escaped, so that a name in the data cannot close the script element.
     data = as_json({"notes": notes, "alerts": pages, "left_out": len(alerts) - len(pages)}).replace("<", "\\u003c")
     styles, scripts = ("\n".join((STATIC / name).read_text("utf-8") for name in names) for names in (_STYLES, _SCRIPTS))
     return f"""<!doctype html>

@@ -1,10 +1,10 @@
-"""Takes records into the history. A record that comes twice counts once."""
+"""Writes records to the history. A record that is delivered twice is stored once."""
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from gpuvigil.dashboard.database import Database, as_json, mean
-from gpuvigil.dashboard.present import Present, Seen
+from gpuvigil.dashboard.present import FleetState, ReceivedSummary
 from gpuvigil.dashboard.rows import READINGS, alert_row, step_rows, window_rows
 from gpuvigil.dashboard.settings import DashboardSettings
 from gpuvigil.schemas.alerts import Alert
@@ -28,10 +28,10 @@ _ROLL_UP = f"""
 class Store:
     def __init__(self, database: Database, settings: DashboardSettings) -> None:
         self.db, self.settings = database, settings
-        self.present = present = Present()
+        self.present = present = FleetState()
         self.expired: dict[str, float] = {row["cluster"]: row["time"] for row in database.rows("FROM expired")}
         for row in database.rows("SELECT * FROM nodes"):
-            present.nodes[row["cluster"], row["node"]] = Seen(
+            present.nodes[row["cluster"], row["node"]] = ReceivedSummary(
                 Summary.model_validate_json(row["record"]), row["written_at"]
             )
         for row in database.rows("SELECT id, record FROM alerts WHERE state = 'firing'"):
@@ -44,13 +44,13 @@ class Store:
 
     def add(
         self,
-        windows: Sequence[Seen] = (),
+        windows: Sequence[ReceivedSummary] = (),
         alerts: Iterable[Alert] = (),
         health: Iterable[HealthEntry] = (),
         retired: Iterable[Facts] = (),
         positions: Positions | None = None,
     ) -> None:
-        """All or nothing."""
+        """In one transaction, so the records and their Kafka offsets are stored together."""
         with self.db.transaction() as change:
             self._add_windows(change, windows)
             self._add_alerts(change, alerts)
@@ -62,7 +62,7 @@ class Store:
             change.replace("positions", rows, "topic", "part")
 
     def roll_up(self) -> None:
-        """Each hour that has new windows is worked out afresh from all of them."""
+        """Recomputes each hour that has new windows, from all of its windows."""
         for row in self.db.rows("SELECT DISTINCT cluster, time AS hour FROM unrolled ORDER BY hour"):
             with self.db.transaction() as change:
                 for table in ("hours", "unrolled"):
@@ -70,7 +70,7 @@ class Store:
                 change.rows(_ROLL_UP, **row)
 
     def expire(self) -> None:
-        """Age counts from a cluster's newest data, so a recording of long ago is kept too."""
+        """Age is measured from a cluster's newest data, so that an old recording does not expire at once."""
         self.roll_up()
         for row in self.db.rows("SELECT cluster, max(last_at) AS newest FROM hours GROUP BY cluster"):
             cluster, newest = row["cluster"], min(row["newest"], time.time())
@@ -86,16 +86,16 @@ class Store:
                     change.replace("expired", [{"cluster": cluster, "time": short}], "cluster")
                     self.expired[cluster] = short
 
-    def _add_windows(self, change: Database, windows: Sequence[Seen]) -> None:
+    def _add_windows(self, change: Database, windows: Sequence[ReceivedSummary]) -> None:
         nodes, latest = self.present.nodes, {}
         by_key = {(seen.summary.cluster, seen.summary.node, seen.summary.start.timestamp()): seen for seen in windows}
-        for key in self._already_here(change, [key for key, seen in by_key.items() if not self._is_surely_new(seen)]):
+        for key in self._already_stored(change, [key for key, seen in by_key.items() if not self._is_surely_new(seen)]):
             del by_key[key]
         for seen in windows:
             node = seen.summary.cluster, seen.summary.node
-            if node not in nodes or seen.follows(nodes[node]):
+            if node not in nodes or seen.is_newer_than(nodes[node]):
                 nodes[node] = latest[node] = seen
-        # Behind what has expired a repeat could not be told, and its hour could not be worked out again.
+        # Windows from an expired period are dropped: we could not detect duplicates there, nor recompute the hour.
         fresh = [seen.summary for (cluster, _, start), seen in by_key.items() if start >= self.expired.get(cluster, 0)]
         change.insert("windows", [row for summary in fresh for row in window_rows(summary)])
         change.insert("steps", [row for summary in fresh for row in step_rows(summary)])
@@ -107,12 +107,12 @@ class Store:
         ]
         change.replace("nodes", rows, "cluster", "node")
 
-    def _is_surely_new(self, seen: Seen) -> bool:
+    def _is_surely_new(self, seen: ReceivedSummary) -> bool:
         summary, last = seen.summary, self.present.nodes.get((seen.summary.cluster, seen.summary.node))
         return bool(last and not (summary.recording or last.summary.recording) and summary.start > last.summary.start)
 
     @staticmethod
-    def _already_here(change: Database, keys: Sequence[tuple[str, str, float]]) -> list[tuple[str, str, float]]:
+    def _already_stored(change: Database, keys: Sequence[tuple[str, str, float]]) -> list[tuple[str, str, float]]:
         if not keys:
             return []
         found = change.rows(

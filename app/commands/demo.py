@@ -40,7 +40,7 @@ def demo(
     stop = stop_on_signal()
     with ExitStack() as stack:
         if brokers:
-            # A prefix of its own keeps simulated alerts from those who follow the real ones.
+            # A separate topic prefix, so that subscribers to real alerts get no simulated ones.
             settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix or "gpu-demo")
         else:
             # Built without the environment, whose TLS and SASL settings are for another broker.
@@ -62,7 +62,7 @@ def demo(
 
 @contextmanager
 def _dashboard(settings: Settings, port: int | None) -> Iterator[str]:
-    """With its history in memory."""
+    """Serves the dashboard, with its history in memory, and yields its address."""
     from gpuvigil.dashboard.database import Database
     from gpuvigil.dashboard.ingest import Ingest
     from gpuvigil.dashboard.store import Store
@@ -85,7 +85,7 @@ def _dashboard(settings: Settings, port: int | None) -> Iterator[str]:
 def _run(
     settings: Settings, partitions: int, seconds: int, printer: AlertPrinter, stop: threading.Event, *, embedded: bool
 ) -> None:
-    """Everything is a thread of this process, so nothing can be left behind."""
+    """Every part runs as a thread of this process, so no process can outlive the demo."""
     from gpuvigil.plugins import load_detectors
     from gpuvigil.simulator.fleet import Fleet
     from gpuvigil.simulator.pacing import paced
@@ -105,14 +105,14 @@ def _run(
     )
     ends_at = time.monotonic() + seconds
     feed = Feed(settings)
-    with closing(follow(settings, from_beginning=embedded)) as news, ThreadPoolExecutor() as threads:
-        next(news)
+    with closing(follow(settings, from_beginning=embedded)) as alerts, ThreadPoolExecutor() as threads:
+        next(alerts)
         parts = [
             threads.submit(run_worker, settings, worker_options, done),
             threads.submit(feed.publish_recording, records, partitions),
         ]
         try:
-            for alert in news:
+            for alert in alerts:
                 if alert:
                     printer.show(alert)
                 failed = any(part.done() and part.exception() for part in parts)

@@ -20,7 +20,7 @@ RISKS_SHOWN = 3
 
 
 class LocalRun:
-    """Shows an engine's alerts as they come, and sums up at the end."""
+    """Prints an engine's alerts as they come, and a summary at the end."""
 
     def __init__(self, settings: Settings, *, as_json: bool, html: Path | None = None, partitions: int = 1) -> None:
         from gpuvigil.models.engine import Engine, collect_garbage_rarely
@@ -74,10 +74,10 @@ class _Page:
         self._path, self._store = path, Store(Database.open(None), settings)
 
     def add(self, summaries: list[Summary], alerts: list[Alert]) -> None:
-        from gpuvigil.dashboard.present import Seen
+        from gpuvigil.dashboard.present import ReceivedSummary
 
         if summaries or alerts:
-            self._store.add([Seen(each, time.time()) for each in summaries], alerts)
+            self._store.add([ReceivedSummary(each, time.time()) for each in summaries], alerts)
 
     def write(self, notes: list[str]) -> None:
         from gpuvigil.dashboard.standalone import standalone_page
@@ -88,7 +88,7 @@ class _Page:
 
 
 def require_room_for_a_page(path: Path) -> None:
-    """Before the work, and so that a recording named in its place by mistake is not lost."""
+    """Checks the --html path before the replay starts, and refuses to overwrite a recording named there by mistake."""
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise InputError(f"Cannot write {path}. --html takes the name of a file, in a folder that exists.")
     if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):

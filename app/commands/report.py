@@ -22,7 +22,7 @@ from gpuvigil.schemas.errors import GpuvigilError, InputError
 if TYPE_CHECKING:
     from gpuvigil.dashboard.report import Figure
 
-SPENDERS_SHOWN = 10
+COST_ROWS_SHOWN = 10
 _SPENDING = ("gpu_hours", "gpu_hours_idle", "gpu_hours_starved", "energy_kwh", "money")
 _COLUMNS = {"alerts": ("fired", "marked_false"), "user": _SPENDING, "job": _SPENDING, "model": _SPENDING}
 
@@ -44,7 +44,7 @@ def report(
         raise InputError("Pass --csv or --json, not both.")
     settings = load_settings(config, topic_prefix=topic_prefix, history_file=history)
     start, end = period(since, until, read_options(cluster=None, node=None, zone=zone, date_order=None))
-    figures = _ask(url, settings, cluster, start, end) if url else _read(settings, cluster, start, end)
+    figures = _fetch(url, settings, cluster, start, end) if url else _read(settings, cluster, start, end)
     if not any(figure.value or figure.previous for figure in figures):
         say(f"The history has nothing {f'of cluster {cluster} ' * bool(cluster)}from that time. Try another --since.")
     if as_json:
@@ -68,14 +68,14 @@ def _read(settings: Settings, cluster: str | None, start: float, end: float) -> 
     except InUseError:
         if not address_file(settings).exists():
             raise
-        return _ask(address_file(settings).read_text(), settings, cluster, start, end)
+        return _fetch(address_file(settings).read_text(), settings, cluster, start, end)
 
 
-def _ask(entrance: str, settings: Settings, cluster: str | None, start: float, end: float) -> list["Figure"]:
+def _fetch(login_url: str, settings: Settings, cluster: str | None, start: float, end: float) -> list["Figure"]:
     from gpuvigil.dashboard.report import Figure
     from gpuvigil.sinks.http import Http
 
-    url, _, given = entrance.partition("?")
+    url, _, given = login_url.partition("?")
     token = parse_qs(given).get("token", [token_of(settings)])[0]
     query = urlencode({"since": start, "until": end} | ({"cluster": cluster} if cluster else {}))
     server, headers = Http("--url", url, timeout_s=300), {"Authorization": f"Bearer {token}"} if token else {}
@@ -98,7 +98,7 @@ def _print_csv(figures: Sequence["Figure"]) -> None:
 
 
 def _as_text(cell: object) -> object:
-    """A spreadsheet would take a name that begins like a formula for one."""
+    """Escapes a name that a spreadsheet would run as a formula."""
     if not isinstance(cell, str):
         return cell
     return f"'{printable(cell)}" if cell.lstrip().startswith(("=", "+", "-", "@")) else printable(cell)
@@ -137,7 +137,7 @@ def _table(section: str, figures: Sequence["Figure"], currency: str) -> Table:
     by_name: dict[str, dict[str, Figure]] = {}
     for figure in figures:
         by_name.setdefault(figure.name, {})[figure.measure] = figure
-    listed, shown = table(*map(heading, _COLUMNS[section])), None if section == "alerts" else SPENDERS_SHOWN
+    listed, shown = table(*map(heading, _COLUMNS[section])), None if section == "alerts" else COST_ROWS_SHOWN
     for name, measures in [*by_name.items()][:shown]:
         label = printable(name) or ("all" if section == "alerts" else "(none)")
         listed.add_row(Text(label), *(_compared(measures[each]) for each in _COLUMNS[section]))

@@ -16,14 +16,14 @@ from gpuvigil.listening import LOOPBACK, Address
 from gpuvigil.schemas.errors import InputError
 
 SERVE_PORT = 9643
-SHORTEST_TOKEN = 16
+MIN_TOKEN_LENGTH = 16
 _LOOPBACK_OF = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
 def serve(
     port: options.Port = None,
     host: Annotated[str, Option(metavar="ADDRESS", help="Any other than loopback needs a token.")] = LOOPBACK,
-    new_token: Annotated[bool, Option("--new-token", help="Make up a token, and print it in the address.")] = False,
+    new_token: Annotated[bool, Option("--new-token", help="Generate a token, and print it in the address.")] = False,
     history: options.History = None,
     otlp: Annotated[str | None, Option(metavar="URL", help="Also send the metrics there, by OTLP over HTTP.")] = None,
     brokers: options.Brokers = None,
@@ -59,9 +59,9 @@ def serve(
         wanted = Address(host.strip("[]"), SERVE_PORT if port is None else port)
         server = start_dashboard(store, monitor, wanted, token, or_any_port=False)
         url = f"http://{Address(_LOOPBACK_OF.get(wanted.host, wanted.host), server.port)}"
-        entrance = f"{url}/?{urlencode({'token': token})}" if new_token else url
-        _leave_word(address_file(settings), entrance)
-        say(f"The dashboard is at {entrance}. History is kept in {settings.history_path}.")
+        login_url = f"{url}/?{urlencode({'token': token})}" if new_token else url
+        _write_private(address_file(settings), login_url)
+        say(f"The dashboard is at {login_url}. History is kept in {settings.history_path}.")
         if exporter:
             arguments = monitor.registry, settings.otlp_interval_s, stop
             threading.Thread(target=exporter.export_regularly, args=arguments, daemon=True).start()
@@ -74,17 +74,17 @@ def serve(
 
 def token_of(settings: Settings) -> str | None:
     token = read_secret(settings.token, settings.token_file)
-    if token is not None and (len(token := token.strip()) < SHORTEST_TOKEN or not token.isascii()):
-        raise InputError(f"The token must be at least {SHORTEST_TOKEN} ASCII characters. Try `openssl rand -hex 16`.")
+    if token is not None and (len(token := token.strip()) < MIN_TOKEN_LENGTH or not token.isascii()):
+        raise InputError(f"The token must be at least {MIN_TOKEN_LENGTH} ASCII characters. Try `openssl rand -hex 16`.")
     return token
 
 
 def address_file(settings: Settings) -> Path:
-    """DuckDB lets one process have a file, so `report` asks the server that it finds here."""
+    """Holds the server's address. DuckDB locks the history file, so `report` has to ask the server instead."""
     return settings.history_path.with_name(f"{settings.history_path.name}.url")
 
 
-def _leave_word(path: Path, entrance: str) -> None:
+def _write_private(path: Path, login_url: str) -> None:
     path.unlink(missing_ok=True)
     path.touch(0o600)
-    path.write_text(entrance)
+    path.write_text(login_url)

@@ -1,4 +1,4 @@
-"""How full the fleet is and will be, which models fail, and who spends what."""
+"""The capacity page: utilisation and its projection, faults by model, and cost by user and job."""
 
 from collections import Counter
 from statistics import linear_regression
@@ -7,12 +7,12 @@ from gpuvigil.dashboard.charts import Grid, Signal
 from gpuvigil.dashboard.costs import costs, total_cost
 from gpuvigil.dashboard.database import mean
 from gpuvigil.dashboard.pages.common import View
-from gpuvigil.dashboard.rows import Row, place_name
+from gpuvigil.dashboard.rows import Row, subject_key
 from gpuvigil.dashboard.store import DAY_S, HOUR_S
 
-SPENDERS_SHOWN = 50
+COST_ROWS_SHOWN = 50
 # Less than a week would mistake the weekend for a trend.
-FEWEST_DAYS, FITTED_DAYS, PROJECTED_DAYS = 7, 56, 28
+MIN_DAYS, FITTED_DAYS, PROJECTED_DAYS = 7, 56, 28
 FULL_PCT = 90
 
 
@@ -31,8 +31,8 @@ def capacity_page(view: View) -> Row:
         "projection": _projection(view, end),
         "models": _faults_by_model(view, *hours),
         "total": total_cost(store, cluster, *hours).plain(),
-        "users": [each.plain() for each in costs(store, cluster, *hours, "owner")[:SPENDERS_SHOWN]],
-        "jobs": [each.plain() for each in costs(store, cluster, *hours, "job")[:SPENDERS_SHOWN]],
+        "users": [each.plain() for each in costs(store, cluster, *hours, "owner")[:COST_ROWS_SHOWN]],
+        "jobs": [each.plain() for each in costs(store, cluster, *hours, "job")[:COST_ROWS_SHOWN]],
     }
 
 
@@ -45,7 +45,7 @@ def _projection(view: View, end: float) -> Row | None:
         cluster=view.cluster,
         stop=end,
     )
-    if len(days) < FEWEST_DAYS:
+    if len(days) < MIN_DAYS:
         return None
     per_day, now_pct = linear_regression([each["day"] for each in days], [each["pct"] for each in days])
     axis = [*(each["day"] for each in days), *(day + 0.5 for day in range(PROJECTED_DAYS))]
@@ -78,7 +78,7 @@ def _faults_by_model(view: View, start: float, end: float) -> list[Row]:
         WHERE cluster = $cluster AND time >= $start AND time < $stop GROUP BY ALL""",
         **within,
     )
-    model_at = {place_name(each["node"], gpu): each["model"] for each in gpus for gpu in (each["gpu"], None)}
+    model_at = {subject_key(each["node"], gpu): each["model"] for each in gpus for gpu in (each["gpu"], None)}
     models: dict[str | None, Row] = {}
     for each in gpus:
         model = models.setdefault(

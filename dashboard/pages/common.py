@@ -14,11 +14,11 @@ class NotFoundError(Exception):
 class View(NamedTuple):
     store: Store
     cluster: str
-    span_s: float | None = None  # None: as the page sees fit
+    span_s: float | None = None  # None: the page's default
 
-    def period(self, usual_s: float) -> tuple[float, float]:
+    def period(self, default_s: float) -> tuple[float, float]:
         end = self.store.present.newest(self.cluster)
-        return end - (self.span_s or usual_s), end
+        return end - (self.span_s or default_s), end
 
     def alerts(self, where: str, **values: Any) -> list[Alert]:
         """The open ones first, then the newest."""
@@ -27,7 +27,7 @@ class View(NamedTuple):
         return [Alert.model_validate_json(row["record"]) for row in rows]
 
 
-def in_brief(alert: Alert) -> Row:
+def alert_overview(alert: Alert) -> Row:
     shown = {"id", "kind", "severity", "state", "resolution", "summary", "action", "suppressed"}
     return alert.model_dump(include=shown) | {
         "started_at": alert.started_at.timestamp(),

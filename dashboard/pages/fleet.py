@@ -1,11 +1,11 @@
-"""Is everything all right?"""
+"""The fleet page: open alerts, the heat map of all GPUs, and the riskiest GPUs."""
 
 import re
 import time
 from collections import Counter, defaultdict
 
-from gpuvigil.dashboard.pages.common import LISTED_ALERTS, View, in_brief
-from gpuvigil.dashboard.present import FRESH_S, GpuNow
+from gpuvigil.dashboard.pages.common import LISTED_ALERTS, View, alert_overview
+from gpuvigil.dashboard.present import FRESH_S, GpuState
 from gpuvigil.dashboard.rows import Row
 from gpuvigil.dashboard.store import DAY_S
 
@@ -20,16 +20,18 @@ def fleet_page(view: View) -> Row:
         "gpus": len(gpus),
         "stale_gpus": sum(each.is_stale for each in gpus),
         "open": Counter(alert.severity.value for alert in alerts if not alert.suppressed),
-        "alerts": [in_brief(alert) for alert in alerts[:LISTED_ALERTS]],
+        "alerts": [alert_overview(alert) for alert in alerts[:LISTED_ALERTS]],
         "more_alerts": len(alerts[LISTED_ALERTS:]),
-        "resolved": [in_brief(alert) for alert in view.alerts("state = 'resolved' AND time >= $start", start=start)],
+        "resolved": [
+            alert_overview(alert) for alert in view.alerts("state = 'resolved' AND time >= $start", start=start)
+        ],
         "racks": _racks(gpus),
         "risks": [risk.model_dump() for risk in ranking.gpus[:RISKS_SHOWN]] if ranking else None,
     }
 
 
 def freshness(view: View) -> Row:
-    """For the banner of every page."""
+    """Whether the data is out of date, for the banner of every page."""
     present, now = view.store.present, time.time()
     nodes, newest, heartbeat_at = present.nodes_of(view.cluster), present.newest(view.cluster), present.heartbeat_at()
     is_live = any(not seen.summary.recording for seen in nodes)
@@ -42,18 +44,18 @@ def freshness(view: View) -> Row:
     }
 
 
-def _racks(gpus: list[GpuNow]) -> list[Row]:
-    by_node: dict[str, list[GpuNow]] = defaultdict(list)
+def _racks(gpus: list[GpuState]) -> list[Row]:
+    by_node: dict[str, list[GpuState]] = defaultdict(list)
     for each in gpus:
         by_node[each.summary.node].append(each)
     by_rack: dict[str, list[Row]] = defaultdict(list)
-    for node in sorted(by_node, key=_naturally):
+    for node in sorted(by_node, key=_natural_sort_key):
         own = by_node[node]
         by_rack[(own[0].summary.labels or {}).get("rack", "")].append(_node(own))
-    return [{"name": rack, "nodes": by_rack[rack]} for rack in sorted(by_rack, key=_naturally)]
+    return [{"name": rack, "nodes": by_rack[rack]} for rack in sorted(by_rack, key=_natural_sort_key)]
 
 
-def _node(gpus: list[GpuNow]) -> Row:
+def _node(gpus: list[GpuState]) -> Row:
     summary = gpus[0].summary
     utilization, temperature, used, total = (
         summary.features.get(name) or [None] * len(gpus)
@@ -76,6 +78,6 @@ def _node(gpus: list[GpuNow]) -> Row:
     } | {name: [value and round(value) for value in values] for name, values in layers.items()}
 
 
-def _naturally(name: str) -> list[str]:
+def _natural_sort_key(name: str) -> list[str]:
     """So that n2 comes before n10."""
     return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]

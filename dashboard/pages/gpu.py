@@ -1,9 +1,9 @@
 """One GPU: its history, links, processes and past alerts."""
 
 from gpuvigil.dashboard.charts import SIGNALS, Grid, means_of
-from gpuvigil.dashboard.pages.common import NotFoundError, View, in_brief
+from gpuvigil.dashboard.pages.common import NotFoundError, View, alert_overview
 from gpuvigil.dashboard.present import HEALTH
-from gpuvigil.dashboard.rows import Row, place_name
+from gpuvigil.dashboard.rows import Row, subject_key
 from gpuvigil.dashboard.store import HOUR_S
 from gpuvigil.schemas.jobs import workload_of
 
@@ -16,7 +16,7 @@ def gpu_page(view: View, node: str, index: int) -> Row:
     now = next((each for each in neighbours if each.gpu.index == index), None)
     if not now:
         raise NotFoundError("There is no such GPU, or its node has not closed a window yet.")
-    alerts = view.alerts("list_has_any(subjects, $places)", places=[place_name(node, index), place_name(node, None)])
+    alerts = view.alerts("list_has_any(subjects, $places)", places=[subject_key(node, index), subject_key(node, None)])
     grid = Grid(view.store, view.cluster, *view.period(6 * HOUR_S))
     lines = grid.lines(means_of(_SHOWN), "node = $node AND gpu = $gpu", node=node, gpu=index)
     marks = [{"time": alert.started_at.timestamp(), "label": alert.kind} for alert in alerts[:5]]
@@ -39,7 +39,7 @@ def gpu_page(view: View, node: str, index: int) -> Row:
             for each in summary.processes or ()
             if each.gpu == index
         ],
-        "alerts": list(map(in_brief, alerts)),
+        "alerts": list(map(alert_overview, alerts)),
         "charts": [
             chart
             for name in _SHOWN

@@ -1,4 +1,4 @@
-"""One job: how it uses its GPUs, how it progresses, who holds it back, and what it has cost."""
+"""The job page: GPU utilisation, training progress, stragglers and cost."""
 
 import math
 from statistics import median
@@ -6,7 +6,7 @@ from statistics import median
 from gpuvigil.dashboard.charts import Grid, Signal
 from gpuvigil.dashboard.costs import total_cost
 from gpuvigil.dashboard.database import mean
-from gpuvigil.dashboard.pages.common import NotFoundError, View, in_brief
+from gpuvigil.dashboard.pages.common import NotFoundError, View, alert_overview
 from gpuvigil.dashboard.rows import Row
 from gpuvigil.dashboard.store import DAY_S
 
@@ -49,19 +49,17 @@ def job_page(view: View, job: str) -> Row:
         "cost": total_cost(store, cluster, 0, math.inf, job).plain(),
         "gpus": gpus,
         "stragglers": _stragglers(grid, job),
-        "alerts": [in_brief(alert) for alert in view.alerts("list_contains(jobs, $job)", job=job)],
+        "alerts": [alert_overview(alert) for alert in view.alerts("list_contains(jobs, $job)", job=job)],
         "charts": charts + _progress(grid, job),
     }
 
 
 def _progress(grid: Grid, job: str) -> list[Row]:
-    """A signal's `sql` here is how nodes combine."""
+    """Here a signal's `sql` names the aggregate over the job's nodes."""
     of_a_node = ", ".join(f"avg({name}) AS {name}" for name in _PROGRESS)
     of_the_job = ", ".join(f"{signal.sql}({name}) AS {name}" for name, signal in _PROGRESS.items())
     nodes = f"SELECT {{point}} AS point, {of_a_node} FROM steps WHERE {{range}} AND job = $job GROUP BY point, node"
-    lines = grid.spread_out(
-        grid.rows(f"SELECT point, {of_the_job} FROM ({nodes}) GROUP BY point", job=job), [*_PROGRESS]
-    )
+    lines = grid.align(grid.rows(f"SELECT point, {of_the_job} FROM ({nodes}) GROUP BY point", job=job), [*_PROGRESS])
     return [
         chart
         for name, signal in _PROGRESS.items()

@@ -1,14 +1,14 @@
 "use strict";
 
 function alertPage(alert) {
-  const [picture, ...others] = alert.charts;
+  const [main, ...others] = alert.charts;
   const ending = alert.state === "resolved" && `${when(alert.time)}, ${words(alert.resolution ?? "")}`;
   const evidence = Object.entries(alert.evidence).map(([name, value]) => [name, Array.isArray(value) ? value.join(", ") : value.toLocaleString("en")]);
   return [
     h("p.tally", stateOf(alert), h("span", alert.kind), alert.suppressed && h("span", "suppressed")),
     h("h1", alert.summary),
     h("div.advice", h("strong", `What to do: ${words(alert.action)}. `), alert.runbook),
-    picture ? h("section", chart(picture, 290), charts(others), note("Times are UTC. The grey band holds the middle 80 % of the peers.")) : note("There are no readings from that time."),
+    main ? h("section", chart(main, 290), charts(others), note("Times are UTC. The grey band holds the middle 80 % of the peers.")) : note("There are no readings from that time."),
     section(
       "Details",
       facts({
@@ -17,7 +17,7 @@ function alertPage(alert) {
         Users: alert.users.join(", "),
         Onset: when(alert.started_at),
         Resolved: ending || null,
-        "Goes on as": alert.merged_into && link("alert", { id: alert.merged_into }, alert.merged_into),
+        "Merged into": alert.merged_into && link("alert", { id: alert.merged_into }, alert.merged_into),
         Cluster: alert.cluster,
         "If it is wrong": addressOf && alert.state === "firing" ? h("code", `gpuvigil resolve ${alert.id} --false`) : null,
       }),

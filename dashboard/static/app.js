@@ -1,4 +1,4 @@
-// Shows the page that the address names, and keeps it live.
+// Shows the page that the address names, and refreshes it.
 "use strict";
 
 const PAGES = { fleet: fleetPage, alert: alertPage, gpu: gpuPage, job: jobPage, capacity: capacityPage };
@@ -29,7 +29,7 @@ async function refresh() {
     if (mine === turn) warn("The server does not answer. What is shown is out of date.");
     shown = null;
   }
-  // A slow page asks less often.
+  // A slow page is refreshed less often.
   if (mine === turn) timer = setTimeout(() => document.hidden || refresh(), Math.max(REFRESH_MS, 10 * Math.min(Date.now() - began, 3000)));
 }
 

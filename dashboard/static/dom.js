@@ -12,7 +12,7 @@ function h(spec, ...children) {
   return element;
 }
 
-// The page on its own has nowhere to link to.
+// Null in the standalone page, which has no other pages to link to.
 let addressOf = null;
 
 function link(page, parameters, ...children) {

@@ -8,18 +8,18 @@ function fleetPage(fleet, { freshness, cluster, clusters }) {
     elsewhere.length > 0 && note("Open alerts in other clusters: ", withCommas(elsewhere.map(({ name, alerts }) => link("fleet", { cluster: name }, `${name} (${alerts})`)))),
     fleet.alerts.length > 0 && section("Open alerts", alertList(fleet.alerts), fleet.more_alerts > 0 && note(`And ${number(fleet.more_alerts)} more.`)),
     fleet.gpus > 0 && section("Every GPU", heatMap(fleet.racks)),
-    section("Riskiest GPUs", table(["GPU", "Score", "Why"], (fleet.risks ?? []).map(risk), fleet.risks ? "No GPU's history speaks against it." : "The first ranking comes within five minutes.")),
+    section("Riskiest GPUs", table(["GPU", "Score", "Why"], (fleet.risks ?? []).map(risk), fleet.risks ? "No GPU's history shows a raised risk." : "The first ranking comes within five minutes.")),
     section("Resolved lately", alertList(fleet.resolved, "None in this range.")),
   ];
 }
 
-// Silence is never taken for health.
+// Stale or missing data is never shown as healthy.
 function verdict({ gpus, stale_gpus: stale, open }, freshness) {
   let [state, text] = ["ok", `All ${plural(gpus, "GPU")} are all right`];
   if (open.critical) [state, text] = ["critical", `${plural(open.critical, "critical alert")}: act now`];
   else if (open.warning) [state, text] = ["warning", `${plural(open.warning, "warning")}, nothing critical`];
   else if (!gpus) [state, text] = ["stale", "No GPU has reported yet"];
-  else if (stale) [state, text] = ["stale", `No news of ${number(stale)} of ${plural(gpus, "GPU")}`];
+  else if (stale) [state, text] = ["stale", `No recent data from ${number(stale)} of ${plural(gpus, "GPU")}`];
   else if (freshness.heartbeat_is_late) [state, text] = ["stale", "Alerts may be missing"];
   else if (gpus === 1) text = "The GPU is all right";
   const counts = ["critical", "warning", "info"].map((name) => (open[name] ? badge(name, `${number(open[name])} ${name}`) : h("span", `0 ${name}`)));

@@ -4,6 +4,6 @@ const replay = JSON.parse(document.getElementById("data").textContent);
 const found = replay.alerts.length + replay.left_out;
 document.getElementById("page").append(
   h("h1", found ? `gpuvigil found ${plural(found, "alert")}` : "gpuvigil found no alerts"),
-  h("section", replay.notes.map((text) => h("p", text)), replay.left_out > 0 && note(`The ${replay.alerts.length} gravest are shown.`)),
+  h("section", replay.notes.map((text) => h("p", text)), replay.left_out > 0 && note(`The ${replay.alerts.length} most severe are shown.`)),
   ...replay.alerts.map((alert) => h("article", alertPage(alert))),
 );

@@ -7,7 +7,7 @@ import requests
 
 from gpuvigil import GpuvigilError
 from gpuvigil.dashboard.database import Database
-from gpuvigil.dashboard.present import Seen
+from gpuvigil.dashboard.present import ReceivedSummary
 from gpuvigil.dashboard.report import report
 from gpuvigil.dashboard.settings import DashboardSettings
 from gpuvigil.dashboard.store import Store
@@ -40,7 +40,7 @@ def window(start, gpus, node="n1", seconds=1800, **fields):
         ],
         **fields,
     )
-    return Seen(summary, time.time())
+    return ReceivedSummary(summary, time.time())
 
 
 def opened(path=None, **settings):
@@ -149,7 +149,7 @@ def test_windows_expire_into_hours_and_those_expire_too_and_a_trend_is_projected
     assert (projection["points_per_week"], projection["full_in_days"]) == pytest.approx((7, 48), abs=0.1)
 
 
-def test_silence_is_never_shown_as_health():
+def test_a_node_that_stopped_reporting_is_stale_and_not_free():
     store, now, gpus = opened(), time.time(), [("A100", None, 0, 50)]
     store.add([window(now - 40, gpus, "fresh", 30), window(now - 900, gpus, "silent", 30)])
 

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from gpuvigil import GpuvigilError, web
 from gpuvigil.dashboard.database import Database
-from gpuvigil.dashboard.present import Seen
+from gpuvigil.dashboard.present import ReceivedSummary
 from gpuvigil.dashboard.settings import DashboardSettings
 from gpuvigil.dashboard.store import Store
 from gpuvigil.listening import LOOPBACK, Address
@@ -37,7 +37,7 @@ def filled(path=None):
     store, engine = Store(Database.open(path), DashboardSettings()), Engine()
     alerts = engine.process(as_recording(scene(120, xids={1: [(0, 48)]}), "test"))
     alerts = [each.model_copy(update={"severity": Severity.WARNING}) for each in alerts]
-    store.add([Seen(each, time.time() + 3600) for each in engine.summaries], alerts)
+    store.add([ReceivedSummary(each, time.time() + 3600) for each in engine.summaries], alerts)
     store.roll_up()
     return store
 

@@ -35,9 +35,9 @@ def test_from_the_fleet_to_an_alert_to_its_gpu_and_its_job(served, page, width):
 
     page.get_by_role("link", name=f"GPU 5 on {HOSTILE}").first.click()
     expect(page.locator(".advice")).to_contain_text("What to do: inspect")
-    picture = page.locator("figure").first
+    chart = page.locator("figure").first
     for line in ("Temperature", "GPU 5", "Expected", "Other GPUs of its node"):
-        expect(picture).to_contain_text(line)
+        expect(chart).to_contain_text(line)
     assert fits(page)
 
     page.get_by_role("link", name=f"GPU 5 on {HOSTILE}").click()
@@ -100,7 +100,7 @@ def test_replay_writes_a_page_that_needs_no_server(page, tmp_path):
     ]
 
 
-def test_free_gpus_are_healthy_and_come_by_their_room(served):
+def test_free_gpus_are_healthy_and_are_sorted_by_free_memory(served):
     alerts, free = (
         served.get(f"/api/v1/{path}").json()[name] for path, name in (("alerts", "alerts"), ("gpus/free", "gpus"))
     )
@@ -183,7 +183,7 @@ def test_replay_back_tests_a_config_on_the_telemetry_in_kafka(kafka, served):
     assert revisions(json_lines(without.stdout)) == {each for each in sent if each[2] != "oom_risk"} != sent
 
 
-def test_it_answers_strangers_only_with_the_token(served, start, page, tmp_path):
+def test_other_hosts_need_the_token(served, start, page, tmp_path):
     assert requests.get(served.url, headers={"Host": "elsewhere.example"}, timeout=30).status_code == 403
     assert "needs a token" in error_of("serve", "--host", "0.0.0.0", env=served.env)
     assert "Another process" in error_of("serve", "--port", 0, env=served.env, status=1)
