@@ -35,11 +35,11 @@ class RequestRules:
                     headers.setdefault(name, value)
             await send(message)
 
+        scope = _normalized(scope)
         answer = self._early_response(Request(scope)) or self._app
-        # A blank parameter counts as absent. HEAD is routed as GET, and the server leaves out the body.
-        query = urlencode(parse_qsl(scope["query_string"].decode("latin-1"))).encode()
         try:
-            await answer({**scope, "method": "GET", "query_string": query}, receive, send_with_headers)
+            # HEAD is routed as GET, and the server leaves out the body.
+            await answer({**scope, "method": "GET"}, receive, send_with_headers)
         except Exception as error:
             log.warning("A request failed: %r", error)
             failure = error_response("The request failed. See the server's log.", HTTPStatus.INTERNAL_SERVER_ERROR)
@@ -54,3 +54,9 @@ class RequestRules:
             return PlainTextResponse("", HTTPStatus.SEE_OTHER, {"Location": "./", "Set-Cookie": self._access.cookie})
         denial = None if path == "/healthz" else self._access.denial(request.headers)
         return error_response(*denial) if denial else None
+
+
+def _normalized(scope: Scope) -> Scope:
+    """Drops blank parameters, and the extra slash that a client's base address often leaves before the path."""
+    query = urlencode(parse_qsl(scope["query_string"].decode("latin-1"))).encode()
+    return {**scope, "path": "/" + scope["path"].lstrip("/"), "query_string": query}

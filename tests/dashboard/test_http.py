@@ -72,6 +72,7 @@ def connect(url):
         ("/healthz", "text/plain; charset=utf-8"),
         ("/page/fleet", "application/json"),
         ("/api/v1/alerts", "application/json"),
+        ("//api/v1/alerts", "application/json"),
     ],
 )
 def test_get_and_head_have_the_type_and_the_security_headers(url, path, content_type):
