@@ -71,11 +71,11 @@ class Topics:
         return f"{self.prefix}.notify"
 
     @property
-    def of_workers(self) -> list[str]:
+    def for_workers(self) -> list[str]:
         return [name for name in self.configs() if name != self.actions]
 
     @property
-    def of_the_dashboard(self) -> list[str]:
+    def for_dashboard(self) -> list[str]:
         return [self.summaries, self.alerts, self.health]
 
     @property
@@ -120,7 +120,7 @@ class Topics:
             Grant("notify", ("Write",), "topic", self.dead_letters),
             Grant("notify", ("Read", "Write"), "topic", self.actions),
             Grant("notify", ("Read",), "group", self.notify_group, "prefixed"),
-            *(Grant("serve", ("Read",), "topic", topic) for topic in self.of_the_dashboard),
+            *(Grant("serve", ("Read",), "topic", topic) for topic in self.for_dashboard),
             Grant("replay", ("Read",), "topic", self.telemetry),
         ]
 

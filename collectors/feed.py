@@ -12,7 +12,7 @@ from gpuvigil.schemas.telemetry import Telemetry, Tick
 from gpuvigil.schemas.timeline import as_recording
 
 
-class Feed:
+class RecordingPublisher:
     def __init__(self, settings: KafkaSettings) -> None:
         self._publisher = Publisher(settings)
         self._topic = Topics(settings.topic_prefix).telemetry

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from pydantic import BaseModel, Field
 
-from gpuvigil.dashboard.present import HEALTH, FleetState, GpuState
+from gpuvigil.dashboard.present import HEALTH, FleetState, LatestGpu
 from gpuvigil.dashboard.rows import Row
 from gpuvigil.schemas.kinds import Kind, Severity
 
@@ -61,13 +61,13 @@ def list_free_gpus(present: FleetState, clusters: list[str], model: str, min_fre
     )
 
 
-def _is_healthy(now: GpuState) -> bool:
+def _is_healthy(now: LatestGpu) -> bool:
     """Alerts about a job, such as `oom_risk`, do not make its GPU unhealthy."""
     faults = (alert for alert in now.alerts if alert.category == "hardware" or alert.kind == Kind.NODE_SILENT)
     return not (now.is_stale or now.gpu.status or any(faults))
 
 
-def _fields(now: GpuState) -> Row:
+def _fields(now: LatestGpu) -> Row:
     summary, gpu, readings = now.summary, now.gpu, now.readings
     return {
         "cluster": summary.cluster,

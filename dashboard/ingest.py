@@ -38,7 +38,7 @@ class Ingest:
     def run(self, stop: threading.Event, on_progress: Callable[[], None]) -> None:
         topics = Topics(self._settings.topic_prefix)
         with ExitStack() as stack, suppress(StoppedError):
-            readers = [stack.enter_context(closing(self._open(topic, stop))) for topic in topics.of_the_dashboard]
+            readers = [stack.enter_context(closing(self._open(topic, stop))) for topic in topics.for_dashboard]
             while not stop.is_set():
                 batches = [reader.read(0, BATCH) for reader in readers]
                 if any(batches):

@@ -32,7 +32,7 @@ class ReceivedSummary(NamedTuple):
         return now - self.written_at > limit_s or (newest if self.summary.recording else now) - time > limit_s
 
 
-class GpuState(NamedTuple):
+class LatestGpu(NamedTuple):
     summary: Summary
     position: int  # in the summary's arrays
     gpu: Gpu
@@ -86,7 +86,7 @@ class FleetState:
         beats = [*self.heartbeats.values()]
         return min(beat.time.timestamp() for beat in beats) if beats and len(beats) >= beats[0].partitions else None
 
-    def gpus_of(self, cluster: str) -> list[GpuState]:
+    def gpus_of(self, cluster: str) -> list[LatestGpu]:
         on: dict[tuple[str, int | None], list[Alert]] = defaultdict(list)
         for alert in self.alerts_of(cluster):
             for subject in alert.subjects:
@@ -96,5 +96,5 @@ class FleetState:
             node, is_stale = seen.summary.node, seen.is_stale(now, newest)
             for position, gpu in enumerate(seen.summary.gpus):
                 alerts = [*on.get((node, gpu.index), ()), *on.get((node, None), ())]
-                gpus.append(GpuState(seen.summary, position, gpu, is_stale, alerts))
+                gpus.append(LatestGpu(seen.summary, position, gpu, is_stale, alerts))
         return gpus

@@ -6,12 +6,12 @@ from typing import Annotated
 
 from typer import Option
 
-from gpuvigil.collectors.feed import Feed
+from gpuvigil.collectors.feed import RecordingPublisher
 from gpuvigil.collectors.spool import Spool
 from gpuvigil.collectors.spool_publisher import SpoolPublisher
 from gpuvigil.commands import options
 from gpuvigil.commands.live import counted, exporters, this_node
-from gpuvigil.commands.recorded import Coverage, open_recording, read_options
+from gpuvigil.commands.recorded import RecordCounts, open_recording, read_options
 from gpuvigil.commands.running import listen, new_monitor, prepare_topics, stop_on_signal, until
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import plural, say
@@ -105,7 +105,7 @@ def _collect_live(settings: Settings, urls: Sequence[str], count: int | None, *,
 
 def publish_recording(command: str, settings: Settings, records: Iterator[Telemetry]) -> None:
     partitions = _prepare_topic(settings)
-    feed, coverage, monitor = Feed(settings), Coverage(), new_monitor(command, settings)
+    feed, coverage, monitor = RecordingPublisher(settings), RecordCounts(), new_monitor(command, settings)
     listen(monitor, settings)
     feed.publish_recording(counted(coverage.counting(records), monitor), partitions)
     feed.finish()

@@ -13,7 +13,7 @@ from typer import Option
 from gpuvigil.broker.embedded import embedded_broker
 from gpuvigil.broker.subscriber import follow
 from gpuvigil.broker.topics import Topics
-from gpuvigil.collectors.feed import Feed
+from gpuvigil.collectors.feed import RecordingPublisher
 from gpuvigil.commands import options
 from gpuvigil.commands.running import new_monitor, prepare_topics, stop_on_signal
 from gpuvigil.commands.serve import SERVE_PORT
@@ -45,7 +45,7 @@ def demo(
         else:
             # Built without the environment, whose TLS and SASL settings are for another broker.
             settings = Settings.model_construct(brokers=stack.enter_context(embedded_broker(Topics("gpu"))))
-        partitions = prepare_topics(settings, settings.topics.of_workers)
+        partitions = prepare_topics(settings, settings.topics.for_workers)
         kafka = f"Kafka at {settings.brokers}, topics {settings.topic_prefix}.*" if brokers else "embedded Kafka"
         say(f"This fleet is simulated: {GPUS} GPUs at {SPEED} times real time, some of them about to go wrong.")
         say(f"collector -> {kafka} -> Faust worker -> alerts. It runs for {seconds or SECONDS} s; Ctrl-C stops.")
@@ -104,7 +104,7 @@ def _run(
         checkpoint_interval_s=None if embedded else settings.checkpoint_interval_s,
     )
     ends_at = time.monotonic() + seconds
-    feed = Feed(settings)
+    feed = RecordingPublisher(settings)
     with closing(follow(settings, from_beginning=embedded)) as alerts, ThreadPoolExecutor() as threads:
         next(alerts)
         parts = [

@@ -56,7 +56,7 @@ def _checks(settings: Settings, urls: Sequence[str]) -> Iterator[Check]:
     records: list[Telemetry] = []
     yield from _check_exporters(settings, urls, records) if urls else _check_node(settings, records)
     if any(record.gpus for record in records):
-        yield from _check_sight(records)
+        yield from _check_detectors(records)
     yield _check_kafka(settings)
 
 
@@ -139,7 +139,7 @@ def _sentence(text: str) -> str:
     return f"{text[:1].upper()}{text[1:]}."
 
 
-def _check_sight(records: Sequence[Telemetry]) -> Iterator[Check]:
+def _check_detectors(records: Sequence[Telemetry]) -> Iterator[Check]:
     from gpuvigil.models.detectors.registry import NODE_DETECTORS
 
     present = {name for record in records for name in record.metrics}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from gpuvigil.commands.recorded import Coverage
+from gpuvigil.commands.recorded import RecordCounts
 from gpuvigil.config import Settings
 from gpuvigil.display import AlertPrinter, plural, say
 from gpuvigil.schemas.alerts import Alert
@@ -27,7 +27,7 @@ class LocalRun:
         from gpuvigil.plugins import load_detectors
 
         collect_garbage_rarely()
-        self.engine, self.coverage = Engine(load_detectors(settings), partitions), Coverage()
+        self.engine, self.coverage = Engine(load_detectors(settings), partitions), RecordCounts()
         self._printer = AlertPrinter(as_json=as_json)
         self._page = _Page(html, settings) if html else None
 
@@ -87,7 +87,7 @@ class _Page:
         say(f"Wrote {self._path}.")
 
 
-def require_room_for_a_page(path: Path) -> None:
+def check_html_path(path: Path) -> None:
     """Checks the --html path before the replay starts, and refuses to overwrite a recording named there by mistake."""
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise InputError(f"Cannot write {path}. --html takes the name of a file, in a folder that exists.")

@@ -23,7 +23,7 @@ def process(
 
     worker_options = WorkerOptions(
         detectors=load_detectors(settings),
-        partitions=prepare_topics(settings, settings.topics.of_workers),
+        partitions=prepare_topics(settings, settings.topics.for_workers),
         checkpoint_interval_s=settings.checkpoint_interval_s,
         session_timeout_s=settings.session_timeout_s,
         max_nodes_per_partition=settings.max_nodes_per_partition,

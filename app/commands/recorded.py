@@ -106,7 +106,7 @@ def _zone(name: str) -> tzinfo:
         raise InputError(f"Unknown zone {name} in --tz. Use a name like Europe/Berlin, or +02:00.") from None
 
 
-class Coverage:
+class RecordCounts:
     """Counts the nodes, GPUs, records and time span of a stream of records."""
 
     def __init__(self) -> None:

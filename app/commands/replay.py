@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from gpuvigil.commands import options
-from gpuvigil.commands.local_engine import LocalRun, require_room_for_a_page
+from gpuvigil.commands.local_engine import LocalRun, check_html_path
 from gpuvigil.commands.recorded import open_recording, period, read_history, read_options
 from gpuvigil.config import load_settings
 from gpuvigil.schemas.errors import InputError
@@ -50,7 +50,7 @@ def replay(
         site_metrics=settings.metrics,
     )
     if html:
-        require_room_for_a_page(html)
+        check_html_path(html)
     from_kafka = bool(brokers or (since and not files and not prometheus))
     if bool(files) + bool(prometheus) + from_kafka != 1:
         raise InputError("Name the files to replay, or else pass --prometheus or --brokers. See --help.")

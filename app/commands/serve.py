@@ -52,7 +52,7 @@ def serve(
         raise InputError(f"To serve on {host} it needs a token. Set GPUVIGIL_TOKEN or token_file, or pass --new-token.")
     exporter = Otlp(settings.otlp_url, settings.otlp_headers) if settings.otlp_url else None
     stop, monitor = stop_on_signal(), new_monitor("serve", settings)
-    prepare_topics(settings, settings.topics.of_the_dashboard)
+    prepare_topics(settings, settings.topics.for_dashboard)
     with closing(Database.open(settings.history_path)) as database:
         store = Store(database, settings)
         ingest = Ingest(settings, store, monitor.registry)

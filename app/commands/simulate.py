@@ -15,7 +15,7 @@ from typer import Option
 
 from gpuvigil.commands import options
 from gpuvigil.commands.collect import publish_recording
-from gpuvigil.commands.recorded import Coverage
+from gpuvigil.commands.recorded import RecordCounts
 from gpuvigil.commands.running import stop_on_signal, until
 from gpuvigil.config import load_settings
 from gpuvigil.display import progress_bar, say
@@ -90,7 +90,7 @@ def _create(path: Path) -> Any:
 
 
 def _write(path: Path, records: Iterable[Telemetry]) -> None:
-    coverage = Coverage()
+    coverage = RecordCounts()
     with _create(path) as file:
         for record in coverage.counting(records):
             file.write(record.encode() + b"\n")

@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 
 from gpuvigil.dashboard.pages.common import LISTED_ALERTS, View, alert_overview
-from gpuvigil.dashboard.present import FRESH_S, GpuState
+from gpuvigil.dashboard.present import FRESH_S, LatestGpu
 from gpuvigil.dashboard.rows import Row
 from gpuvigil.dashboard.store import DAY_S
 
@@ -44,8 +44,8 @@ def freshness(view: View) -> Row:
     }
 
 
-def _racks(gpus: list[GpuState]) -> list[Row]:
-    by_node: dict[str, list[GpuState]] = defaultdict(list)
+def _racks(gpus: list[LatestGpu]) -> list[Row]:
+    by_node: dict[str, list[LatestGpu]] = defaultdict(list)
     for each in gpus:
         by_node[each.summary.node].append(each)
     by_rack: dict[str, list[Row]] = defaultdict(list)
@@ -55,7 +55,7 @@ def _racks(gpus: list[GpuState]) -> list[Row]:
     return [{"name": rack, "nodes": by_rack[rack]} for rack in sorted(by_rack, key=_natural_sort_key)]
 
 
-def _node(gpus: list[GpuState]) -> Row:
+def _node(gpus: list[LatestGpu]) -> Row:
     summary = gpus[0].summary
     utilization, temperature, used, total = (
         summary.features.get(name) or [None] * len(gpus)

@@ -8,7 +8,7 @@ import pytest
 from gpuvigil.collectors.dcgm.endpoint import Endpoint
 from gpuvigil.collectors.dcgm.prometheus import History
 from gpuvigil.commands.backtest import back_test
-from gpuvigil.commands.recorded import Coverage
+from gpuvigil.commands.recorded import RecordCounts
 from gpuvigil.config import load_settings
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.site_metrics import SiteMetric
@@ -190,8 +190,8 @@ def test_a_replay_of_kafka_keeps_them(pipeline, kafka, prefix, tmp_path, monkeyp
     flags, seen = config(tmp_path), []
     (tmp_path / "n1.csv").write_text(f"timestamp,index,power.draw,{FLOW}\n{START},0,300,2\n{START + 1},0,300,3\n")
     run("collect", *flags, "--from", tmp_path / "n1.csv", env=pipeline)
-    count = Coverage.count
-    monkeypatch.setattr(Coverage, "count", lambda coverage, record: (seen.append(record), count(coverage, record)))
+    count = RecordCounts.count
+    monkeypatch.setattr(RecordCounts, "count", lambda coverage, record: (seen.append(record), count(coverage, record)))
 
     settings = load_settings(flags[1], brokers=kafka.plain, topic_prefix=prefix)
     back_test(settings, time.time() - 600, time.time() + 1, as_json=True, html=None)

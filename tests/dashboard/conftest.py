@@ -8,7 +8,7 @@ import requests
 from playwright.sync_api import expect, sync_playwright
 
 from gpuvigil.broker.settings import KafkaSettings
-from gpuvigil.collectors.feed import Feed
+from gpuvigil.collectors.feed import RecordingPublisher
 from gpuvigil.listening import LOOPBACK, Address
 from gpuvigil.monitor import Monitor
 from gpuvigil.simulator.faults import Fault
@@ -75,7 +75,7 @@ def served(kafka, tmp_path_factory):
         commands = [("process",), ("serve", "--port", 0, "--otlp", collector.url)]
         worker, server = (Background(tmp_path_factory.mktemp("command"), each, env) for each in commands)
         try:
-            feed = Feed(KafkaSettings(brokers=kafka.plain, topic_prefix="served"))
+            feed = RecordingPublisher(KafkaSettings(brokers=kafka.plain, topic_prefix="served"))
             feed.publish_recording(map(renamed, fleet.records(SECONDS)), 3)
             feed.finish()
             wait_until_processed(kafka.plain, "served")
