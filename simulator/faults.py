@@ -51,7 +51,7 @@ def draw_fault(name: str, node: int, start_s: float, rng: np.random.Generator, g
     return Fault(name, node, affected, start_s, round(rng.uniform(*scenario.lasts_s)), rng.random())
 
 
-def a_few_faults(gpus: int, seconds: float, seed: int) -> list[Fault]:
+def random_faults(gpus: int, seconds: float, seed: int) -> list[Fault]:
     """Draws at most one fault a node, and only faults that can be detected within the length of the run."""
     rng = np.random.default_rng([seed, 1])
     nodes = -(-gpus // GPUS_PER_NODE)

@@ -87,9 +87,9 @@ def _run(
 ) -> None:
     """Every part runs as a thread of this process, so no process can outlive the demo."""
     from gpuvigil.plugins import load_detectors
+    from gpuvigil.simulator.demo_faults import DEMO_FAULTS
     from gpuvigil.simulator.fleet import Fleet
     from gpuvigil.simulator.pacing import paced
-    from gpuvigil.simulator.story import DEMO_FAULTS
     from gpuvigil.streams.worker import WorkerOptions, run_worker
 
     done = threading.Event()

@@ -50,7 +50,7 @@ def simulate(
     config: options.Config = None,
 ) -> None:
     """Publish a simulated fleet, sampled at 1 Hz, with a few faults."""
-    from gpuvigil.simulator.faults import a_few_faults
+    from gpuvigil.simulator.faults import random_faults
     from gpuvigil.simulator.fleet import CLUSTER, START, Fleet
     from gpuvigil.simulator.pacing import paced
 
@@ -58,7 +58,7 @@ def simulate(
         config, brokers=brokers, topic_prefix=topic_prefix, create_topics=create_topics, cluster=cluster, listen=address
     )
     start = datetime.now(UTC).replace(microsecond=0) if speed else START
-    planned = a_few_faults(gpus, seconds, seed) if faults else []
+    planned = random_faults(gpus, seconds, seed) if faults else []
     fleet = Fleet(gpus, seed, planned, start=start, cluster=cluster or CLUSTER)
     if labels:
         with _create(labels) as file:

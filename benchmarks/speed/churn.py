@@ -8,7 +8,7 @@ from typing import NamedTuple
 from benchmarks.speed.fleet import GANG_NODES
 from gpuvigil.broker.topics import Topics
 from gpuvigil.models.detectors.registry import Registry
-from gpuvigil.simulator.faults import a_few_faults
+from gpuvigil.simulator.faults import random_faults
 from gpuvigil.simulator.fleet import Fleet
 from gpuvigil.streams.stages import LOG_APPEND_TIME, Place, SummariesToAlerts, TelemetryToSummaries
 
@@ -36,7 +36,7 @@ class Day(NamedTuple):
 def run() -> list[Day]:
     place = Place(Topics("bench"), 0, 1, Registry(), GPUS)
     nodes, fleet = TelemetryToSummaries(place, None), SummariesToAlerts(place, None)
-    faults = a_few_faults(GPUS, DAYS * 86_400, seed=0)
+    faults = random_faults(GPUS, DAYS * 86_400, seed=0)
     sound = sorted(set(range(GPUS // 8)) - {fault.node for fault in faults})
     simulated = Fleet(GPUS, 0, faults, step_s=STEP_S, gangs=[sound[:GANG_NODES]])
     records, offsets = simulated.records(DAYS * 86_400), count()

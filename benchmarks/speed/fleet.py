@@ -6,7 +6,7 @@ from datetime import datetime
 import numpy as np
 
 from gpuvigil.schemas.telemetry import Readings, Telemetry
-from gpuvigil.simulator.faults import a_few_faults
+from gpuvigil.simulator.faults import random_faults
 from gpuvigil.simulator.fleet import START, Fleet
 
 METRICS = 40
@@ -41,7 +41,7 @@ _STEADY = {
 
 def records(gpus: int, seconds: int, start: datetime = START, cluster: str = "bench") -> Iterator[Telemetry]:
     """At 1 Hz, with a few faults. Half of the nodes train in jobs that span eight, and report their steps."""
-    faults = a_few_faults(gpus, seconds, seed=0)
+    faults = random_faults(gpus, seconds, seed=0)
     sound = sorted(set(range(gpus // 8)) - {fault.node for fault in faults})
     gangs = [sound[first : first + GANG_NODES] for first in range(0, len(sound) // 2, GANG_NODES)]
     rng = np.random.default_rng(0)

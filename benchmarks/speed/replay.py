@@ -4,7 +4,7 @@ import resource
 from pathlib import Path
 
 from gpuvigil.schemas.metrics import MIB
-from gpuvigil.simulator.faults import a_few_faults
+from gpuvigil.simulator.faults import random_faults
 from gpuvigil.simulator.fleet import Fleet
 from tests.support.commands import run
 
@@ -30,7 +30,7 @@ def write_log(path: Path, gpus: int, samples: int) -> Path:
     seconds, has_hosts = samples // gpus, gpus > 8
     with path.open("w") as file:
         print("host, " * has_hosts + _HEADER, file=file)
-        for record in Fleet(gpus, 0, a_few_faults(gpus, seconds, seed=0)).records(seconds):
+        for record in Fleet(gpus, 0, random_faults(gpus, seconds, seed=0)).records(seconds):
             for place, gpu in enumerate(record.gpus):
                 stamp = f"{record.time:%Y/%m/%d %H:%M:%S}.{100 + 4 * place + record.time.second:03d}"
                 values = (record.metrics[name][place] if name in record.metrics else None for name in _CELLS)

@@ -4,9 +4,9 @@ from confluent_kafka import Producer
 
 from gpuvigil.schemas.telemetry import Event
 from gpuvigil.schemas.timeline import as_recording
+from gpuvigil.simulator.demo_faults import DEMO_FAULTS
 from gpuvigil.simulator.faults import Fault
 from gpuvigil.simulator.fleet import Fleet
-from gpuvigil.simulator.story import DEMO_FAULTS
 from tests.support.commands import eventually
 from tests.support.topics import read_json, wait_until_processed
 

@@ -11,9 +11,9 @@ from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.collectors.feed import RecordingPublisher
 from gpuvigil.listening import LOOPBACK, Address
 from gpuvigil.monitor import Monitor
+from gpuvigil.simulator.demo_faults import DEMO_FAULTS
 from gpuvigil.simulator.faults import Fault
 from gpuvigil.simulator.fleet import Fleet
-from gpuvigil.simulator.story import DEMO_FAULTS
 from gpuvigil.web import start_dashboard
 from tests.support.commands import Background, run
 from tests.support.inbox import Inbox
