@@ -16,6 +16,7 @@ class Condition:
         self.corrected_errors, self.pcie_replays, self.nvlink_errors = np.zeros((3, *shape))
         self.reasons, self.nvlinks_down, self.remap_failed = np.zeros((3, *shape))
         self.hung, self.frozen, self.glitched, self.off, self.resets, self.port_down = np.zeros((6, *shape), dtype=bool)
+        self.dead_rank = np.zeros(shape, dtype=bool)  # in a hung job, a rank that does not even spin
         self.status = np.full(shape, "", dtype="U7")
         self.xids: list[tuple[int, int, int]] = []
         self.swaps: list[tuple[int, int]] = []

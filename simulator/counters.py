@@ -4,8 +4,7 @@ import numpy as np
 
 from gpuvigil.schemas.surroundings import Port
 from gpuvigil.simulator.condition import Condition
-from gpuvigil.simulator.hardware import Floats, Hardware
-from gpuvigil.simulator.workloads import HOUR
+from gpuvigil.simulator.hardware import HOUR, Floats, Hardware
 
 _NAMES = ("ecc_corrected_total", "pcie_replays_total", "nvlink_crc_errors_total")
 
@@ -17,6 +16,11 @@ class Counters:
         is_noisy = rng.random(shape) < 0.1
         self._background_rate = is_noisy * rng.uniform(0, 10 / HOUR, shape)
         self._totals = is_noisy * rng.integers(0, 5000, shape).astype(float)
+        # A desktop card has neither ECC nor NVLink. Adding NaN leaves those readings out.
+        self._servers_only = np.where(hardware.is_desktop, np.nan, 0)
+        self._totals[[_NAMES.index("ecc_corrected_total"), _NAMES.index("nvlink_crc_errors_total")]] += (
+            self._servers_only
+        )
         self._ports = [Port(name="mlx5_0/1", up=True, rate_gbps=400, link_downed_total=1)] * hardware.shape[0]
 
     def step(self, utilization: Floats, condition: Condition) -> dict[str, Floats]:
@@ -26,15 +30,17 @@ class Counters:
         )
         self._totals = (self._totals + self._rng.poisson(rates * self._step_s)) * ~condition.resets
         return dict(zip(_NAMES, self._totals, strict=True)) | {
-            "ecc_uncorrected_total": np.zeros(hardware.shape),
-            "remap_failed": condition.remap_failed,
+            "ecc_uncorrected_total": self._servers_only,
+            "remap_failed": condition.remap_failed + self._servers_only,
             # A workstation board drops its link to generation 1 when it is idle.
             "pcie_link_generation": np.where(hardware.has_fan & (utilization == 0), 1, hardware.pcie_generation),
             "pcie_link_width": hardware.pcie_width * condition.pcie_width,
-            "nvlink_links_up": hardware.nvlinks - condition.nvlinks_down,
+            "nvlink_links_up": hardware.nvlinks - condition.nvlinks_down + self._servers_only,
         }
 
-    def ports(self, node: int, condition: Condition) -> list[Port]:
+    def ports(self, node: int, condition: Condition) -> list[Port] | None:
+        if self._hardware.is_desktop[node, 0]:
+            return None
         port, up = self._ports[node], not condition.port_down[node, 0]
         if up != port.up:
             downed = (port.link_downed_total or 0) + (not up)

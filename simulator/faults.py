@@ -6,9 +6,9 @@ import numpy as np
 
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.simulator.condition import Condition
-from gpuvigil.simulator.hardware import GPUS_PER_NODE
+from gpuvigil.simulator.hardware import GPUS_PER_NODE, HOUR, MINUTE
 from gpuvigil.simulator.scenarios import SCENARIOS, FaultStep
-from gpuvigil.simulator.workloads import HOUR, MINUTE, Span
+from gpuvigil.simulator.workloads import Span
 
 MAX_FAULTS_IN_SMALL_FLEET = 6
 

@@ -19,9 +19,11 @@ from gpuvigil.simulator.counters import Counters
 from gpuvigil.simulator.faults import Fault
 from gpuvigil.simulator.gangs import Gangs
 from gpuvigil.simulator.hardware import GPUS_PER_NODE, Floats, Hardware
+from gpuvigil.simulator.load import Load
 from gpuvigil.simulator.physics import Physics
+from gpuvigil.simulator.sampling import Sampling
 from gpuvigil.simulator.scenarios import SCENARIOS
-from gpuvigil.simulator.workloads import Load, Span, schedule
+from gpuvigil.simulator.workloads import Span, desktop_schedule, schedule
 
 CLUSTER = "simulated"
 START = datetime(2026, 1, 5, tzinfo=UTC)
@@ -59,13 +61,25 @@ class Fleet:
         self._gangs = Gangs(gangs, nodes, seed, step_s)
         leaders = self._gangs.leader.tolist()
         with_fans = [leaders[fault.node] for fault in faults if SCENARIOS[fault.scenario].needs_fan]
-        self.hardware = Hardware(nodes, with_fans, leaders, rng)
+        servers = [fault.node for fault in faults if SCENARIOS[fault.scenario].needs_server]
+        servers += [node for gang in gangs for node in gang]
+        site_rng = np.random.default_rng([seed, 6])
+        self.hardware = Hardware(nodes, with_fans, servers, leaders, rng, site_rng)
+        never_averaged = [fault.node for fault in faults if SCENARIOS[fault.scenario].needs_single_readings]
+        self.sampling = Sampling(nodes, never_averaged, site_rng, step_s)
         spans: dict[int, list[Span]] = defaultdict(list)
         for fault in faults:
             spans[fault.node] += [fault.training_span] * SCENARIOS[fault.scenario].needs_load
         spans |= {gang[0]: [(0, math.inf)] for gang in gangs}
         seeds = rng.spawn(nodes)
-        self._load = Load([schedule(deepcopy(seeds[leader]), leader, spans[leader]) for leader in leaders])
+        self._load = Load(
+            [
+                desktop_schedule(seeds[leader])
+                if self.hardware.is_desktop[leader, 0]
+                else schedule(deepcopy(seeds[leader]), leader, spans[leader])
+                for leader in leaders
+            ]
+        )
         self._gpus = [
             [
                 Gpu(
@@ -78,7 +92,7 @@ class Fleet:
             ]
             for node, model in enumerate(self.hardware.models)
         ]
-        self._physics = Physics(self.hardware, rng, step_s)
+        self._physics = Physics(self.hardware, self.sampling, rng, step_s)
         self._counters = Counters(self.hardware, rng, step_s)
         self._previous: dict[str, Floats] = {}
         self._booted_at = [start - timedelta(days=30)] * nodes

@@ -10,7 +10,7 @@ import numpy as np
 from gpuvigil.schemas.surroundings import Steps
 from gpuvigil.simulator.condition import Condition
 from gpuvigil.simulator.hardware import GPUS_PER_NODE, Floats
-from gpuvigil.simulator.workloads import Load
+from gpuvigil.simulator.load import Load
 
 COLLECTIVE_SHARE = 0.15
 # A short wait is spent spinning inside a collective's kernel, which counts as busy.

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.metrics import ClockEvent
 from gpuvigil.simulator.condition import Condition
-from gpuvigil.simulator.workloads import HOUR, MINUTE, Span
+from gpuvigil.simulator.hardware import HOUR, MINUTE
+from gpuvigil.simulator.workloads import Span
 
 
 class FaultStep(NamedTuple):
@@ -59,6 +60,13 @@ def _idles_every_other_gpu(condition: Condition, now: FaultStep) -> None:
     condition.duty[now.at[0], 1::2] = 0.03
 
 
+def _one_rank_dies(condition: Condition, now: FaultStep) -> None:
+    """The fault has no severity, so its size picks the rank."""
+    node, gpus = now.at
+    condition.hung[now.at] = True
+    condition.dead_rank[node, gpus[round(now.between(0, len(gpus) - 1))]] = len(gpus) > 1
+
+
 def _air_temperature_rise(now: FaultStep) -> float:
     return now.between(14, 20) * min(now.age_s / (3 * MINUTE), 1)
 
@@ -76,6 +84,16 @@ class Scenario(NamedTuple):
     @property
     def needs_load(self) -> bool:
         return self.kind is not None and self.kind.category != "fleet"
+
+    @property
+    def needs_server(self) -> bool:
+        """A desktop has no ECC, links or training job, so it only restarts or misreports."""
+        return self.needs_load or self.kind not in (None, Kind.NODE_SILENT)
+
+    @property
+    def needs_single_readings(self) -> bool:
+        """A mean of readings would hide the fault."""
+        return self.kind in (Kind.POWER_UNSTABLE, Kind.FAN_UNSTABLE)
 
 
 _INSTANT = (MINUTE, MINUTE)
@@ -130,6 +148,7 @@ SCENARIOS = {
         Kind.OOM_RISK, _sets(leaked=lambda now: now.progress), 6 * MINUTE, (25 * MINUTE, 55 * MINUTE)
     ),
     "hang": Scenario(Kind.JOB_HUNG, _sets(hung=True), 9 * MINUTE, whole_node=True),
+    "dead_rank": Scenario(Kind.JOB_HUNG, _one_rank_dies, 15 * MINUTE, whole_node=True),
     "slow_storage": Scenario(
         Kind.INPUT_BOUND,
         _sets(duty=lambda now: now.between(0.45, 0.15)),

@@ -1,48 +1,36 @@
-"""The workloads of a node: training, inference, single-GPU jobs, or none."""
+"""The workloads of a node: training, inference, single-GPU jobs, a desktop's small jobs, or none."""
 
 import math
 from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.simulator.hardware import GPUS_PER_NODE, Floats
+from gpuvigil.simulator.hardware import GPUS_PER_NODE, HOUR, MINUTE
+from gpuvigil.simulator.load import Phase, limited
+from gpuvigil.simulator.training import any_training, steady_training
 
-MINUTE, HOUR = 60.0, 3600.0
+__all__ = ["HOUR", "MINUTE", "Span", "desktop_schedule", "schedule"]
+
 LONGEST_JOB_S = 10 * HOUR
 
 Span = tuple[float, float]
 
 
-class Phase(NamedTuple):
-    """Each value is either a single one for the node, or an array with one for each GPU."""
-
-    seconds: float
-    duty: float | Floats = 0.0  # the share of time spent computing
-    demand: float | Floats = 0.0  # the power wanted while computing, as a share of the limit
-    memory: float | Floats = 0.0  # as a share of the total
-    in_step: bool = False  # whether the GPUs pause together
-    jobs: Sequence[str | None] = (None,) * GPUS_PER_NODE
-    hot_spot: float | Floats = 1.0  # at the same power, some programs heat the sensor more than others
-
-
 def schedule(rng: np.random.Generator, node: int, training_spans: Sequence[Span]) -> Iterator[Phase]:
-    """An endless sequence of phases. The node trains throughout each span, since its faults show only under load."""
+    """An endless sequence of phases. The node trains steadily in each span, since its faults show only under load."""
     now, spans = 0.0, sorted(training_spans)
     for number in count():
         job = str(10_000 + 1000 * node + number % 1000)
         if spans and spans[0][0] <= now:
-            phases, until = _training(rng, job, already_running=now == 0), spans.pop(0)[1]
+            phases, until = steady_training(rng, job, already_running=now == 0), spans.pop(0)[1]
             if until - now > LONGEST_JOB_S:
                 spans.insert(0, (now, until))
                 until = now + rng.uniform(0.2, 0.8) * LONGEST_JOB_S
         else:
-            phases, seconds = _any_job(rng, job, already_running=now == 0)
-            until = min(now + seconds, spans[0][0] if spans else math.inf)
+            phases, until = _any_job(rng, job, already_running=now == 0), spans[0][0] if spans else math.inf
         hot_spot = rng.uniform(0.88, 1.12)
-        while now < until:
-            phase = next(phases)
+        while now < until and (phase := next(phases, None)):
             yield phase._replace(seconds=min(phase.seconds, until - now), hot_spot=hot_spot * phase.hot_spot)
             now = min(now + phase.seconds, until)
         if not (spans and spans[0][0] <= now):
@@ -51,31 +39,16 @@ def schedule(rng: np.random.Generator, node: int, training_spans: Sequence[Span]
             now += gap
 
 
-def _any_job(rng: np.random.Generator, job: str, *, already_running: bool) -> tuple[Iterator[Phase], float]:
+def _any_job(rng: np.random.Generator, job: str, *, already_running: bool) -> Iterator[Phase]:
     match rng.choice(["training", "inference", "odd jobs", "idle"], p=[0.5, 0.15, 0.15, 0.2]):
         case "training":
-            return _training(rng, job, already_running=already_running), rng.uniform(0.5, 10) * HOUR
+            return any_training(rng, job, rng.uniform(0.5, 10) * HOUR, already_running=already_running)
         case "inference":
-            return _inference(rng, job), rng.uniform(4, 20) * HOUR
+            return limited(_inference(rng, job), rng.uniform(4, 20) * HOUR)
         case "odd jobs":
-            return _single_gpu_jobs(rng, job), rng.uniform(1, 5) * HOUR
+            return limited(_single_gpu_jobs(rng, job), rng.uniform(1, 5) * HOUR)
         case _:
-            return iter([Phase(math.inf)]), rng.uniform(0.1, 5) * HOUR
-
-
-def _training(rng: np.random.Generator, job: str, *, already_running: bool) -> Iterator[Phase]:
-    jobs = (job,) * GPUS_PER_NODE
-    demand, memory = rng.uniform(0.75, 1.12), rng.uniform(0.35, 0.8)
-    if not already_running:
-        # Compiling: minutes of near idleness, while memory climbs in steps.
-        for share in (0.05, 0.6, 0.9):
-            yield Phase(rng.uniform(20, 150), 0.08, 0.4, share * memory, jobs=jobs)
-    while True:
-        yield Phase(rng.uniform(10, 40) * MINUTE, 0.99, demand * rng.normal(1, 0.01), memory, True, jobs)
-        yield Phase(rng.uniform(15, 150), 0, 0, memory, True, jobs)  # writing a checkpoint
-        if rng.random() < 0.4:  # evaluating
-            peak = min(memory * rng.uniform(1, 1.4), 0.99)
-            yield Phase(rng.uniform(1, 5) * MINUTE, rng.uniform(0.6, 0.9), demand * 0.8, peak, False, jobs, 0.95)
+            return iter([Phase(rng.uniform(0.1, 5) * HOUR)])
 
 
 def _inference(rng: np.random.Generator, job: str) -> Iterator[Phase]:
@@ -106,19 +79,15 @@ def _single_gpu_jobs(rng: np.random.Generator, job: str) -> Iterator[Phase]:
         )
 
 
-class Load:
-    """The present phase of every node, as `(nodes, GPUS_PER_NODE)` arrays."""
-
-    def __init__(self, schedules: list[Iterator[Phase]]) -> None:
-        self._schedules = schedules
-        self._ends = np.zeros(len(schedules))
-        self.duty, self.demand, self.memory, self.in_step, self.hot_spot = np.zeros((5, len(schedules), GPUS_PER_NODE))
-        self.jobs = [Phase(0).jobs] * len(schedules)
-
-    def advance(self, now: float) -> None:
-        for node in np.flatnonzero(self._ends <= now).tolist():
-            while self._ends[node] <= now:
-                phase = next(self._schedules[node])
-                self._ends[node] += phase.seconds
-            self.duty[node], self.demand[node], self.memory[node] = phase.duty, phase.demand, phase.memory
-            self.in_step[node], self.jobs[node], self.hot_spot[node] = phase.in_step, phase.jobs, phase.hot_spot
+def desktop_schedule(rng: np.random.Generator) -> Iterator[Phase]:
+    """People start small jobs by hand, one on a GPU, so none has a name. Each works in bursts and waits in between."""
+    usual_duty, demand, memory, active_share = np.zeros((4, GPUS_PER_NODE))
+    for turn in count():
+        for gpu in np.flatnonzero(rng.random(GPUS_PER_NODE) < (0.25 if turn else 1)):
+            taken = rng.random() < 0.7
+            usual_duty[gpu], memory[gpu] = taken * rng.uniform(0.15, 0.8), taken * rng.uniform(0.05, 0.5)
+            demand[gpu], active_share[gpu] = rng.uniform(0.5, 1), rng.uniform(0.3, 0.95)
+        shape = (rng.integers(5, 30), GPUS_PER_NODE)
+        duties = np.minimum(usual_duty * rng.lognormal(0, 0.35, shape), 1) * (rng.random(shape) < active_share)
+        for duty in duties:
+            yield Phase(rng.uniform(20, 150), duty, demand.copy(), memory.copy())
