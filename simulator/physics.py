@@ -69,7 +69,7 @@ class Physics:
         clock = (busy * read_speed + (1 - busy) * condition.clock_cap) * hardware.max_clock_mhz
         clock = np.where(resident, clock, hardware.idle_clock_mhz)
         utilization = busy * np.minimum(100, 101.5 * noise(0.01)) + (1 - busy) * waiting_pct
-        memory = self._allocator.step(load)
+        memory = self._allocator.step(load, condition.hung)
         used = (memory + (1 - memory) * condition.leaked * resident) * hardware.memory_bytes + hardware.display_bytes
         reasons = np.where(busy > 0, reasons, ClockEvent.IDLE.value * (waiting_pct == 0))
         return {
