@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from itertools import compress
 from typing import Any
 
@@ -36,6 +37,12 @@ GLITCHES = {"temperature_c": 82_505, "utilization_pct": 0x7FFFFFF2, "power_w": 2
 
 def node_name(node: int) -> str:
     return f"sim-{node:03d}"
+
+
+@lru_cache(maxsize=4096)
+def _owners(jobs: tuple[str | None, ...]) -> list[Job] | None:
+    names = sorted({job for job in jobs if job})
+    return [Job(id=job, user=ACCOUNTS[zlib.crc32(job.encode()) % len(ACCOUNTS)]) for job in names] or None
 
 
 class Fleet:
@@ -148,7 +155,7 @@ class Fleet:
                 gpus=self._describe(node, statuses[node]),
                 metrics=metrics,
                 ports=self._counters.ports(node, condition),
-                jobs=self._owners(node) if now_s % OWNERS_EVERY_S < self.step_s else None,
+                jobs=_owners(tuple(self._load.jobs[node])) if now_s % OWNERS_EVERY_S < self.step_s else None,
                 steps=self._gangs.steps.get(node),
                 events=[Event(type="xid", gpu=gpu, code=code) for at, gpu, code in condition.xids if at == node],
             )
@@ -165,18 +172,17 @@ class Fleet:
         return readings
 
     def _by_node(self, readings: dict[str, Floats]) -> list[Readings]:
-        by_node: list[Readings] = [{} for _ in self._gpus]
-        for name, values in readings.items():
-            missing = np.isnan(values)
-            lists = (np.where(missing, np.array(None), values) if missing.any() else values).tolist()
-            for node in np.flatnonzero(~missing.all(-1)).tolist():
-                by_node[node][name] = lists[node]
+        table = np.stack(list(readings.values()), axis=1)  # by node, metric and GPU
+        by_node: list[Readings] = [dict(zip(readings, rows, strict=True)) for rows in table.tolist()]
+        names, missing = list(readings), np.isnan(table).sum(-1)
+        for (node, metric), count in zip(np.argwhere(missing).tolist(), missing[missing > 0].tolist(), strict=True):
+            if count == GPUS_PER_NODE:
+                del by_node[node][names[metric]]
+            else:
+                values = table[node, metric].tolist()
+                by_node[node][names[metric]] = [None if math.isnan(value) else value for value in values]
         by_node[-1] = {name: values[: len(self._gpus[-1])] for name, values in by_node[-1].items()}
         return by_node
-
-    def _owners(self, node: int) -> list[Job] | None:
-        jobs = sorted({job for job in self._load.jobs[node] if job})
-        return [Job(id=job, user=ACCOUNTS[zlib.crc32(job.encode()) % len(ACCOUNTS)]) for job in jobs] or None
 
     def _describe(self, node: int, statuses: list[str]) -> list[Gpu]:
         jobs = self._load.jobs[node]
