@@ -16,16 +16,19 @@ from benchmarks.evaluation import (
     eight_nodes,
     fleet_cost,
     fleet_report,
+    held_out,
     injected,
     large_fleets,
     real,
     repeat_faults,
+    sampling,
     simulated,
+    workload_report,
 )
 from benchmarks.evaluation.contenders import ANOMALY_ALONE, EVERYONE, GPUVIGIL, run
 from benchmarks.evaluation.report import report
 
-PARTS = ("real", "injected", "simulated", "fleet", "risk", "cost")
+PARTS = ("workloads", "held-out", "real", "injected", "simulated", "sampling", "fleet", "risk", "cost")
 
 
 def main() -> None:
@@ -42,9 +45,13 @@ def main() -> None:
     traces = Path(folder, "traces") if folder else None
     if traces and not traces.is_dir():
         sys.exit(f"{traces} is no folder. CONTRIBUTING.md says what GPUVIGIL_TEST_DATA should hold.")
-    if not traces and set(parts) - {"simulated", "cost"}:
+    if not traces and set(parts) - {"simulated", "sampling", "cost"}:
         print("Skipping what needs real data: set GPUVIGIL_TEST_DATA (see CONTRIBUTING.md).", file=sys.stderr)
 
+    if "workloads" in parts and traces:
+        _show(workload_report.report(traces, arguments.seed, _run_all))
+    if "held-out" in parts and traces:
+        _show(held_out.report(traces, arguments.seed, _run_all))
     cases = simulated.cases(arguments.seed) if "simulated" in parts else []
     if traces:
         cases += real.cases(traces) * ("real" in parts) + injected.cases(traces) * ("injected" in parts)
@@ -54,6 +61,8 @@ def main() -> None:
         {outcome.part for outcome in outcomes}, key=lambda part: (PARTS.index(part.split(",")[0]), part)
     ):
         _show(report(part, [outcome for outcome in outcomes if outcome.part == part], contenders))
+    if "sampling" in parts:
+        _show(sampling.report(arguments.seed, _run_all))
     if "fleet" in parts:
         _show(
             fleet_report.report(

@@ -33,7 +33,9 @@ _CAUSES: dict[str, Causes] = {
     Kind.INPUT_BOUND: Causes(
         on_the_node=_STOPS_A_JOB | _SLOWS_A_JOB | {Kind.JOB_HUNG}, in_the_job=_STOPS_OR_SLOWS | {Kind.THROUGHPUT_DROP}
     ),
-    Kind.LOAD_IMBALANCE: Causes(in_the_job=_STOPS_OR_SLOWS | {Kind.INPUT_BOUND}),
+    Kind.LOAD_IMBALANCE: Causes(
+        on_the_node=frozenset({Kind.JOB_HUNG}), in_the_job=_STOPS_OR_SLOWS | {Kind.INPUT_BOUND}
+    ),
     Kind.IDLE_ALLOCATED: Causes(
         on_the_node=_STOPS_A_JOB | {Kind.JOB_HUNG}, in_the_job=_STOPS | {Kind.JOB_HUNG, Kind.LOAD_IMBALANCE}
     ),

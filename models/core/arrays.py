@@ -67,6 +67,12 @@ def spread(values: Floats) -> Floats:
     return np.sqrt(mean(centred(values) ** 2))
 
 
+def standard_error(values: Floats) -> Floats:
+    """Of their mean, if they are independent."""
+    result: Floats = spread(values) / np.sqrt(known(values).sum(-1) - 1)
+    return result
+
+
 def slope(values: Floats, times: Floats) -> Floats:
     """The least-squares change per unit of time."""
     offsets = centred(only(known(values), times))

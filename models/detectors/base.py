@@ -57,6 +57,11 @@ class Verdict(NamedTuple):
     explain: Callable[[At], Diagnosis]
     blind: tuple[Mask, str] | None = None  # the GPUs that it cannot evaluate, and why
     errors: Mapping[At, str] = {}
+    # For a score that is an estimate: its standard error, from the samples within the window. The finding
+    # then also waits for a sequential test, which adds how the score varies from one window to the next.
+    standard_error: Floats | None = None
+    # Where this is false, a faulty score counts toward the hold time but does not fire yet.
+    may_fire: Mask | None = None
 
     @classmethod
     def nothing(cls, window: Window) -> "Verdict":
@@ -135,7 +140,7 @@ class FleetDetector(ABC):
     def findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> Iterable[Finding]:
         """All that hold on the nodes of these reports. Those on other nodes can inhibit their symptoms."""
 
-    def explains(self, finding: Finding, window: FleetWindow) -> bool:
+    def explains(self, finding: Finding, report: NodeReport, window: FleetWindow) -> bool:
         """Whether it knows a harmless reason for a finding, which then starts no alert."""
         return False
 

@@ -18,6 +18,7 @@ from gpuvigil.models.detectors.fleet.anomaly import Anomaly, AnomalyHoldSettings
 from gpuvigil.models.detectors.fleet.driver_drift import DriverDrift, DriverDriftSettings
 from gpuvigil.models.detectors.fleet.failure_risk import FailureRisk, FailureRiskSettings
 from gpuvigil.models.detectors.fleet.load_imbalance import LoadImbalance, LoadImbalanceSettings
+from gpuvigil.models.detectors.fleet.saving_rank import SavingRank
 from gpuvigil.models.detectors.fleet.throughput_drop import ThroughputDrop, ThroughputDropSettings
 from gpuvigil.models.detectors.fleet.unlike_peers import StragglerSettings, UnlikePeers
 from gpuvigil.models.detectors.node.cooling_degraded import CoolingDegraded
@@ -82,6 +83,7 @@ class FleetDetectors(_Fields[FleetDetector]):
     unlike_peers: UnlikePeers = stored("unlike_peers", factory=UnlikePeers)
     load_imbalance: LoadImbalance = stored("load_imbalance", factory=LoadImbalance)
     throughput_drop: ThroughputDrop = stored("throughput_drop", factory=ThroughputDrop)
+    saving_rank: SavingRank = stored("saving_rank", factory=SavingRank)
     anomaly: Anomaly = stored("anomaly", factory=Anomaly)
     driver_drift: DriverDrift = stored("driver_drift", factory=DriverDrift)
     failure_risk: FailureRisk = stored("failure_risk", factory=FailureRisk)

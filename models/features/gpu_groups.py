@@ -1,5 +1,6 @@
 """The GPUs of one node that do the same work form a group. Groups are what is compared across nodes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import median
@@ -34,6 +35,7 @@ class GpuGroup(NamedTuple):
     # These two only under a steady load.
     temperature_c: float | None = None
     power_w: float | None = None
+    clock_error_mhz: float = 0.0  # the standard error of `clock_mhz`
 
 
 def split_at_gaps(
@@ -78,6 +80,7 @@ def _group(
     suspected = features.get(IS_SUSPECT, [None] * len(gpus))
     compared = [place for place in places if utilization[place] >= BUSY_PCT / 2 and not suspected[place]]
     steady = [place for place in compared if utilization[place] >= BUSY_PCT]
+    readings = max((summary.samples - 1) * len(compared), 1)
     same = (
         each
         for each in before
@@ -97,4 +100,5 @@ def _group(
         busy_w=median_of("power_w.busy", compared),
         temperature_c=median_of("temperature_c.mean", steady),
         power_w=median_of("power_w.mean", steady),
+        clock_error_mhz=(median_of("sm_clock_mhz.spread", steady) or 0) / math.sqrt(readings),
     )

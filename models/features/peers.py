@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from operator import attrgetter
-from statistics import median
+from statistics import fmean, median
 from typing import NamedTuple
 
 from gpuvigil.models.features.gpu_groups import LIKE_MEMORY, GpuGroup, split_at_gaps
@@ -22,6 +22,7 @@ GOOD_CHIPS = 0.97
 class TypicalClock(NamedTuple):
     clock_mhz: float
     busy_w: float
+    error_mhz: float  # of one group's clock
 
 
 class TypicalHeat(NamedTuple):
@@ -48,10 +49,11 @@ class Peers:
         busy = sorted((group.clock_mhz, group.busy_w or 0, group.node) for group in self.groups if group.clock_mhz)
         if len({node for _, _, node in busy}) < self._fewest:
             return None
+        error = fmean(group.clock_error_mhz for group in self.groups if group.clock_mhz)
         clocks = [clock for clock, _, _ in busy]
         # Most of a team may be slow. In a cohort, the fast ones may only have lighter work.
-        clock = max(median(clocks), GOOD_CHIPS * _at(clocks, 0.75)) if self.is_team else median(clocks)
-        return TypicalClock(clock, median(draw for own, draw, _ in busy if own >= clock))
+        clock = max(median(clocks), GOOD_CHIPS * (_at(clocks, 0.75) - error)) if self.is_team else median(clocks)
+        return TypicalClock(clock, median(draw for own, draw, _ in busy if own >= clock), error)
 
     @cached_property
     def heat(self) -> TypicalHeat | None:

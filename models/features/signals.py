@@ -28,7 +28,7 @@ def load_adjusted_signals(window: Window, baselines: Baselines) -> dict[str, Flo
         "signal.heat_among_peers": (window.mean["temperature_c"] - thermal.like_peers) / 7,
         "signal.clock": clock.shortfall / 0.035,
         "signal.power": np.log(window.mean["power_w"] / power.peers_draw) / 0.08,
-        "signal.wobble": 3 * power.excess_swing,
+        "signal.wobble": 3 * power.recent_excess_swing,
     }
     return {
         name: only(power.steady & (power.loaded | known(power.peers_draw)), values) for name, values in signals.items()

@@ -119,7 +119,9 @@ class Cluster:
             *(each for each in self.facts.get(report.node, ()) if _can_wait(each, report, window.policy)),
             *across.get(report.node, ()),
         ]
-        unexplained = [each for each in findings if self.lifecycle.has(each) or not self._is_explained(each, window)]
+        unexplained = [
+            each for each in findings if self.lifecycle.has(each) or not self._is_explained(each, report, window)
+        ]
         self.lifecycle.report("windows", report, unexplained, window.policy)
 
     def _note_facts(self, reports: list[Facts], policy: Policy) -> list[Facts]:
@@ -137,8 +139,10 @@ class Cluster:
         for detector in self.detectors:
             detector.forget(node)
 
-    def _is_explained(self, finding: Finding, window: FleetWindow) -> bool:
-        return any(each.explains(finding, window) for each in self.detectors) or self.inhibitor.inhibits(finding)
+    def _is_explained(self, finding: Finding, report: NodeReport, window: FleetWindow) -> bool:
+        return any(each.explains(finding, report, window) for each in self.detectors) or self.inhibitor.inhibits(
+            finding
+        )
 
 
 def _by_node(findings: Iterable[Finding]) -> ByNode:

@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, Mask, ewma, only, otherwise
+from gpuvigil.models.core.arrays import Floats, Mask, ewma, known, only, otherwise
 from gpuvigil.models.core.debounce import Counts, Hold, debounce
+from gpuvigil.models.core.evidence import CERTAIN, add_evidence, bounded, steadied
 from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.window import Window
 
 # A load is like the one that showed a fault if it draws this share of its power.
 LIKE_LOAD = 0.75
+VARIANCE_WINDOWS = 20
 
 COLUMNS = {
     "since": Column(),
@@ -21,6 +23,10 @@ COLUMNS = {
     "faulty_w": Column(),
     "worst": Column(0),
     "accepted": Column(0),  # a score that an operator has declared normal
+    "evidence": Column(0),
+    "last_score": Column(),
+    "variance": Column(0),
+    "variance_windows": Column(0),
 }
 
 
@@ -30,6 +36,23 @@ class Outcome(NamedTuple):
     resolves: Mask
     since: Floats
     is_accepted: Mask
+
+
+def weigh_evidence(score: Floats, standard_error: Floats, state: GpuState) -> tuple[Floats, Mask]:
+    """The scores to debounce, and where they are certain. A score with no standard error is taken as it is.
+
+    Samples depend on each other, so the error within a window can be far too small. The change from one window's
+    score to the next includes that dependence, as in the method of batch means.
+    """
+    is_estimate, now, variance = known(standard_error), bounded(score), state["variance"]
+    # Limited, so that the step at which a fault begins is not taken for noise.
+    change = np.minimum((now - state["last_score"]) ** 2 / 2, 0.25 + 9 * variance)
+    state["variance_windows"] = windows = np.minimum(state["variance_windows"] + known(change), VARIANCE_WINDOWS)
+    state["variance"] = variance = ewma(variance, change, 1 / windows)
+    state["last_score"] = otherwise(now, state["last_score"])
+    state["evidence"] = evidence = add_evidence(state["evidence"], score, np.fmax(variance, standard_error**2))
+    is_certain = ~is_estimate | ((evidence >= CERTAIN) & (score >= 1))
+    return np.where(is_estimate, steadied(score, evidence), score), is_certain
 
 
 def debounce_all(score: Floats, hold: Hold, needs_like_load: Mask, window: Window, state: GpuState) -> Outcome:

@@ -18,7 +18,15 @@ def _from_1(state: Any) -> None:
 
 def _from_2(state: Any) -> None:
     """The fact detectors move into one table, and some columns are renamed."""
-    renamed = {"job.worked_s": "job.busy_s", "job.dabbled_s": "job.partly_busy_s", "power.unrest": "power.excess_swing"}
+    renamed = {
+        "job.worked_s": "job.busy_s",
+        "job.dabbled_s": "job.partly_busy_s",
+        "power.unrest": "power.excess_swing",
+        # A count of like rises is about as much evidence of a leak, and keeps an open alert open.
+        "oom_risk.rises": "oom_risk.evidence",
+    }
+    # Servers are now recognised by the pattern of their work.
+    state["columns"].pop("idle_allocated.bursts", None)
     state["columns"] = {
         renamed.get(name, name.replace(".latch.", ".debouncer.")): span for name, span in state["columns"].items()
     }

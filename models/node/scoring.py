@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, only
+from gpuvigil.models.core.arrays import Floats, only, otherwise
 from gpuvigil.models.core.debounce import Hold
 from gpuvigil.models.core.gpu_state import GpuState
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.detectors.base import NodeDetector, Verdict
 from gpuvigil.models.features.baselines import Baselines
-from gpuvigil.models.node.debouncing import Outcome, debounce_all
+from gpuvigil.models.node.debouncing import Outcome, debounce_all, weigh_evidence
 from gpuvigil.models.node.node import ClosedWindow
 from gpuvigil.models.node.window_state import Rows, owner_of
 from gpuvigil.models.policy import Policy
@@ -46,9 +46,17 @@ class Scorer:
             verdicts = [self._run(each, settings, window, baselines, rows) for each, settings in pairs]
             gains, holds = np.ones(1), self._holds
         scores = np.minimum(only(gains > 0, np.array([each.score for each in verdicts]) * gains), self._max_scores)
-        hold = Hold(*holds.transpose(3, 0, 1, 2))
-        outcome = debounce_all(scores, hold, self._needs_like_load, window, self._layout.debouncers(rows))
-        return Scored(verdicts, scores, outcome._replace(resolves=outcome.resolves | (gains == 0)))
+        errors, may_fire = np.full(scores.shape, np.nan), np.ones(scores.shape, bool)
+        for number, each in enumerate(verdicts):
+            if each.standard_error is not None:
+                errors[number] = otherwise(each.standard_error, 0)
+            if each.may_fire is not None:
+                may_fire[number] = each.may_fire
+        state = self._layout.debouncers(rows)
+        steadied, is_certain = weigh_evidence(scores, errors * gains, state)
+        outcome = debounce_all(steadied, Hold(*holds.transpose(3, 0, 1, 2)), self._needs_like_load, window, state)
+        fires, resolves = outcome.fires & is_certain & may_fire, outcome.resolves | (gains == 0)
+        return Scored(verdicts, scores, outcome._replace(fires=fires, resolves=resolves))
 
     def _run(
         self,
@@ -92,7 +100,7 @@ def _merged(verdicts: list[Verdict], chosen: Any) -> Verdict:
     """For each GPU, the verdict whose number `chosen` has."""
 
     def pick(arrays: list[Any]) -> Any:
-        return np.take_along_axis(np.array(arrays), chosen[None], 0)[0]
+        return None if arrays[0] is None else np.take_along_axis(np.array(arrays), chosen[None], 0)[0]
 
     blind = [each.blind for each in verdicts if each.blind]
     return Verdict(
@@ -100,4 +108,6 @@ def _merged(verdicts: list[Verdict], chosen: Any) -> Verdict:
         explain=lambda at: verdicts[chosen[at]].explain(at),
         blind=(pick([mask for mask, _ in blind]), blind[0][1]) if len(blind) == len(verdicts) else None,
         errors={at: why for n, each in enumerate(verdicts) for at, why in each.errors.items() if chosen[at] == n},
+        standard_error=pick([each.standard_error for each in verdicts]),
+        may_fire=pick([each.may_fire for each in verdicts]),
     )

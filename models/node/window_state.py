@@ -17,7 +17,7 @@ from gpuvigil.schemas.kinds import BUILT_IN_KINDS, Kind
 
 _DEBOUNCER = Layout({"debouncer": debouncing.COLUMNS})
 # What `resolve --relearn` resets for the kinds that the fleet stage finds.
-_RELEARNED: dict[str, tuple[str, ...]] = {Kind.ANOMALY: ("thermal", "clock"), Kind.FAILURE_RISK: ("trends",)}
+_RELEARNED: dict[str, tuple[str, ...]] = {Kind.ANOMALY: ("thermal", "level", "clock"), Kind.FAILURE_RISK: ("trends",)}
 
 
 class Rows(Layout):

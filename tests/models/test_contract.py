@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuvigil.checks import check_batches_and_restores, check_blind_without, cut
+from gpuvigil.models.detectors.fleet.saving_rank import SavingRank
 from gpuvigil.models.detectors.registry import NODE_DETECTORS, FactDetectors, FleetDetectors, Registry
 from gpuvigil.models.engine import Engine
 from gpuvigil.models.fleet.stage import FleetStage
@@ -118,7 +119,8 @@ def test_every_fact_and_fleet_detector_survives_restores_while_it_has_findings(m
 
     check_batches_and_restores([Logged(offset, *each) for offset, each in enumerate(entries)], Registry())
 
-    assert had_findings == methods.keys()
+    # That one only holds back the findings of another.
+    assert had_findings == methods.keys() - {SavingRank}
 
 
 def test_state_does_not_grow_with_time():

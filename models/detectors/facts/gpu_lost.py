@@ -3,6 +3,7 @@
 NVML returns an error, the kernel logs Xid 79, and nvidia-smi leaves the GPU out. DCGM goes on serving
 its last readings for days, except for memory and energy. A sound, idle GPU can also give the same
 readings for hours, so unchanged readings count only under load or when other series have vanished.
+One that waits in a collective is busy and can repeat itself too, so low power needs a longer wait.
 """
 
 from operator import eq
@@ -16,7 +17,7 @@ from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import DetectorSettings, Seconds
 from gpuvigil.schemas.alerts import Evidence
 from gpuvigil.schemas.kinds import Action, Kind, Severity
-from gpuvigil.schemas.metrics import FELL_OFF_THE_BUS
+from gpuvigil.schemas.metrics import FELL_OFF_THE_BUS, is_plausible
 from gpuvigil.schemas.summaries import Finding
 from gpuvigil.schemas.telemetry import Readings
 
@@ -40,8 +41,14 @@ ERROR = Symptom("nvml_error", "is lost: the driver can no longer reach it")
 MISSING = Symptom("absent", "has stopped reporting, while its node has not", 2)
 VANISHED = Symptom("series_vanished", "is gone: its memory is no longer reported, and the rest is frozen", 2)
 FROZEN = Symptom("frozen", "is gone: its readings are frozen under load", 3)
+FROZEN_AT_LOW_POWER = Symptom("frozen_at_low_power", "may be gone: its readings are frozen while it is busy", 6)
 
-LOADED_PCT = 50
+ACTIVE_PCT = 10
+# A kernel that only waits draws well under this share of what the GPU can.
+WORKING_SHARE = 0.5
+# Taken for what a GPU can draw, if it reports no limit and has not yet drawn more.
+TYPICAL_LIMIT_W = 300.0
+LOW_POWER_WAITS = 4
 VANISHED_S = 30.0
 RECOVERY_RECORDS = 3
 
@@ -79,6 +86,7 @@ class GpuLost(FactDetector):
     usual_repeat_s: float = stored("usual_hold_s", default=0.0)
     # Power in whole watts can stand still under a cap. With decimals it never does.
     has_decimal_power: bool = stored("fine_power", default=False)
+    peak_w: float = stored("peak_w", default=0.0)
 
     def observe(self, sample: Sample, earlier: Findings, policy: Policy) -> Findings:
         for event in sample.record.events:
@@ -98,6 +106,9 @@ class GpuLost(FactDetector):
             self.previous = {}
         if not self.has_decimal_power:
             self.has_decimal_power = any(watts % 1 > 0 for watts in sample.metrics.get("power_w", ()) if watts)
+        for watts in sample.metrics.get("power_w", ()):
+            if watts and watts > self.peak_w and is_plausible("power_w", watts):
+                self.peak_w = watts
         if not self._all_is_well(sample):
             for place, key in enumerate(keys):
                 self._examine(sample, place, key, policy)
@@ -124,6 +135,8 @@ class GpuLost(FactDetector):
             suspect.memory_vanished or before.memory_used_bytes is not None
         )
         symptom = self._symptom(gpu.status, now, before, suspect)
+        if symptom is FROZEN:
+            symptom = self._how_frozen(now, sample.metrics, place)
 
         if symptom:
             self._add_symptom(suspect, symptom, sample, key, policy)
@@ -146,28 +159,55 @@ class GpuLost(FactDetector):
         if suspect.memory_vanished and now.energy_j is None:
             return VANISHED
         should_move = self.has_decimal_power or now.energy_j is not None
-        return FROZEN if should_move and (now.utilization_pct or 0) >= LOADED_PCT else None
+        return FROZEN if should_move and (now.utilization_pct or 0) >= ACTIVE_PCT else None
+
+    def _how_frozen(self, now: KeyReadings, readings: Readings, place: int) -> Symptom | None:
+        """An energy counter rises on any GPU that is alive. Without one, the power and the memory traffic decide."""
+        limit_w, traffic = (_reading(readings, name, place) for name in ("power_limit_w", "memory_utilization_pct"))
+        is_at_work = (now.power_w or 0) > WORKING_SHARE * (limit_w or max(self.peak_w, TYPICAL_LIMIT_W))
+        if now.energy_j is not None or is_at_work:
+            return FROZEN
+        # With no memory traffic it is waiting for another rank, and `job_hung` times that.
+        return None if traffic == 0 else FROZEN_AT_LOW_POWER
+
+    def _severity(self, symptom: Symptom, sample: Sample) -> Severity:
+        """Frozen readings page only with a second sign: other GPUs that go on changing rule out a stuck source."""
+        if symptom is FROZEN:
+            others_change = sample.metrics.get("power_w") != self.previous.get("power_w")
+            return Severity.CRITICAL if others_change or "energy_j" in sample.metrics else Severity.WARNING
+        return Severity.WARNING if symptom is FROZEN_AT_LOW_POWER else Severity.CRITICAL
 
     def _add_symptom(self, suspect: Suspect, symptom: Symptom, sample: Sample, key: str, policy: Policy) -> None:
         if suspect.symptom != symptom.name:
-            stands_still = symptom in (VANISHED, FROZEN)
+            stands_still = symptom in (VANISHED, FROZEN, FROZEN_AT_LOW_POWER)
             suspect.since = self.previous_time if stands_still else sample.time
             suspect.symptom, suspect.records = symptom.name, 0
         suspect.records += 1
         suspect.alive_records = 0
         settings = policy.settings(GpuLostSettings, sample.record, sample.gpus.get(key))
         frozen_s = max(settings.frozen_after_s, 3 * self.usual_repeat_s)
-        wait_s = {MISSING: settings.absent_after_s, VANISHED: VANISHED_S, FROZEN: frozen_s}.get(symptom, 0)
+        wait_s = {
+            MISSING: settings.absent_after_s,
+            VANISHED: VANISHED_S,
+            FROZEN: frozen_s,
+            FROZEN_AT_LOW_POWER: max(frozen_s, LOW_POWER_WAITS * settings.frozen_after_s),
+        }.get(symptom, 0)
         if not suspect.finding and suspect.records >= symptom.records and sample.time - suspect.since >= wait_s:
             evidence: Evidence = {"seen_by": symptom.name}
             if symptom is BUS:
                 evidence["xids"] = [FELL_OFF_THE_BUS]
-            diagnosis = Diagnosis(Severity.CRITICAL, Action.REBOOT, symptom.text, evidence)
+            severity = self._severity(symptom, sample)
+            action = Action.REBOOT if severity is Severity.CRITICAL else Action.INSPECT
+            diagnosis = Diagnosis(severity, action, symptom.text, evidence)
             suspect.finding = diagnosis.as_fact(Kind.GPU_LOST, sample, key, suspect.since)
 
 
+def _reading(readings: Readings, metric: str, place: int) -> float | None:
+    return readings[metric][place] if metric in readings else None
+
+
 def _key_readings(readings: Readings, place: int) -> KeyReadings:
-    return KeyReadings(*(readings[name][place] if name in readings else None for name in KeyReadings._fields))
+    return KeyReadings(*(_reading(readings, name, place) for name in KeyReadings._fields))
 
 
 def _recover(suspect: Suspect, time: float, settings: GpuLostSettings) -> None:

@@ -56,7 +56,7 @@ class DriverDrift(FleetDetector):
                 diagnosis = Diagnosis(Severity.INFO, Action.INSPECT, text, evidence)
                 yield diagnosis.as_finding(Kind.DRIVER_DRIFT, report.node, None, versions.mixed_since)
 
-    def explains(self, finding: Finding, window: FleetWindow) -> bool:
+    def explains(self, finding: Finding, report: NodeReport, window: FleetWindow) -> bool:
         """A node that goes silent with the old driver during a rolling upgrade is probably being upgraded."""
         node, since = finding.subject.node, finding.since.timestamp()
         versions = self._versions_of(node, window.traits) if finding.kind == Kind.NODE_SILENT else None

@@ -48,7 +48,8 @@ class LoadImbalance(FleetDetector):
                 for gpu in summary.gpus if explain or has_suspects else ():
                     if (busy := group.utilization.get(gpu.index)) is not None:
                         hold = fleet_hold(window.policy.settings(LoadImbalanceSettings, summary, gpu), FIRE_SAMPLES)
-                        value = (busy / SATURATED_PCT) ** 2 if explain else 0
+                        # A rank that only spins is suspected of a hang, and is not overloaded.
+                        value = (busy / SATURATED_PCT) ** 2 if explain and gpu.index in group.compared else 0
                         score = Score(Kind.LOAD_IMBALANCE, value, hold, explain or partial(_explain, []))
                         self.suspects.update(summary, gpu, score, window)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpuvigil.models.core.debounce import Counts, Hold, debounce
 from gpuvigil.models.core.diagnosis import Diagnosis
+from gpuvigil.models.core.evidence import CERTAIN, add_evidence, steadied
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.base import FleetWindow
 from gpuvigil.models.settings import HoldSettings
@@ -18,6 +19,7 @@ class Score(NamedTuple):
     value: float
     hold: Hold
     explain: Callable[[], Diagnosis]
+    standard_error: float | None = None  # as in a node detector's verdict
 
 
 def fleet_hold(settings: HoldSettings, fire_samples: int) -> Hold:
@@ -37,14 +39,21 @@ class Suspect:
     since: float = stored("since")
     counts: Counts = stored("counts", factory=Counts)
     finding: Finding | None = stored("finding", default=None)
+    evidence: float = stored("evidence", default=0.0)
 
-    def update(self, score: float, seconds: float, samples: int, hold: Hold) -> tuple[bool, bool]:
+    def update(
+        self, score: float, seconds: float, samples: int, hold: Hold, error: float | None = None
+    ) -> tuple[bool, bool]:
         """Whether it should now fire for the first time, and whether it is no longer a suspect."""
+        is_certain = True
+        if error is not None:
+            self.evidence = float(add_evidence(self.evidence, score, error**2))
+            score, is_certain = float(steadied(score, self.evidence)), self.evidence >= CERTAIN and score >= 1
         counts, faulty, fires, resolves = debounce(self.counts, score, seconds, samples, hold)
         self.counts = Counts(*map(float, counts))
         if self.finding:
             return False, bool(resolves)
-        return bool(fires), not faulty and self.counts.faulty_s <= 0
+        return bool(fires) and is_certain, not faulty and self.counts.faulty_s <= 0 and not self.evidence
 
 
 @state
@@ -55,12 +64,13 @@ class GpuSuspects:
         return (each.finding for own in self.by_node.values() for each in own.values() if each.finding)
 
     def update(self, summary: Summary, gpu: Gpu, score: Score, window: FleetWindow) -> None:
-        value = score.value * window.policy.tuning(score.kind, summary, gpu).gain
+        gain = window.policy.tuning(score.kind, summary, gpu).gain
+        value, error = score.value * gain, score.standard_error and score.standard_error * gain
         suspects, key = self.by_node.get(summary.node, {}), (score.kind, gpu.index)
         if value < 1 and key not in suspects:
             return
         suspect = self.by_node.setdefault(summary.node, suspects).setdefault(key, Suspect(summary.start.timestamp()))
-        fires, is_over = suspect.update(value, summary.seconds, summary.samples, score.hold)
+        fires, is_over = suspect.update(value, summary.seconds, summary.samples, score.hold, error)
         if fires:
             suspect.finding = score.explain().as_finding(score.kind, summary.node, gpu, suspect.since)
         elif is_over:

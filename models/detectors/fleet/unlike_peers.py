@@ -1,5 +1,6 @@
 """GPUs that are slow or hot beside their peers on other nodes. A node cannot see that when all its GPUs are."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
@@ -80,8 +81,9 @@ def _speed(group: GpuGroup, window: FleetWindow, summary: Summary, gpu: Gpu) -> 
         return Diagnosis(Severity.WARNING, Action.INSPECT, text, evidence | {"compared_with": "other_nodes"})
 
     settings = window.policy.settings(StragglerSettings if job_gpus else SlowGpuSettings, summary, gpu)
-    score = shortfall / (settings.slower_by_pct / 100)
-    return Score(settings.kind, score, fleet_hold(settings, SlowGpu.fire_samples), explain)
+    allowed, hold = settings.slower_by_pct / 100, fleet_hold(settings, SlowGpu.fire_samples)
+    error = math.hypot(group.clock_error_mhz, typical.error_mhz) / expected
+    return Score(settings.kind, shortfall / allowed, hold, explain, error / allowed)
 
 
 def _heat(group: GpuGroup, fleet: Fleet, settings: CoolingDegradedSettings) -> Score | None:

@@ -18,6 +18,9 @@ from gpuvigil.models.settings import HoldSettings, Positive, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 
 RISE_ABOVE_PEERS = 0.6
+# From here most cards give up clock and power to hold their temperature, which hides how poor the cooling is.
+REGULATED_FROM_C = 80.0
+REGULATED_SHARE = 0.8
 
 
 class CoolingDegradedSettings(HoldSettings):
@@ -34,7 +37,7 @@ class CoolingDegraded(NodeDetector[CoolingDegradedSettings]):
     fire_samples = 12
     needs_like_load = True
     columns = {"against_peers": Column(0)}
-    relearns = ("thermal",)
+    relearns = ("thermal", "level")
 
     def evaluate(
         self, window: Window, baselines: Baselines, state: GpuState, settings: CoolingDegradedSettings
@@ -43,16 +46,19 @@ class CoolingDegraded(NodeDetector[CoolingDegradedSettings]):
         against_past = only(known(thermal.temperature), thermal.excess / thermal.margin)
         like_peers = thermal.like_peers
         allowed = np.maximum(settings.above_peers_c, RISE_ABOVE_PEERS * (like_peers - ROOM_C))
+        allowed = np.where(temperature >= REGULATED_FROM_C, REGULATED_SHARE * settings.above_peers_c, allowed)
         # Squared, so that an ordinary difference between two slots counts as sound and lets an alert resolve.
         against_peers = (np.maximum(temperature - like_peers, 0) / allowed) ** 2
-        score = only(baselines.power.loaded, np.fmax(against_past, against_peers))
+        level = baselines.level
+        score = np.fmax(only(baselines.power.loaded, np.fmax(against_past, against_peers)), level.score)
         # A GPU that was always faulty matches its own past, so only a comparison with peers can resolve its alert.
         state["against_peers"] = otherwise(only(baselines.power.loaded, against_peers), state["against_peers"])
         score = only((score >= 1) | known(against_peers) | (state["against_peers"] < SOUND_BELOW), score)
+        score = only((score >= 1) | ~level.is_pending, score)
 
         def explain(at: At) -> Diagnosis:
-            by_peers = otherwise(against_peers, 0)[at] > otherwise(against_past, 0)[at]
-            normal = like_peers[at] if by_peers else thermal.temperature[at]
+            source = np.argmax([otherwise(each, 0)[at] for each in (against_peers, against_past, level.score)])
+            by_peers, normal = source == 0, (like_peers, thermal.temperature, level.temperature)[source][at]
             text = (
                 f"is {temperature[at] - normal:.0f} °C hotter than its power explains: {temperature[at]:.0f} °C at "
                 f"{draw[at]:.0f} W, where {'its peers run' if by_peers else 'it used to run'} at {normal:.0f} °C"
@@ -68,4 +74,6 @@ class CoolingDegraded(NodeDetector[CoolingDegradedSettings]):
             compared = {"compared_with": "peers" if by_peers else "own_past"}
             return Diagnosis(Severity.WARNING, Action.INSPECT, text, evidence | compared)
 
-        return Verdict(score, explain, blind=(~known(score), "has no load to judge, or is still learning"))
+        # The margins already allow for the noise within a window.
+        blind = ~known(score), "has no load to judge, or is still learning"
+        return Verdict(score, explain, blind, standard_error=np.zeros(window.shape))

@@ -5,7 +5,7 @@ It sees periods from a quarter of a window to four windows: 8 s to 2 min with de
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, centred, known, only, otherwise
+from gpuvigil.models.core.arrays import Floats, centred, known, lowest, only, otherwise
 from gpuvigil.models.core.diagnosis import Diagnosis, duration, measured
 from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.window import Window
@@ -20,6 +20,7 @@ FEWEST_CYCLES = 3
 PURITY = 0.5  # the share of the fan's movement that the peak must hold
 # A fan crosses its whole range as power does, so a smaller swing of power cannot be the cause.
 EXPLAINING_SWING = 0.5
+STOPPED_PCT, FAN_STOPS_BELOW_C = 15.0, 70.0
 _TAPER = np.hanning(POINTS)
 
 
@@ -41,7 +42,8 @@ class FanUnstable(NodeDetector[FanUnstableSettings]):
         has_fan = window.has("fan_pct")
         if not has_fan.any():
             return Verdict.nothing(window)
-        fan = _spectrum(_extend("fan_pct", window, state))
+        speeds = _extend("fan_pct", window, state)
+        fan = _spectrum(speeds)
         load = _spectrum(_extend("power_w", window, state)) * (100 / baselines.power.ceiling[..., None])
 
         peak = otherwise(fan, 0).argmax(-1)
@@ -50,7 +52,9 @@ class FanUnstable(NodeDetector[FanUnstableSettings]):
         purity = otherwise((fan**2 * near_peak).sum(-1) / (fan**2).sum(-1), 0)
         score = amplitude / settings.amplitude_pct * (purity >= PURITY)
         explained = (score >= 0.5) & ~(load_amplitude < EXPLAINING_SWING * amplitude)
-        score = only(has_fan & ~explained, score)
+        # Desktop cards stop their fans when they are cool, and start them again a few degrees higher.
+        stops_by_design = (lowest(speeds) < STOPPED_PCT) & ~(window.highest["temperature_c"] > FAN_STOPS_BELOW_C)
+        score = only(has_fan & ~explained & ~stops_by_design, score)
 
         def explain(at: At) -> Diagnosis:
             period_s = POINTS / POINTS_PER_WINDOW * window.seconds[at] / (peak[at] + FEWEST_CYCLES)

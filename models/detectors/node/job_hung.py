@@ -1,59 +1,130 @@
-"""A GPU that is busy by utilisation and near idle by power: a kernel spins, waiting for another rank."""
+"""A GPU that is busy by utilisation and near idle by power: a kernel spins, waiting for another rank.
+
+Ranks also spin while one of them saves or evaluates the model. What the other ranks do tells the two apart.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import known, only
-from gpuvigil.models.core.diagnosis import Diagnosis, measured
-from gpuvigil.models.core.gpu_state import GpuState
+from gpuvigil.models.core.arrays import Floats, Mask, any_of, known, only, otherwise
+from gpuvigil.models.core.diagnosis import Diagnosis, duration, measured
+from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
 from gpuvigil.models.features.baselines import Baselines
+from gpuvigil.models.features.baselines.job import WORKING_PCT
 from gpuvigil.models.settings import HoldSettings, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.metrics import MIB
 
 SPINNING_PCT = 90.0
-SHARE_OF_WORKING_POWER = 0.45
-SHARE_OF_LIMIT = 0.35
-FLAT = 0.08
+FLAT, VERY_FLAT = 0.08, 0.03  # the spread of power, as a share of its mean
 MEMORY_TRAFFIC_PCT = 3.0
+# The most that a spinning GPU draws, as a share of what its job drew. Memory traffic says whether it computes.
+WITH_NO_TRAFFIC, WITH_UNKNOWN_TRAFFIC, DESPITE_TRAFFIC = 0.8, 0.45, 0.3
+SHARE_OF_LIMIT = 0.35
+
+# Multiples of `fire_after_s`. A rank may save from its CPU alone, so one that is idle takes longer to count as dead.
+# While a rank shows work, the warning waits until PyTorch's longest default timeout for a collective has passed.
+WARNING_IF_IDLE, TICKET_IF_WORKING, WARNING_IF_WORKING = 2, 3, 5
+# A rank that saves shows work in about one sample in four, so this many in a row miss it once in a thousand.
+QUIET_SAMPLES = 24
+BEYOND_USUAL_PAUSE = 1.5
 
 
 class JobHungSettings(HoldSettings):
     kind = Kind.JOB_HUNG
     has_bounded_score = True
 
-    # Ranks also spin while one of them writes a checkpoint or evaluates, which takes minutes.
     fire_after_s: Seconds = 420
     resolve_after_s: Seconds = 60
+
+
+class _Ranks(NamedTuple):
+    """What the other ranks of each GPU's job do."""
+
+    idle: Mask  # by node, GPU and other GPU
+    show_work: Mask
 
 
 class JobHung(NodeDetector[JobHungSettings]):
     settings = JobHungSettings
     needs = ("utilization_pct", "power_w")
     fire_samples = 6
+    columns = {"spun_s": Column(0), "quiet_s": Column(0), "longest_pause_s": Column(0), "worked_at": Column()}
 
     def evaluate(self, window: Window, baselines: Baselines, state: GpuState, settings: JobHungSettings) -> Verdict:
-        utilization, draw = window.mean["utilization_pct"], window.mean["power_w"]
-        traffic, working_w = window.mean["memory_utilization_pct"], baselines.job.working_w
-        fell = (draw < SHARE_OF_WORKING_POWER * working_w) & (baselines.job.busy_s >= 60)
-        # A job can hang before it ever worked. A light one looks the same, except that it moves memory.
-        never_started = (traffic == 0) & (draw < SHARE_OF_LIMIT * window.latest["power_limit_w"])
-        stands_still = (window.spread["power_w"] < FLAT * draw) & ~(window.spread["memory_used_bytes"] > 64 * MIB)
-        hung = (utilization >= SPINNING_PCT) & (fell | never_started) & stands_still
-        # Where memory traffic is reported, it rules out a hang unless power is down at its idle level.
-        hung &= ~(traffic > MEMORY_TRAFFIC_PCT) | (draw < np.fmin(2 * baselines.power.idle, 0.25 * working_w))
+        utilization, draw, job = window.mean["utilization_pct"], window.mean["power_w"], baselines.job
+        spins = _spins(window, baselines)
+        works = (utilization >= WORKING_PCT) & ~spins & ~(draw < 0.6 * job.working_w)
+        state["worked_at"] = np.where(works, window.end, only(~job.is_new, state["worked_at"]))
+        ranks = _other_ranks(window, baselines, spins, state["worked_at"])
+
+        # A pause counts as usual once the job has come back from it.
+        spun_s = state["spun_s"] * ~(job.is_new | window.after_gap)
+        state["longest_pause_s"] = longest_s = np.fmax(state["longest_pause_s"] * ~job.is_new, spun_s * works)
+        state["spun_s"] = spun_s = (spun_s + spins * window.seconds) * ~works
+        state["quiet_s"] = quiet_s = (state["quiet_s"] + window.seconds) * (spins & ~ranks.show_work)
+
+        def lasted(seconds: Floats, waits: Floats | int) -> Mask:
+            return seconds + 0.1 * window.seconds >= np.maximum(
+                waits * settings.fire_after_s, BEYOND_USUAL_PAUSE * longest_s
+            )
+
+        has_idle = any_of(ranks.idle)
+        is_quiet = ~has_idle | (quiet_s >= QUIET_SAMPLES * window.interval)
+        is_suspected = (is_quiet & lasted(quiet_s, 1)) | lasted(spun_s, TICKET_IF_WORKING)
+        is_sure = is_quiet & lasted(quiet_s, np.where(has_idle, WARNING_IF_IDLE, 1))
+        is_sure |= lasted(spun_s, WARNING_IF_WORKING) & (spun_s >= 12 * window.interval)
 
         def explain(at: At) -> Diagnosis:
-            text = f"looks hung: {utilization[at]:.0f} % busy, yet drawing only {draw[at]:.0f} W"
-            if fell[at]:
-                text += f" where its job drew {working_w[at]:.0f} W"
+            text = f"looks hung: {utilization[at]:.0f} % busy for {duration(spun_s[at])}"
+            text += f", yet drawing only {draw[at]:.0f} W"
+            if draw[at] < WITH_NO_TRAFFIC * job.working_w[at]:
+                text += f" where its job drew {job.working_w[at]:.0f} W"
             evidence = measured(
                 utilization_pct=utilization[at],
                 power_w=draw[at],
-                working_power_w=working_w[at],
-                memory_utilization_pct=traffic[at],
+                working_power_w=job.working_w[at],
+                memory_utilization_pct=window.mean["memory_utilization_pct"][at],
+                spinning_s=spun_s[at],
             )
-            return Diagnosis(Severity.WARNING, Action.RESTART_JOB, text, evidence)
+            if idle := [window.gpus[at[0]][slot].index for slot in np.flatnonzero(ranks.idle[at])]:
+                text += f"; it may be waiting for GPU {idle[0]}, which is idle"
+                evidence["idle_gpus"] = idle
+            if is_sure[at]:
+                return Diagnosis(Severity.WARNING, Action.RESTART_JOB, text, evidence)
+            return Diagnosis(Severity.INFO, Action.CHECK_JOB, text, evidence)
 
-        return Verdict(only(known(utilization) & known(draw), 2.0 * hung), explain)
+        return Verdict(only(known(utilization) & known(draw), 2.0 * spins), explain, may_fire=is_suspected)
+
+
+def _spins(window: Window, baselines: Baselines) -> Mask:
+    draw, traffic, job = window.mean["power_w"], window.mean["memory_utilization_pct"], baselines.job
+    swing = window.spread["power_w"] / draw
+    highest_share = np.select(
+        [traffic < 0.5, ~(traffic > MEMORY_TRAFFIC_PCT), swing < VERY_FLAT],
+        [WITH_NO_TRAFFIC, WITH_UNKNOWN_TRAFFIC, DESPITE_TRAFFIC],
+    )
+    fell = (draw < highest_share * job.working_w) & (job.busy_s + job.partly_busy_s >= 60)
+    # A job can hang before it ever worked. A light one looks the same, except that it moves memory.
+    never_started = (traffic == 0) & (draw < SHARE_OF_LIMIT * window.latest["power_limit_w"])
+    stands_still = (swing < FLAT) & ~(window.spread["memory_used_bytes"] > 64 * MIB)
+    spins: Mask = (window.mean["utilization_pct"] >= SPINNING_PCT) & (fell | never_started) & stands_still
+    return spins
+
+
+def _other_ranks(window: Window, baselines: Baselines, spins: Mask, worked_at: Floats) -> _Ranks:
+    if not spins.any():
+        return _Ranks(np.zeros(window.same_job.shape, bool), np.zeros(window.shape, bool))
+    # Where jobs have no names, ranks may differ in memory, but they stop working together.
+    unnamed = np.array([[not gpu.jobs for gpu in gpus] for gpus in window.gpus]) & baselines.job.present
+    together = np.abs(worked_at[:, :, None] - worked_at[:, None, :]) <= 2.5 * window.seconds[..., None]
+    stopped = together & unnamed[:, :, None] & unnamed[:, None, :] & window.others
+    ranks = (window.same_job | stopped) & ~spins[:, None, :]
+    is_busy = window.mean["utilization_pct"] >= WORKING_PCT
+    resting, busy = ranks & ~is_busy[:, None, :], ranks & is_busy[:, None, :]
+    has_blips = otherwise(window.highest["utilization_pct"], 0) > 0
+    # One rank may evaluate alone. Several that go on working are other jobs, or replicas that need not wait.
+    return _Ranks(resting, any_of(resting & has_blips[:, None, :]) | (busy.sum(-1) == 1))

@@ -1,11 +1,14 @@
 """Power that swings on one GPU while the other ranks of its job hold steady."""
 
+import numpy as np
+
 from gpuvigil.models.core.arrays import known
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
 from gpuvigil.models.core.gpu_state import GpuState
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
 from gpuvigil.models.features.baselines import Baselines
+from gpuvigil.models.features.baselines.power import SWING_OVER_PEERS
 from gpuvigil.models.settings import HoldSettings, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 
@@ -37,8 +40,7 @@ class PowerUnstable(NodeDetector[PowerUnstableSettings]):
             )
             return Diagnosis(Severity.WARNING, Action.INSPECT, text, evidence)
 
-        return Verdict(
-            power.excess_swing,
-            explain,
-            blind=(~known(power.excess_swing), "has no two GPUs under the same steady load"),
-        )
+        # The range between a normal sample's quartiles has a standard error of 1.17 times itself, over root n.
+        error = 1.17 / np.sqrt(window.samples) * (np.maximum(power.excess_swing, 0) + 1 / SWING_OVER_PEERS)
+        blind = ~known(power.excess_swing), "has no two GPUs under the same steady load"
+        return Verdict(power.excess_swing, explain, blind, standard_error=error)

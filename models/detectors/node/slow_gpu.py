@@ -44,7 +44,10 @@ class SlowGpu(NodeDetector[SlowGpuSettings]):
         # A limit matters only while the GPU runs into it.
         lowered = only(busy & (window.mean["power_w"] > 0.9 * limit), 1 - limit / usual_limit)
 
-        score = np.fmax(clock.shortfall / (settings.slower_by_pct / 100), np.fmax(2 * braked, lowered / LOWERED_LIMIT))
+        allowed, reported = settings.slower_by_pct / 100, np.fmax(2 * braked, lowered / LOWERED_LIMIT)
+        score = np.fmax(clock.shortfall / allowed, reported)
+        # What the driver reports is exact.
+        error = np.where(reported >= 1, 0, clock.shortfall_error / allowed)
         # A clock that heat holds down belongs on the thermal alert.
         score = only(~(window.share_with(THERMAL_SLOWDOWN) >= 0.5), score)
 
@@ -68,4 +71,5 @@ class SlowGpu(NodeDetector[SlowGpuSettings]):
             )
             return Diagnosis(Severity.WARNING, Action.INSPECT, text, evidence)
 
-        return Verdict(score, explain, blind=(~known(score), "has no load to judge, or nothing yet to compare it with"))
+        blind = ~known(score), "has no load to judge, or nothing yet to compare it with"
+        return Verdict(score, explain, blind, standard_error=error)

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, ewma, highest, of_peers, only, otherwise, ratios
+from gpuvigil.models.core.arrays import Floats, ewma, highest, of_peers, only, otherwise, ratios, standard_error
 from gpuvigil.models.core.gpu_state import Column, GpuState
+from gpuvigil.models.core.samples import Samples
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.features.baselines.power import PowerBaseline
 
@@ -29,6 +30,7 @@ class ClockBaseline(NamedTuple):
     peers: Floats
     expected: Floats
     shortfall: Floats  # as a share of the expected clock; negative for a GPU that is faster
+    shortfall_error: Floats
 
 
 def update(window: Window, power: PowerBaseline, state: GpuState) -> ClockBaseline:
@@ -39,7 +41,11 @@ def update(window: Window, power: PowerBaseline, state: GpuState) -> ClockBaseli
     like_load = window.same_job & ~(ratios(draw) < 0.95)
     comparable = like_load | (window.same_model & uncapped[..., None])
     # When most of a node is slow, so is its median. The fastest GPU still shows it, less 5 % for a good chip.
-    peers = np.fmax(of_peers(comparable, actual), GOOD_CHIP * of_peers(comparable, actual, 1))
+    # At the power cap clocks jump about, and the fastest of several is then mostly the luckiest.
+    error = otherwise(window.derive(_clock_error), 0)
+    peers_error = otherwise(of_peers(comparable, error), 0)
+    fastest = GOOD_CHIP * of_peers(comparable, actual - 2 * np.maximum(error, peers_error), 1)
+    peers = np.fmax(of_peers(comparable, actual), fastest)
     own_past = only(uncapped & (state["learned_s"] >= WARM_UP_S), state["usual"])
 
     # Bursts can hit the cap even when the mean draw is low, so its past is compared with its highest clock.
@@ -53,4 +59,9 @@ def update(window: Window, power: PowerBaseline, state: GpuState) -> ClockBaseli
     state["usual"] = ewma(state["usual"], only(sound, actual), weight)
 
     expected = np.where(below_own_past > below_peers, own_past, otherwise(peers, own_past))
-    return ClockBaseline(actual, only(actual > 0, draw), peers, only(actual > 0, expected), shortfall)
+    shortfall_error = np.hypot(error, peers_error) / expected
+    return ClockBaseline(actual, only(actual > 0, draw), peers, only(actual > 0, expected), shortfall, shortfall_error)
+
+
+def _clock_error(samples: Samples) -> Floats:
+    return standard_error(samples.when_busy["sm_clock_mhz"])

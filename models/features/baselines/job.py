@@ -15,6 +15,7 @@ from gpuvigil.schemas.metrics import GIB
 # Less than this is the driver's own, or a desktop's.
 HOLDS_BYTES = 1 * GIB
 ACTIVE_PCT = 2.0
+WORKING_PCT = 20.0
 
 COLUMNS = {
     "name": Column(0),
@@ -31,7 +32,7 @@ class JobBaseline(NamedTuple):
     memory_moved: Mask  # a new job, or a new phase of one
     busy_s: Floats  # time fully busy
     partly_busy_s: Floats  # time active, but not fully busy
-    working_w: Floats  # its power when fully busy
+    working_w: Floats  # its power while it computes
 
 
 def update(window: Window, power: PowerBaseline, state: GpuState) -> JobBaseline:
@@ -50,7 +51,9 @@ def update(window: Window, power: PowerBaseline, state: GpuState) -> JobBaseline
     state["busy_s"] = busy_s = state["busy_s"] * ~is_new + works * window.seconds
     state["partly_busy_s"] = partly_busy_s = state["partly_busy_s"] * ~is_new + is_partly_busy * window.seconds
     working_w = only(~is_new, state["working_w"])
-    draw = only(works & ~(window.mean["power_w"] < 0.6 * working_w), window.mean["power_w"])
+    # A rank that waits for the others is busy too, but draws little and moves no memory.
+    computes = (window.mean["utilization_pct"] >= WORKING_PCT) & ~(window.mean["memory_utilization_pct"] == 0)
+    draw = only(computes & ~(window.mean["power_w"] < 0.6 * working_w), window.mean["power_w"])
     state["working_w"] = working_w = ewma(working_w, draw, 0.2)
     return JobBaseline(present, is_new, memory_moved, busy_s, partly_busy_s, working_w)
 

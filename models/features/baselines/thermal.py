@@ -31,6 +31,7 @@ MARGIN_OF_RISE = 0.1
 SIGMAS = 3.5
 UNCERTAINTY_SIGMAS = 2.5
 BURST_ALLOWANCE = 0.15
+FAN_ALLOWANCE, FAN_MEMORY_S = 0.3, 3600.0
 # Errors at one load are alike from window to window, so more of them add no knowledge, only false confidence.
 SURE_ENOUGH = 0.45  # of the noise
 
@@ -40,6 +41,7 @@ COLUMNS = {
     "residual": Column(),
     "cooler_s": Column(0),
     "room": Column(0),
+    "hottest": Column(),
     **HOT_SPOT_COLUMNS,
     "scatter": Column(SENSOR_NOISE_C**2),
 }
@@ -52,7 +54,7 @@ class ThermalBaseline(NamedTuple):
     like_peers: Floats
 
 
-def update(window: Window, power: PowerBaseline, job: JobBaseline, state: GpuState) -> ThermalBaseline:
+def update(window: Window, power: PowerBaseline, job: JobBaseline, fall: Floats, state: GpuState) -> ThermalBaseline:
     terms = heat.terms_of(window, power, state)
     fit = Fit(state, heat.PRIOR, heat.PRIOR_SPREAD)
     is_repaired = state["cooler_s"] >= np.maximum(REPAIRED_AFTER_S, 6 * window.seconds)
@@ -72,6 +74,12 @@ def update(window: Window, power: PowerBaseline, job: JobBaseline, state: GpuSta
     shared = np.clip(otherwise(of_peers(window.others, only(power.loaded, residual), 0.25), 0), 0, SHARED_ALLOWANCE_C)
     excess = residual - shared
     margin, is_conclusive = _margin(window, fitted, uncertainty, noise, steady_noise)
+    # A GPU may warm by as much as it has been seen to cool at the same power.
+    margin = np.maximum(margin, fall + SENSOR_NOISE_C)
+    # A fan slows down under a lighter load, which keeps the GPU nearer to the temperature that it had.
+    hottest = np.fmax(fitted + (state["hottest"] - fitted) * np.exp(-window.elapsed / FAN_MEMORY_S), fitted)
+    state["hottest"] = hottest = otherwise(only(uncertainty < MIN_MARGIN_C, hottest), state["hottest"])
+    margin += FAN_ALLOWANCE * np.fmax(hottest - fitted, 0)
     excess = only(is_conclusive | (excess >= margin), excess)
     note_suspicion(only(power.loaded & ~settling, excess / margin), state)
 

@@ -1,0 +1,106 @@
+"""The temperature at which a GPU has settled while its work stays the same.
+
+It needs only average power, so it sees a step where the thermal fit cannot: under bursty loads, and in sparse
+samples that catch the power at random moments. It follows slow changes, which are left to the fit.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuvigil.models.core.arrays import Floats, Mask, ewma, highest, known, of_peers, only, otherwise
+from gpuvigil.models.core.gpu_state import Column, GpuState
+from gpuvigil.models.core.window import Window
+from gpuvigil.models.features.baselines.hot_spot import ROOM_C
+from gpuvigil.models.features.baselines.job import JobBaseline
+from gpuvigil.models.features.baselines.power import PowerBaseline
+
+ACTIVE_PCT = 10.0
+# Work is the same while changes stay within these shares of the GPU's power: in that power itself, in the
+# sum of the other GPUs', and in any one of theirs.
+SAME_POWER, SAME_NEIGHBOURS, STARTED = 0.1, 0.6, 0.3
+# A fan slows down with less power, so the temperature may fall by only this share of what it should.
+FOLLOWS_DOWN = 0.5
+# The heat sink takes this long to follow a change of work.
+SETTLING_S = 90.0
+READY_S, READY_SAMPLES = 330.0, 9
+FOLLOWS_S, FOLLOWS_SAMPLES = 300.0, 24
+# Sound GPUs stay within this share of their rise above the room. A lone one has no peers to show what the room does.
+MARGIN_OF_RISE, MIN_MARGIN_C = 0.15, 3.5
+ALONE = 1.2
+SIGMAS = 3.0
+FALL_FADES_S = 3600.0
+# A level from which a GPU has stepped up is kept through other work for this long, so that it is not relearned.
+KEPT_S = 6 * 3600.0
+
+COLUMNS = {
+    "same_s": Column(0),
+    "temperature_c": Column(),
+    "power_w": Column(),
+    "neighbours_w": Column(),
+    "variance": Column(0),
+    "hot_s": Column(0),
+    "unlike_s": Column(0),
+    "peak_c": Column(),
+    "fall_c": Column(0),
+}
+
+
+class Level(NamedTuple):
+    temperature: Floats  # what it should be now
+    score: Floats
+    is_pending: Mask  # it stepped up, and other work has kept that from being checked since
+    fall: Floats  # how far it has recently cooled under unchanged work, as when the air conditioning cycles
+
+
+def update(window: Window, power: PowerBaseline, job: JobBaseline, state: GpuState) -> Level:
+    temperature, draw, utilization = window.mean["temperature_c"], power.smoothed, window.mean["utilization_pct"]
+    usual_c, usual_w, same_s, hot_s = (state[name] for name in ("temperature_c", "power_w", "same_s", "hot_s"))
+    neighbours_w = np.nansum(draw, -1, keepdims=True) - draw
+    is_active = (utilization >= ACTIVE_PCT) & known(temperature) & known(draw)
+
+    error_w = power.smoothed_error
+    # A GPU upstream in the airflow can warm this one by 10 °C when it starts to work.
+    started_w = highest(only(window.others, (draw - usual_w - SIGMAS * error_w)[:, None, :]))
+    is_same = (
+        is_active
+        & (np.abs(draw - usual_w) <= SAME_POWER * usual_w + SIGMAS * error_w)
+        & (np.abs(neighbours_w - state["neighbours_w"]) <= SAME_NEIGHBOURS * usual_w + 0.15 * neighbours_w)
+        & ~(started_w > STARTED * usual_w)
+        & ~(job.is_new | window.after_gap)
+    )
+    is_ready = same_s >= np.maximum(READY_S, READY_SAMPLES * window.interval)
+
+    rise = np.maximum(usual_c - ROOM_C, 1)
+    change_w = draw - usual_w
+    change = np.sign(change_w) * np.maximum(np.abs(change_w) - 2 * error_w, 0) / usual_w
+    step = only(is_same, temperature - usual_c - rise * np.where(change > 0, change, FOLLOWS_DOWN * change))
+    shared = of_peers(window.others, only(is_ready, step / rise))
+    own_step = step - np.maximum(otherwise(shared, 0), -MARGIN_OF_RISE / 3) * rise
+    margin = np.maximum(MARGIN_OF_RISE * rise, MIN_MARGIN_C) * np.where(known(shared), 1, ALONE)
+    fall = state["fall_c"]
+    margin = np.maximum(margin, np.maximum(SIGMAS * np.sqrt(state["variance"]), np.where(known(shared), 0, fall + 2)))
+    score = only(is_ready, own_step / margin)
+
+    is_warm = score > 0.6
+    state["hot_s"] = hot_s = np.where(score >= 1, hot_s + window.seconds, np.where(score < 0.5, 0, hot_s))
+    state["unlike_s"] = unlike_s = (state["unlike_s"] + is_active * window.seconds) * ~is_same
+    is_kept = (hot_s >= READY_S) & (unlike_s < KEPT_S)
+    restarts = ~is_same & ~is_kept
+    state["same_s"] = same_s = (same_s + is_same * window.seconds) * ~restarts
+    state["hot_s"] = hot_s * ~restarts
+
+    # At first a plain mean, which begins once the heat sink has settled.
+    slowest = np.minimum(window.seconds / FOLLOWS_S, window.samples / FOLLOWS_SAMPLES)
+    weight = np.maximum(window.seconds / np.maximum(same_s - SETTLING_S, window.seconds), slowest)
+    weight = np.where(restarts, 1, weight * (is_same & ~is_warm))
+    for name, now in (("temperature_c", temperature), ("power_w", draw), ("neighbours_w", neighbours_w)):
+        state[name] = ewma(state[name], now, weight)
+    state["variance"] = ewma(state["variance"], own_step**2, weight) * (same_s > SETTLING_S + window.seconds)
+
+    is_settled = is_same & (same_s > SETTLING_S) & (hot_s == 0)
+    state["peak_c"] = peak = only(is_settled, np.fmax(state["peak_c"], temperature))
+    is_at_full_power = window.mean["power_w"] >= 0.95 * usual_w
+    fall = np.fmax(fall * np.exp(-window.elapsed / FALL_FADES_S), only(is_at_full_power, peak - temperature))
+    state["fall_c"] = fall
+    return Level(temperature - own_step, score, is_kept & ~is_same, fall)
