@@ -10,6 +10,8 @@ from gpuvigil.schemas.telemetry import MAX_EVENTS, MAX_GPUS_PER_NODE, Event, Tel
 
 # nvidia-smi timestamps each GPU as it reads it, and with a cold driver one pass takes seconds.
 MAX_TICK_S = 5.0
+# Two loggers that write one file can be this close, and their rows then alternate.
+SAME_PASS_S = 0.1
 
 
 @dataclass
@@ -20,6 +22,7 @@ class _Tick:
     jobs: dict[int, set[str]] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     closed: bool = False
+    gpus_before: int = 0  # how many the node's previous tick had
     node_rows: NodeRows | None = None  # its only content, until another item joins the tick
 
     def is_ended_by(self, later: NodeRows) -> bool:
@@ -51,7 +54,9 @@ class _Tick:
             return item.time - self.time <= 0.5 or item.gpu > max(self.rows)
         # A row with several values, or with a value that this tick already has, belongs to the next tick.
         repeats = len(item.values) != 1 or not earlier.values.keys().isdisjoint(item.values)
-        return item.time == earlier.time or not repeats
+        begins_a_pass = item.gpu == next(iter(self.rows)) and len(self.rows) >= self.gpus_before
+        is_second_logger = item.time - self.time <= SAME_PASS_S and not begins_a_pass
+        return item.time == earlier.time or not repeats or is_second_logger
 
     def add_row(self, row: Row) -> None:
         earlier = self.rows.get(row.gpu)
@@ -95,6 +100,7 @@ def assemble(items: Iterable[Item], builder: RecordBuilder) -> Iterator[Telemetr
     def begin(tick: _Tick) -> _Tick:
         if earlier := open_ticks.get(tick.node):
             earlier.closed = True
+            tick.gpus_before = len(earlier.node_rows.gpus if earlier.node_rows else earlier.rows)
         open_ticks[tick.node] = tick
         queue.append(tick)
         return tick

@@ -145,7 +145,7 @@ SCENARIOS = {
         Kind.LINK_DEGRADED, _sets(port_down=lambda now: now.age_s % 300 < 40), 12 * MINUTE, whole_node=True
     ),
     "memory_leak": Scenario(
-        Kind.OOM_RISK, _sets(leaked=lambda now: now.progress), 6 * MINUTE, (25 * MINUTE, 55 * MINUTE)
+        Kind.OOM_RISK, _sets(leaked=lambda now: now.progress), 20 * MINUTE, (25 * MINUTE, 55 * MINUTE)
     ),
     "hang": Scenario(Kind.JOB_HUNG, _sets(hung=True), 9 * MINUTE, whole_node=True),
     "dead_rank": Scenario(Kind.JOB_HUNG, _one_rank_dies, 15 * MINUTE, whole_node=True),

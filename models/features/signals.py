@@ -1,7 +1,7 @@
-"""GpuGroup-adjusted features: zero for a GPU that does as expected, whatever its job.
+"""Load-adjusted features: zero for a GPU that does as expected, whatever its job.
 
-Each is scaled so that sound GPUs scatter by about 1. The node stage computes them, and they travel
-in the window's summary.
+Each is scaled so that sound GPUs scatter by about 1, or less where the samples are noisy. The node stage computes
+them, and they travel in the window's summary.
 """
 
 import numpy as np
@@ -26,7 +26,7 @@ def load_adjusted_signals(window: Window, baselines: Baselines) -> dict[str, Flo
         # A GPU that is much cooler than it used to be has been repaired.
         "signal.heat": np.maximum(4 * thermal.excess / thermal.margin, -2),
         "signal.heat_among_peers": (window.mean["temperature_c"] - thermal.like_peers) / 7,
-        "signal.clock": clock.shortfall / 0.035,
+        "signal.clock": clock.shortfall / np.hypot(0.035, 2 * clock.shortfall_error),
         "signal.power": np.log(window.mean["power_w"] / power.peers_draw) / 0.08,
         "signal.wobble": 3 * power.recent_excess_swing,
     }

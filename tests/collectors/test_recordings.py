@@ -55,6 +55,19 @@ def test_an_nvidia_smi_log_gives_one_record_a_tick(read):
     }
 
 
+def test_two_loggers_that_write_one_file_leave_no_gpu_out_of_a_record(read):
+    rows = [
+        f"2026/04/21 16:13:{second}.{338 + 2 * gpu + logger}, {gpu}, 27, 1590 MHz, 68.96 W, 45918 MiB"
+        for second in (13, 14, 15)
+        for gpu in range(4)
+        for logger in (0, 1)
+    ]
+
+    *_, second, third = read("\n".join([HEADER, *rows]))
+
+    assert (second.time.second, len(second.gpus), len(third.gpus)) == (14, 4, 4)
+
+
 SAVED_ANOTHER_WAY = {
     "gzip": gzip.compress(SMI.encode()),
     "bzip2": bz2.compress(SMI.encode()),

@@ -79,6 +79,23 @@ def test_what_only_looks_lost_raises_nothing(script):
     assert alerts_of(scene(600, script)) == []
 
 
+@pytest.mark.parametrize(
+    ("gpus", "changes", "severity", "after_s"),
+    [
+        pytest.param(1, {"power_w": 465.21}, "warning", 120, id="the source itself may be stuck"),
+        pytest.param(1, {"power_w": 465.21, "energy_j": 5e6}, "critical", 120, id="the energy counter stands still"),
+        pytest.param(4, {"power_w": 140.21}, "warning", 480, id="it may be waiting"),
+    ],
+)
+def test_frozen_readings_page_only_with_a_second_sign(gpus, changes, severity, after_s):
+    script = between(100, FOREVER, [0], changes | {"frozen": True, "memory_utilization_pct": 40})
+
+    alerts = alerts_of(scene(700, script, gpus=gpus, step=10))
+
+    (lost,) = (alert for alert in alerts if alert.kind == "gpu_lost")
+    assert (lost.severity, seconds_in(lost)) == (severity, 100 + after_s)
+
+
 def test_replacing_a_lost_gpu_closes_its_alert():
     def script(t, gpu):
         return {} if gpu != 3 or t < 50 else None if t < 200 else {"uuid": "GPU-new"}

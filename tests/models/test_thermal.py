@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 
@@ -94,6 +95,28 @@ class TestCoolingDegraded:
         assert story([alert]) == [("cooling_degraded", "warning", [2, 3])]
         assert alert.evidence["compared_with"] == "peers"
 
+    def test_a_gpu_that_holds_its_temperature_by_giving_up_power_is_found_from_its_first_sample(self):
+        def script(t, gpu):
+            return {"temperature_c": 81, "power_w": 520} if gpu == 3 else {"temperature_c": 60 + gpu}
+
+        assert story(alerts_of(scene(20 * MINUTE, script, step=30))) == [("cooling_degraded", "warning", [3])]
+
+    def test_a_step_is_found_where_sparse_samples_catch_the_power_at_random(self):
+        rng = random.Random(5)
+
+        def script(t, gpu):
+            resistance = 1.3 if gpu == 1 and t > 30 * MINUTE else 1
+            return heated(550, resistance) | {"power_w": rng.choice([250, 650, 650, 650])}
+
+        assert story(alerts_of(scene(50 * MINUTE, script, step=15))) == [("cooling_degraded", "warning", [1])]
+
+    @pytest.mark.parametrize("gpus", [1, 4])
+    def test_air_conditioning_that_cycles_raises_nothing(self, gpus):
+        def script(t, gpu):
+            return heated(600, room_c=24 + 5 * math.sin(math.tau * t / (6 * MINUTE)))
+
+        assert alerts_of(scene(3 * HOUR, script, gpus=gpus, step=10)) == []
+
     def test_a_whole_node_that_warms_within_minutes_is_one_alert(self):
         def script(t, gpu):
             return heated(600, room_c=24 + 14 * min(max(t - 600, 0) / 180, 1))
@@ -160,3 +183,10 @@ class TestFanUnstable:
             return heated(500 + 150 * wave) | {"fan_pct": round(60 + 10 * wave)}
 
         assert alerts_of(scene(15 * MINUTE, script)) == []
+
+    @pytest.mark.parametrize(("temperature_c", "kinds"), [(50, []), (78, ["fan_unstable"])])
+    def test_a_fan_may_stop_and_start_while_its_gpu_is_cool(self, temperature_c, kinds):
+        def script(t, gpu):
+            return {"temperature_c": temperature_c, "fan_pct": 35 * (t % 90 < 45)}
+
+        assert [alert.kind for alert in alerts_of(scene(20 * MINUTE, script, gpus=1))] == kinds

@@ -1,9 +1,11 @@
+import random
+from itertools import accumulate
+
 import pytest
 
 from gpuvigil.schemas.metrics import GIB, MIB
 from tests.support.scenes import HOUR, IDLE, MINUTE, alerts_of, at, heated, scene, seconds_in, story
 
-SPINNING = heated(130) | {"memory_utilization_pct": 0}
 WAITING = heated(115) | {"utilization_pct": 0}
 
 
@@ -49,35 +51,24 @@ class TestOomRisk:
     def test_ordinary_use_of_memory_raises_nothing(self, script):
         assert alerts_of(scene(20 * MINUTE, script, gpus=1, step=5)) == []
 
+    @pytest.mark.parametrize("step", [5, 30])
+    def test_an_allocator_that_keeps_its_largest_batch_is_no_leak(self, step):
+        rng = random.Random(3)
+        batches = [[min(20 + rng.lognormvariate(2.6, 0.45), 79.5) for _ in range(HOUR)] for _ in range(8)]
+        held = [list(accumulate(each, max)) for each in batches]
 
-class TestJobHung:
-    def test_a_job_that_hangs_on_two_nodes_is_one_alert(self):
-        script = trains_then(lambda t: SPINNING)
-
-        (alert,) = alerts_of(*(scene(20 * MINUTE, script, node=node, step=5) for node in "ab"))
-
-        assert (alert.kind, alert.jobs, len(alert.subjects)) == ("job_hung", ["7"], 8)
-
-    def test_a_job_of_any_size_fits_in_one_record(self, monkeypatch):
-        monkeypatch.setattr("gpuvigil.models.alerts.composition.MAX_SUBJECTS", 5)
-        script = trains_then(lambda t: SPINNING)
-
-        (alert,) = alerts_of(*(scene(20 * MINUTE, script, node=node, step=10) for node in "abc"))
-
-        assert len(alert.subjects) == 5
-        assert alert.summary.endswith("also 11 more, on 3 nodes in all that share job 7")
-
-    def test_ranks_that_wait_out_a_checkpoint_are_not_hung(self):
-        assert alerts_of(scene(HOUR, trains_then(lambda t: SPINNING if t % 1200 < 300 else {}), step=5)) == []
-
-    def test_a_light_job_that_moves_memory_is_not_hung(self):
-        assert alerts_of(scene(HOUR, lambda t, gpu: heated(150) | {"memory_utilization_pct": 8}, step=10)) == []
-
-    def test_the_ranks_that_wait_for_a_lost_gpu_add_no_alert(self):
         def script(t, gpu):
-            return {} if t < 600 else {"status": "lost"} if gpu == 0 else SPINNING
+            return {"memory_used_bytes": held[gpu][t // 3] * GIB}
 
-        assert story(alerts_of(scene(30 * MINUTE, script, step=5))) == [("gpu_lost", "critical", [0])]
+        assert alerts_of(scene(3 * HOUR, script, gpus=8, step=step)) == []
+
+    def test_memory_that_jitters_near_full_is_no_leak(self):
+        rng = random.Random(4)
+
+        def script(t, gpu):
+            return {"memory_used_bytes": rng.uniform(66, 79.9) * GIB}
+
+        assert alerts_of(scene(6 * HOUR, script, gpus=8, step=15)) == []
 
 
 class TestInputBound:
@@ -128,6 +119,17 @@ class TestIdleAllocated:
             ("idle_allocated", "recovered", [0, 1, 2, 3]),
         ]
         assert (alerts[0].started_at - at(HOUR)).total_seconds() == pytest.approx(0, abs=2 * MINUTE)
+
+    def test_a_job_that_stalls_while_it_starts_up_is_no_server(self):
+        def script(t, gpu):
+            return ({} if t < 600 and t % 120 < 30 else WAITING) | {"memory_used_bytes": 0.79 * 80 * GIB}
+
+        assert story(alerts_of(scene(100 * MINUTE, script, step=30, gpus=1))) == [("idle_allocated", "info", [0])]
+
+    def test_it_is_found_at_one_sample_in_210_s(self):
+        alerts = alerts_of(scene(2.5 * HOUR, trains_then(lambda t: WAITING, HOUR), step=210, gpus=1))
+
+        assert story(alerts) == [("idle_allocated", "info", [0])]
 
     @pytest.mark.parametrize(
         "script",

@@ -23,15 +23,13 @@ class SavingRank(FleetDetector):
         self.worked_at = {job: time for job, time in self.worked_at.items() if job in jobs}
         for job, groups in jobs.items():
             # The node stage leaves a GPU that spins out of comparisons.
-            if len(groups) > 1 and sum(bool(group.compared) for group in groups) <= 1:
-                working = {
-                    group.node
-                    for group in groups
-                    for index, busy in group.utilization.items()
-                    if index in group.compared or 0 < busy < SPINNING_PCT
-                }
-                if len(working) == 1:
-                    self.worked_at[job] = window.start
+            working = sum(
+                index in group.compared or 0 < busy < SPINNING_PCT
+                for group in groups
+                for index, busy in group.utilization.items()
+            )
+            if working == 1 and len(groups) > 1:
+                self.worked_at[job] = window.start
 
     def findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> Iterable[Finding]:
         return ()

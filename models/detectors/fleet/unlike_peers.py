@@ -10,7 +10,7 @@ from gpuvigil.models.detectors.fleet.job_cost import job_cost
 from gpuvigil.models.detectors.fleet.suspects import GpuSuspects, Score, fleet_hold
 from gpuvigil.models.detectors.node.cooling_degraded import RISE_ABOVE_PEERS, CoolingDegraded, CoolingDegradedSettings
 from gpuvigil.models.detectors.node.slow_gpu import SlowGpu, SlowGpuSettings
-from gpuvigil.models.features.baselines.clock import NEAR_CAP
+from gpuvigil.models.features.baselines.clock import is_uncapped
 from gpuvigil.models.features.baselines.hot_spot import ROOM_C
 from gpuvigil.models.features.gpu_groups import GpuGroup
 from gpuvigil.models.features.peers import Fleet
@@ -61,7 +61,9 @@ def _speed(group: GpuGroup, window: FleetWindow, summary: Summary, gpu: Gpu) -> 
     """At its power cap a GPU lowers its clock by design, so it is then compared only with a team that draws as much."""
     fleet, job = window.fleet, gpu.jobs[0] if gpu.jobs else None
     clock, draw, team, cohort = group.clock_mhz, group.busy_w or 0, fleet.team(group), fleet.cohort(group)
-    uncapped = 0 < draw < NEAR_CAP * cohort.ceiling_w
+    uncapped = draw > 0 and is_uncapped(
+        draw, min(group.utilization[index] for index in group.compared), cohort.ceiling_w
+    )
     typical = team and team.clock
     if not typical or not (uncapped or LIKE_DRAW * draw <= typical.busy_w):
         typical, team = cohort.clock if uncapped else None, None

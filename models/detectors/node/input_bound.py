@@ -12,7 +12,7 @@ from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
 from gpuvigil.models.features.baselines import Baselines
-from gpuvigil.models.features.baselines.job import ACTIVE_PCT, JobBaseline
+from gpuvigil.models.features.baselines.job import ACTIVE_PCT, WORKING_PCT, JobBaseline
 from gpuvigil.models.features.host import bottleneck
 from gpuvigil.models.settings import HoldSettings, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
@@ -28,6 +28,8 @@ BUSY_SAMPLES = 24
 LONGEST_WARM_UP_S = 600.0
 # Training is starved from one minute to the next. A server's traffic falls gradually.
 SUDDEN_S = 240.0
+# Busy ranks that draw less than this share of their working power only wait.
+SPINNING_SHARE = 0.45
 
 
 class InputBoundSettings(HoldSettings):
@@ -54,7 +56,9 @@ class InputBound(NodeDetector[InputBoundSettings]):
     def evaluate(self, window: Window, baselines: Baselines, state: GpuState, settings: InputBoundSettings) -> Verdict:
         job, now = baselines.job, window.mean["utilization_pct"]
         # A pause is not starvation, so it neither raises nor lowers the score.
-        active = only(now >= ACTIVE_PCT, now)
+        spins = baselines.power.steady & (window.mean["power_w"] < SPINNING_SHARE * job.working_w)
+        saves_the_model = (now < WORKING_PCT) & spins.any(-1, keepdims=True)
+        active = only((now >= ACTIVE_PCT) & ~saves_the_model, now)
         ranks = window.same_job | ~window.others
         pooled_samples = window.samples * ranks.sum(-1)
         utilization = _smooth("own", active, window.samples, window, job, state)

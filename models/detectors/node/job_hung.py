@@ -30,6 +30,8 @@ SHARE_OF_LIMIT = 0.35
 WARNING_IF_IDLE, TICKET_IF_WORKING, WARNING_IF_WORKING = 2, 3, 5
 # A rank that saves shows work in about one sample in four, so this many in a row miss it once in a thousand.
 QUIET_SAMPLES = 24
+# Sparse samples can fall between the steps of a job that mostly waits.
+WARNING_SAMPLES = 12
 BEYOND_USUAL_PAUSE = 1.5
 
 
@@ -76,7 +78,7 @@ class JobHung(NodeDetector[JobHungSettings]):
         is_quiet = ~has_idle | (quiet_s >= QUIET_SAMPLES * window.interval)
         is_suspected = (is_quiet & lasted(quiet_s, 1)) | lasted(spun_s, TICKET_IF_WORKING)
         is_sure = is_quiet & lasted(quiet_s, np.where(has_idle, WARNING_IF_IDLE, 1))
-        is_sure |= lasted(spun_s, WARNING_IF_WORKING) & (spun_s >= 12 * window.interval)
+        is_sure = (is_sure | lasted(spun_s, WARNING_IF_WORKING)) & (spun_s >= WARNING_SAMPLES * window.interval)
 
         def explain(at: At) -> Diagnosis:
             text = f"looks hung: {utilization[at]:.0f} % busy for {duration(spun_s[at])}"
@@ -97,7 +99,8 @@ class JobHung(NodeDetector[JobHungSettings]):
                 return Diagnosis(Severity.WARNING, Action.RESTART_JOB, text, evidence)
             return Diagnosis(Severity.INFO, Action.CHECK_JOB, text, evidence)
 
-        return Verdict(only(known(utilization) & known(draw), 2.0 * spins), explain, may_fire=is_suspected)
+        score = only(known(utilization) & known(draw), np.where(spins, 2.0, 0.0))
+        return Verdict(score, explain, may_fire=is_suspected)
 
 
 def _spins(window: Window, baselines: Baselines) -> Mask:

@@ -96,7 +96,9 @@ def _weigh_rise(window: Window, is_new: Mask, state: GpuState) -> Floats:
     by_size = _log_likelihood_ratio(np.where(is_continuous, rise / pause * typical_pause, rise) / typical_rise)
     weight = by_size + _log_likelihood_ratio(pace)
     is_overdue = pause > 1.25 * typical_pause + 0.5 * window.seconds
-    change = np.where(rose, weight, np.where(fell | is_overdue, 2 * np.log(ODD_SHARE), 0))
+    # A leak gives nothing back, so a fall cancels as many rises as it undoes.
+    odd_rises = np.fmax(fell | is_overdue, -rise / typical_rise * fell)
+    change = np.where(rose, weight, 2 * np.log(ODD_SHARE) * odd_rises)
     state["evidence"] = evidence = np.clip(before + change, 0, MOST_EVIDENCE)
 
     # With no evidence, each rise may be the first of a leak. With some, only a like one refines the typical one.

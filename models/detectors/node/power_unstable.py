@@ -40,7 +40,8 @@ class PowerUnstable(NodeDetector[PowerUnstableSettings]):
             )
             return Diagnosis(Severity.WARNING, Action.INSPECT, text, evidence)
 
-        # The range between a normal sample's quartiles has a standard error of 1.17 times itself, over root n.
-        error = 1.17 / np.sqrt(window.samples) * (np.maximum(power.excess_swing, 0) + 1 / SWING_OVER_PEERS)
+        # A normal sample's interquartile range has a standard error of 1.17 times itself, over root n.
+        # This is that error for a swing at the threshold.
+        error = 1.17 / np.sqrt(window.samples) * (1 + 1 / SWING_OVER_PEERS) * np.ones(window.shape)
         blind = ~known(power.excess_swing), "has no two GPUs under the same steady load"
         return Verdict(power.excess_swing, explain, blind, standard_error=error)

@@ -5,11 +5,12 @@ may be capped is compared only with the ranks of its own job. One that is well b
 its full clock, and is compared with every busy peer and with its own past.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuvigil.models.core.arrays import Floats, ewma, highest, of_peers, only, otherwise, ratios, standard_error
+from gpuvigil.models.core.debounce import Numbers
 from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.samples import Samples
 from gpuvigil.models.core.window import Window
@@ -36,7 +37,7 @@ class ClockBaseline(NamedTuple):
 def update(window: Window, power: PowerBaseline, state: GpuState) -> ClockBaseline:
     actual = only(window.busy_share >= 0.5, window.busy_mean["sm_clock_mhz"])
     draw = window.busy_mean["power_w"]
-    uncapped = draw < NEAR_CAP * power.ceiling
+    uncapped = is_uncapped(draw, window.busy_mean["utilization_pct"], power.ceiling)
 
     like_load = window.same_job & ~(ratios(draw) < 0.95)
     comparable = like_load | (window.same_model & uncapped[..., None])
@@ -61,6 +62,11 @@ def update(window: Window, power: PowerBaseline, state: GpuState) -> ClockBaseli
     expected = np.where(below_own_past > below_peers, own_past, otherwise(peers, own_past))
     shortfall_error = np.hypot(error, peers_error) / expected
     return ClockBaseline(actual, only(actual > 0, draw), peers, only(actual > 0, expected), shortfall, shortfall_error)
+
+
+def is_uncapped(draw: Numbers, utilization: Numbers, ceiling: Numbers) -> Any:
+    """A reading is an average. A GPU that computes for part of that time may be at its cap whenever it does."""
+    return draw < NEAR_CAP * ceiling * utilization / 100
 
 
 def _clock_error(samples: Samples) -> Floats:

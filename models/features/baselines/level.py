@@ -29,6 +29,7 @@ FOLLOWS_S, FOLLOWS_SAMPLES = 300.0, 24
 MARGIN_OF_RISE, MIN_MARGIN_C = 0.15, 3.5
 ALONE = 1.2
 SIGMAS = 3.0
+RECENT_WEIGHT = 0.3
 FALL_FADES_S = 3600.0
 # A level from which a GPU has stepped up is kept through other work for this long, so that it is not relearned.
 KEPT_S = 6 * 3600.0
@@ -37,6 +38,7 @@ COLUMNS = {
     "same_s": Column(0),
     "temperature_c": Column(),
     "power_w": Column(),
+    "recent_w": Column(),
     "neighbours_w": Column(),
     "variance": Column(0),
     "hot_s": Column(0),
@@ -72,8 +74,10 @@ def update(window: Window, power: PowerBaseline, job: JobBaseline, state: GpuSta
     is_ready = same_s >= np.maximum(READY_S, READY_SAMPLES * window.interval)
 
     rise = np.maximum(usual_c - ROOM_C, 1)
-    change_w = draw - usual_w
-    change = np.sign(change_w) * np.maximum(np.abs(change_w) - 2 * error_w, 0) / usual_w
+    # A run of busy samples heats the GPU before it shows in the smoothed power.
+    state["recent_w"] = recent_w = ewma(state["recent_w"], window.mean["power_w"], RECENT_WEIGHT)
+    more_w, less_w = np.maximum(recent_w, draw) - usual_w - error_w, usual_w - draw - 2 * error_w
+    change = np.where(more_w > 0, more_w, -np.maximum(less_w, 0)) / usual_w
     step = only(is_same, temperature - usual_c - rise * np.where(change > 0, change, FOLLOWS_DOWN * change))
     shared = of_peers(window.others, only(is_ready, step / rise))
     own_step = step - np.maximum(otherwise(shared, 0), -MARGIN_OF_RISE / 3) * rise
@@ -96,7 +100,9 @@ def update(window: Window, power: PowerBaseline, job: JobBaseline, state: GpuSta
     weight = np.where(restarts, 1, weight * (is_same & ~is_warm))
     for name, now in (("temperature_c", temperature), ("power_w", draw), ("neighbours_w", neighbours_w)):
         state[name] = ewma(state[name], now, weight)
-    state["variance"] = ewma(state["variance"], own_step**2, weight) * (same_s > SETTLING_S + window.seconds)
+    # Under a load that comes and goes, any window may happen to hold only the hot samples.
+    variance = np.maximum(own_step**2, otherwise(window.spread["temperature_c"], 0) ** 2 / 2)
+    state["variance"] = ewma(state["variance"], variance, weight) * (same_s > SETTLING_S + window.seconds)
 
     is_settled = is_same & (same_s > SETTLING_S) & (hot_s == 0)
     state["peak_c"] = peak = only(is_settled, np.fmax(state["peak_c"], temperature))
