@@ -190,3 +190,10 @@ class TestFanUnstable:
             return {"temperature_c": temperature_c, "fan_pct": 35 * (t % 90 < 45)}
 
         assert [alert.kind for alert in alerts_of(scene(20 * MINUTE, script, gpus=1))] == kinds
+
+    def test_a_card_that_warms_while_its_fan_rests_is_not_poorly_cooled(self):
+        def script(t, gpu):
+            rests = t > 15 * MINUTE
+            return {"power_w": 300, "temperature_c": 56 if rests else 44, "fan_pct": 0 if rests else 30}
+
+        assert alerts_of(scene(19 * MINUTE, script, gpus=1, step=5)) == []

@@ -12,6 +12,7 @@ from gpuvigil.models.core.diagnosis import Diagnosis, measured
 from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
+from gpuvigil.models.detectors.node.fan_unstable import stops_by_design
 from gpuvigil.models.features.baselines import Baselines
 from gpuvigil.models.features.baselines.hot_spot import ROOM_C
 from gpuvigil.models.settings import HoldSettings, Positive, Seconds
@@ -55,6 +56,8 @@ class CoolingDegraded(NodeDetector[CoolingDegradedSettings]):
         state["against_peers"] = otherwise(only(baselines.power.loaded, against_peers), state["against_peers"])
         score = only((score >= 1) | known(against_peers) | (state["against_peers"] < SOUND_BELOW), score)
         score = only((score >= 1) | ~level.is_pending, score)
+        if window.has("fan_pct").any():
+            score = score * ~stops_by_design(window.lowest["fan_pct"], window)
 
         def explain(at: At) -> Diagnosis:
             source = np.argmax([otherwise(each, 0)[at] for each in (against_peers, against_past, level.score)])

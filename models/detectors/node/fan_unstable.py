@@ -5,7 +5,7 @@ It sees periods from a quarter of a window to four windows: 8 s to 2 min with de
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, centred, known, lowest, only, otherwise
+from gpuvigil.models.core.arrays import Floats, Mask, centred, known, lowest, only, otherwise
 from gpuvigil.models.core.diagnosis import Diagnosis, duration, measured
 from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.window import Window
@@ -52,9 +52,7 @@ class FanUnstable(NodeDetector[FanUnstableSettings]):
         purity = otherwise((fan**2 * near_peak).sum(-1) / (fan**2).sum(-1), 0)
         score = amplitude / settings.amplitude_pct * (purity >= PURITY)
         explained = (score >= 0.5) & ~(load_amplitude < EXPLAINING_SWING * amplitude)
-        # Desktop cards stop their fans when they are cool, and start them again a few degrees higher.
-        stops_by_design = (lowest(speeds) < STOPPED_PCT) & ~(window.highest["temperature_c"] > FAN_STOPS_BELOW_C)
-        score = only(has_fan & ~explained & ~stops_by_design, score)
+        score = only(has_fan & ~explained & ~stops_by_design(lowest(speeds), window), score)
 
         def explain(at: At) -> Diagnosis:
             period_s = POINTS / POINTS_PER_WINDOW * window.seconds[at] / (peak[at] + FEWEST_CYCLES)
@@ -66,6 +64,11 @@ class FanUnstable(NodeDetector[FanUnstableSettings]):
             return Diagnosis(Severity.WARNING, Action.INSPECT, text, evidence)
 
         return Verdict(score, explain, blind=(~known(amplitude), "is still learning"))
+
+
+def stops_by_design(fan_pct: Floats, window: Window) -> Mask:
+    """Desktop cards stop their fans when they are cool, and start them again a few degrees higher."""
+    return (fan_pct < STOPPED_PCT) & ~(window.highest["temperature_c"] > FAN_STOPS_BELOW_C)
 
 
 def _extend(metric: str, window: Window, state: GpuState) -> Floats:
