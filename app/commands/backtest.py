@@ -29,7 +29,7 @@ def back_test(settings: Settings, start: float, end: float, *, as_json: bool, ht
         left = {partition for partition in firsts if firsts[partition] < ends[partition]}
         if not left:
             raise InputError(f"{topic} holds nothing from that time. Try an earlier --since.")
-        run, latest = LocalRun(settings, as_json=as_json, html=html, partitions=len(firsts)), start
+        run, latest = LocalRun(settings, ["records"], as_json=as_json, html=html, partitions=len(firsts)), start
         decoders = {partition: TelemetryDecoder(settings.metrics) for partition in firsts}
         reader.start(firsts)
         with progress_bar("Replaying", sum(ends.values()) - sum(firsts.values())) as advance:
@@ -54,6 +54,6 @@ def _logged(batch: Iterable[Stored], decoder: TelemetryDecoder, run: LocalRun) -
     """Operators' commands are left out, since they were about the alerts of another config."""
     for stored, entry in decoded(batch, decoder.decode):
         if isinstance(entry, Telemetry):
-            run.coverage.count(entry)
+            run.note(entry)
         if not isinstance(entry, Resolve):
             yield Logged(stored.offset, entry, stored.written_at if stored.has_broker_time else None)

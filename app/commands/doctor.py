@@ -1,7 +1,6 @@
 import json
 import logging
 import threading
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
@@ -18,11 +17,13 @@ from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import plural
 from gpuvigil.logs import printable
 from gpuvigil.schemas.errors import GpuvigilError, InputError
+from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.schemas.telemetry import Telemetry
 
 # These are enough records for two slow readings, which are needed to compute rates.
 INTERVAL_S, RECORDS = 0.05, 25
+_SPAN_NODES = (Kind.STRAGGLER, Kind.THROUGHPUT_DROP)
 
 
 class Check(NamedTuple):
@@ -56,7 +57,7 @@ def _checks(settings: Settings, urls: Sequence[str]) -> Iterator[Check]:
     records: list[Telemetry] = []
     yield from _check_exporters(settings, urls, records) if urls else _check_node(settings, records)
     if any(record.gpus for record in records):
-        yield from _check_detectors(records)
+        yield from _check_detectors(records, settings, "dcgm" if urls else "nvml")
     yield _check_kafka(settings)
 
 
@@ -139,23 +140,24 @@ def _sentence(text: str) -> str:
     return f"{text[:1].upper()}{text[1:]}."
 
 
-def _check_detectors(records: Sequence[Telemetry]) -> Iterator[Check]:
-    from gpuvigil.models.detectors.registry import NODE_DETECTORS
+def _check_detectors(records: Sequence[Telemetry], settings: Settings, source: str) -> Iterator[Check]:
+    from gpuvigil.coverage import Coverage, blind_spots
+    from gpuvigil.plugins import load_detectors
 
     present = {name for record in records for name in record.metrics}
     missing = [name for name in METRICS if name not in present]
     text = f"Reads {len(METRICS) - len(missing)} of {len(METRICS)}."
     yield Check("metrics", "ok", text + f" Not offered here: {', '.join(missing)}." * bool(missing))
-    blind = defaultdict(list)
-    for detector in NODE_DETECTORS:
-        if need := next((choices for choices in detector.choices() if present.isdisjoint(choices)), None):
-            blind[need].append(detector.kind)
-    for need, kinds in blind.items():
-        yield Check(
-            "detectors", "absent", f"Blind: {', '.join(kinds)} (needs {need[0]}{' or the like' * bool(need[1:])})."
-        )
-    seeing = [each.kind for each in NODE_DETECTORS if all(each.kind not in kinds for kinds in blind.values())]
-    yield Check("detectors", "ok", f"Can judge: {', '.join(['xid', 'gpu_lost', *seeing])}.")
+    coverage = Coverage(load_detectors(settings), [source])
+    for record in records:
+        coverage.note(record)
+    # The kinds that span nodes depend on the jobs, and not on this node.
+    lacking = coverage.lacking() | dict.fromkeys(_SPAN_NODES, "")
+    blind = blind_spots([{kind: why for kind, why in lacking.items() if why}], "Blind")
+    yield from (Check("detectors", "absent", line) for line in blind)
+    yield Check("detectors", "ok", f"Can judge: {coverage.checked([lacking])}.")
+    if source == "dcgm":
+        yield from (Check("detectors", "absent", line) for line in coverage.remedies())
 
 
 def _check_kafka(settings: Settings) -> Check:

@@ -1,14 +1,13 @@
 """Runs the engine in this process, for `replay` and `watch`."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
 from gpuvigil.commands.recorded import RecordCounts
 from gpuvigil.config import Settings
-from gpuvigil.display import AlertPrinter, plural, say
+from gpuvigil.display import AlertPrinter, say
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.summaries import Summary
@@ -22,21 +21,39 @@ RISKS_SHOWN = 3
 class LocalRun:
     """Prints an engine's alerts as they come, and a summary at the end."""
 
-    def __init__(self, settings: Settings, *, as_json: bool, html: Path | None = None, partitions: int = 1) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        sources: Collection[str],
+        *,
+        as_json: bool,
+        html: Path | None = None,
+        partitions: int = 1,
+    ) -> None:
+        from gpuvigil.coverage import Coverage
         from gpuvigil.models.engine import Engine, collect_garbage_rarely
         from gpuvigil.plugins import load_detectors
 
         collect_garbage_rarely()
-        self.engine, self.coverage = Engine(load_detectors(settings), partitions), RecordCounts()
+        registry = load_detectors(settings)
+        self.engine, self._coverage = Engine(registry, partitions), Coverage(registry, sources)
+        self.counts = RecordCounts()
         self._printer = AlertPrinter(as_json=as_json)
         self._page = _Page(html, settings) if html else None
 
+    def note(self, record: Telemetry) -> Telemetry:
+        self.counts.count(record)
+        self._coverage.note(record)
+        return record
+
     def play(self, records: Iterable[Telemetry], *, live: bool = False) -> None:
-        entries = as_recording(self.coverage.counting(records), recording="local")
+        from gpuvigil.coverage import blind_spots
+
+        entries = as_recording(map(self.note, records), recording="local")
         while batch := list(islice(entries, 1 if live else BATCH_SIZE)):
             had_a_window = bool(self.engine.blind)
             self.show(self.engine.process(batch))
-            for line in _blind_spots(self.engine.blind, "Blind for now") if live and not had_a_window else ():
+            for line in blind_spots(self.engine.blind.values(), "Blind for now") if live and not had_a_window else ():
                 say(line)
         self.finish()
 
@@ -56,14 +73,10 @@ class LocalRun:
     def _notes(self) -> Iterator[str]:
         from gpuvigil.models.alerts.composition import name_of
 
-        yield f"{self.coverage}; {self._printer.tally()}."
+        yield f"{self.counts}; {self._printer.tally()}."
         for place, risk in enumerate(self.engine.riskiest[:RISKS_SHOWN], 1):
             yield f"Risk {place}: {name_of(risk.subject)}: {'; '.join(risk.reasons)}."
-        yield from _blind_spots(self.engine.blind, "Blind")
-        if not self.coverage.has_readings:
-            yield "There are no readings, so only Xids and lost GPUs could show."
-        elif not self.engine.blind:
-            yield "That is too few samples for a window, so only Xids and lost GPUs could show."
+        yield from self._coverage.lines(self.engine.blind)
 
 
 class _Page:
@@ -95,13 +108,3 @@ def check_html_path(path: Path) -> None:
         raise InputError(
             f"--html would overwrite {path}, which is no HTML file. Name the page first, then the recordings."
         )
-
-
-def _blind_spots(by_node: dict[str, dict[str, str]], heading: str) -> Iterator[str]:
-    nodes_blind = Counter(spot for spots in by_node.values() for spot in spots.items())
-    kinds: dict[tuple[str, int], list[str]] = defaultdict(list)
-    for (kind, reason), nodes in nodes_blind.items():
-        kinds[reason, nodes].append(kind)
-    for (reason, nodes), names in kinds.items():
-        where = "" if nodes == len(by_node) else f" on {plural(nodes, 'node')}"
-        yield f"{heading}{where}: {', '.join(names)} ({reason})."

@@ -63,6 +63,6 @@ def replay(
         back_test(settings, start_s, end_s + (not until), as_json=as_json, html=html)
     elif prometheus:
         history = read_history(prometheus, since or "1d", until, selector, reading, settings)
-        LocalRun(settings, as_json=as_json, html=html).play(history)
+        LocalRun(settings, ["dcgm"], as_json=as_json, html=html).play(history)
     else:
         LocalRun(settings, as_json=as_json, html=html).play(open_recording(files or (), reading))

@@ -30,4 +30,4 @@ def watch(
             return
         what = plural(len(urls), "exporter") if urls else f"{plural(len(first.gpus), 'GPU')} on {settings.node}"
         say(f"Watching {what}. Ctrl-C stops.")
-        LocalRun(settings, as_json=as_json).play(chain([first], records), live=True)
+        LocalRun(settings, ["dcgm" if urls else "nvml"], as_json=as_json).play(chain([first], records), live=True)

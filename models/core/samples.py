@@ -18,6 +18,7 @@ from gpuvigil.schemas.metrics import FIRST_BLANK, LAST_BLANK, ClockEvent, Metric
 from gpuvigil.schemas.telemetry import Gpu
 
 BUSY_PCT = 80.0
+LONE_SAMPLE_S = 1.0  # the time that a single report is taken to cover
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -50,7 +51,8 @@ class Samples:
         self.times: Floats = np.array([buffer.times for buffer in buffers])[:, None, :]
         self.start: Floats = np.broadcast_to(self.times[..., 0], self.shape)
         self.end: Floats = np.broadcast_to(self.times[..., -1], self.shape)
-        self.interval: Floats = np.broadcast_to(arrays.quantile(np.diff(self.times), 0.5), self.shape)
+        interval = arrays.quantile(np.diff(self.times), 0.5) if self.count > 1 else np.array(LONE_SAMPLE_S)
+        self.interval: Floats = np.broadcast_to(interval, self.shape)
 
         self.series = ByMetric(self._read_series)
         self.latest = ByMetric(self._read_latest)

@@ -49,6 +49,11 @@ class Window:
         return self._all.derived[feature][self._part]
 
     @cached_property
+    def corrected_errors(self) -> Floats:
+        """In this window, by whichever counter the source has."""
+        return otherwise(self.growth["ecc_corrected_total"], self.growth["ecc_corrected_lifetime_total"])
+
+    @cached_property
     def gpus(self) -> list[list[Gpu]]:
         return [list(buffer.gpus.values()) for buffer in self._all.buffers[self._part]]
 

@@ -47,6 +47,8 @@ class WindowBuffer:
     ports: list[Port] | None = stored("ports", default=None)
     processes: list[Process] | None = stored("processes", default=None)
     steps: list[Steps] = stored("steps", factory=list)
+    # It ends a recording that is too short for any hold time, such as a single report.
+    is_snapshot: bool = stored("is_snapshot", default=False)
 
     def add(self, sample: Sample, known: Metrics) -> None:
         time, self.gpus, metrics, record = sample[:4]
@@ -90,7 +92,7 @@ class WindowBuffer:
         return len(times) > 1 and is_gap(sample.time - times[-1], times[-1] - times[-2])
 
     def is_usable(self) -> bool:
-        return len(self.times) > 1 and bool(self.gpus)
+        return (len(self.times) > 1 or self.is_snapshot) and bool(self.gpus)
 
 
 def is_gap(pause: float, interval: float) -> bool:

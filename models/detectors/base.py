@@ -62,6 +62,8 @@ class Verdict(NamedTuple):
     standard_error: Floats | None = None
     # Where this is false, a faulty score counts toward the hold time but does not fire yet.
     may_fire: Mask | None = None
+    # Where one sample shows the fault. A recording that ends before the hold time then still fires.
+    is_standing: Mask | None = None
 
     @classmethod
     def nothing(cls, window: Window) -> "Verdict":
@@ -76,6 +78,7 @@ class NodeDetector(ABC, Generic[Settings]):
 
     settings: type[Settings]
     needs: tuple[str | tuple[str, ...], ...]  # of a tuple of metrics, any one will do
+    also_uses: tuple[str, ...] = ()  # it runs without these, but misses some faults
     # The fewest faulty samples that fire a finding. Twice as many sound ones resolve it.
     fire_samples: int = 1
     # A lighter load may hide the fault, so only a load like the one that showed it can resolve it.
@@ -83,6 +86,7 @@ class NodeDetector(ABC, Generic[Settings]):
     # A finding that was closed by hand fires again if its score rises by 1, unless this caps it.
     max_score: float = 20.0
     columns: Columns = {}
+    of_the_slot: tuple[str, ...] = ()  # the columns that a GPU's replacement inherits
     relearns: tuple[str, ...] = ()  # the owners whose state `resolve --relearn` resets
 
     @property

@@ -30,10 +30,13 @@ _UNKNOWN_MODEL = Limits(90, 95)
 _MEMORY_LIMIT_C = {"A100": 95.0, "H100": 95.0, "H200": 95.0}
 
 
+def _words(model: str | None) -> list[str]:
+    return (model or "").upper().replace("-", " ").split()
+
+
 @lru_cache(maxsize=256)
 def _family(model: str | None) -> str:
-    words = (model or "").upper().replace("-", " ").split()
-    return next((word for word in words if word in _LIMITS_BY_MODEL), "")
+    return next((word for word in _words(model) if word in _LIMITS_BY_MODEL), "")
 
 
 def memory_limit(samples: Samples) -> Floats:
@@ -60,3 +63,47 @@ def _limit_from_headroom(samples: Samples) -> Floats:
 
 def _typical_limits(gpu: Gpu) -> Limits:
     return _LIMITS_BY_MODEL.get(_family(gpu.model), _UNKNOWN_MODEL)
+
+
+class Ratings(NamedTuple):
+    power_w: float
+    base_clock_mhz: float
+    max_clock_mhz: float
+
+
+# For sources that report none. The first whose words are all in the name applies. Of a family, it has the lowest.
+_RATINGS = {
+    "A10": Ratings(150, 885, 1695),
+    "A30": Ratings(165, 930, 1440),
+    "A40": Ratings(300, 1305, 1740),
+    "A100 SXM4": Ratings(400, 1095, 1410),
+    "A100": Ratings(250, 765, 1410),
+    "B200": Ratings(1000, np.nan, 1965),
+    "H100 HBM3": Ratings(700, 1590, 1980),
+    "H100": Ratings(350, 1065, 1755),
+    "H200 NVL": Ratings(600, 1230, 1785),
+    "H200": Ratings(700, 1500, 1980),
+    "L4": Ratings(72, 795, 2040),
+    "L40": Ratings(300, 735, 2490),
+    "L40S": Ratings(350, 1110, 2520),
+    "T4": Ratings(70, 585, 1590),
+    "V100": Ratings(250, 1230, 1380),
+}
+
+
+@lru_cache(maxsize=256)
+def _ratings(model: str | None) -> Ratings:
+    unknown = Ratings(np.nan, np.nan, np.nan)
+    return next((each for name, each in _RATINGS.items() if {*name.split()} <= {*_words(model)}), unknown)
+
+
+def power_limit(samples: Samples) -> Floats:
+    return otherwise(samples.latest["power_limit_w"], samples.per_gpu(lambda gpu: _ratings(gpu.model).power_w))
+
+
+def max_clock(samples: Samples) -> Floats:
+    return otherwise(samples.latest["max_sm_clock_mhz"], samples.per_gpu(lambda gpu: _ratings(gpu.model).max_clock_mhz))
+
+
+def base_clock(samples: Samples) -> Floats:
+    return samples.per_gpu(lambda gpu: _ratings(gpu.model).base_clock_mhz)

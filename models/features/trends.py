@@ -44,7 +44,7 @@ def update_trends(window: Window, baselines: Baselines, state: GpuState) -> dict
     # It is taken relative to the job's other ranks, which cancels the room and the program.
     temperature = only(baselines.power.steady & baselines.power.loaded, window.mean["temperature_c"])
     rows = window.latest["remapped_rows_uncorrected_total"]
-    per_hour = window.growth["ecc_corrected_total"] * 3600 / window.elapsed
+    per_hour = window.corrected_errors * 3600 / window.elapsed
     now = np.stack([temperature - of_peers(window.same_job, temperature), per_hour, rows], -1)
     state["total"] += otherwise(now, 0) * window.seconds[..., None]
     state["seconds"] += known(now) * window.seconds[..., None]

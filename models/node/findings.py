@@ -46,7 +46,7 @@ def _update_kind(
             for slot, diagnosis in diagnoses.items():
                 earlier = findings.get((kind, keys[slot]))
                 if not earlier or diagnosis.severity.rank > earlier.severity.rank:
-                    since = diagnosis.onset or outcome.since[place, slot]
+                    since = diagnosis.onset or np.fmin(outcome.since[place, slot], closed.buffer.times[0])
                     finding = diagnosis.as_finding(kind, closed.node, closed.buffer.gpus[keys[slot]], since)
                     kept = {"since": earlier.since, "jobs": earlier.jobs} if earlier else {}
                     findings[kind, keys[slot]] = finding.model_copy(update=kept)

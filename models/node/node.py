@@ -40,6 +40,7 @@ class Node:
     cluster: str = stored("cluster")
     recording: str | None = stored("recording")
     time: float = stored("time", default=-1.0)  # of its newest sample
+    first_time: float = stored("first_time", default=0.0)
     received_at: float = stored("heard_at", default=0.0)  # by the broker's clock
     info: NodeInfo = stored("about", factory=NodeInfo)
     event_times: list[float] = stored("event_times", factory=list)

@@ -47,7 +47,10 @@ class Scorer:
             gains, holds = np.ones(1), self._holds
         scores = np.minimum(only(gains > 0, np.array([each.score for each in verdicts]) * gains), self._max_scores)
         errors, may_fire = np.full(scores.shape, np.nan), np.ones(scores.shape, bool)
+        is_standing = np.zeros(scores.shape, bool)
         for number, each in enumerate(verdicts):
+            if each.is_standing is not None:
+                is_standing[number] = each.is_standing
             if each.standard_error is not None:
                 errors[number] = otherwise(each.standard_error, 0)
             if each.may_fire is not None:
@@ -56,6 +59,7 @@ class Scorer:
         steadied, is_certain = weigh_evidence(scores, errors * gains, state)
         outcome = debounce_all(steadied, Hold(*holds.transpose(3, 0, 1, 2)), self._needs_like_load, window, state)
         fires, resolves = outcome.fires & is_certain & may_fire, outcome.resolves | (gains == 0)
+        fires |= is_standing & (scores >= 1) & np.array([each.buffer.is_snapshot for each in batch])[:, None]
         return Scored(verdicts, scores, outcome._replace(fires=fires, resolves=resolves))
 
     def _run(
@@ -110,4 +114,5 @@ def _merged(verdicts: list[Verdict], chosen: Any) -> Verdict:
         errors={at: why for n, each in enumerate(verdicts) for at, why in each.errors.items() if chosen[at] == n},
         standard_error=pick([each.standard_error for each in verdicts]),
         may_fire=pick([each.may_fire for each in verdicts]),
+        is_standing=pick([each.is_standing for each in verdicts]),
     )

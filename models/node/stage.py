@@ -29,6 +29,8 @@ LATENESS_S = 5.0
 # A fleet's windows all close in the same second. Evaluating one for every few records spreads
 # them over some seconds, so that an urgent fact does not queue behind them all.
 RECORDS_PER_WINDOW = 4
+# A recording within either of these may end before a hold time has passed.
+SNAPSHOT_S, SNAPSHOT_RECORDS = 300.0, 12
 
 
 class Logged(NamedTuple):
@@ -158,7 +160,7 @@ class NodeStage:
         node.activity.note_sample(time - node.time)
         if node.activity.records == FIRST_RECORDS:
             state.confirm(node)
-        node.time = time
+        node.first_time, node.time = time if node.time < 0 else node.first_time, time
         node.describe(record)
         sample = node.inventory.align(record, time)
         closes = node.buffer.closes_before(sample)
@@ -212,6 +214,8 @@ class NodeStage:
         if tick.end:
             for key, node in list(self._state.nodes.items()):
                 if key[:2] == (tick.cluster, tick.recording):
+                    is_short = node.time - node.first_time < SNAPSHOT_S or node.activity.records <= SNAPSHOT_RECORDS
+                    node.buffer.is_snapshot = is_short
                     self._close_window(node)
                     self._release()
                     self._state.remove(node)

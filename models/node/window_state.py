@@ -34,6 +34,7 @@ class Rows(Layout):
                 **{f"{owner_of(detector.kind)}.debouncer": debouncing.COLUMNS for detector in detectors},
             }
         )
+        self.of_the_slot = [self.spans[f"{each.kind}.{name}"][0] for each in detectors for name in each.of_the_slot]
 
     def debouncers(self, rows: Floats) -> GpuState:
         """A view in which each column has a first axis of detectors."""
@@ -61,12 +62,14 @@ class WindowState:
         self.findings = {key: found for key, found in self.findings.items() if found.kind in layout.detectors}
 
     def rows_for(self, keys: list[str], layout: Rows) -> Floats:
-        """A new GPU starts with a blank row, and the findings of one that was replaced end."""
+        """A new GPU starts with only what belongs to its slot, and the findings of one that was replaced end."""
         if keys != self.keys:
             rows = layout.blank(len(keys))
             for place, key in enumerate(keys):
                 if key in self.keys:
                     rows[place] = self.rows[self.keys.index(key)]
+                elif len(keys) == len(self.keys) and self.keys[place] not in keys:
+                    rows[place, layout.of_the_slot] = self.rows[place, layout.of_the_slot]
             self.keys, self.rows = keys, rows
             self.findings = {(kind, key): found for (kind, key), found in self.findings.items() if key in keys}
         return self.rows

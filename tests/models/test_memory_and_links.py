@@ -5,7 +5,8 @@ from tests.support.scenes import DAY, HOUR, IDLE, MINUTE, alerts_of, scene, seco
 
 SOUND = {
     "ecc_corrected_total": 5000,
-    "ecc_uncorrected_total": 2,
+    "ecc_uncorrected_total": 0,
+    "ecc_uncorrected_lifetime_total": 2,
     "remap_pending": 0,
     "remap_failed": 0,
     "pcie_link_width": 8,
@@ -25,6 +26,7 @@ def from_minute_10(changes):
     ("changes", "kind", "severity", "words"),
     [
         (lambda t: {"ecc_uncorrected_total": 3}, "memory_errors", "critical", "uncorrectable"),
+        (lambda t: {"ecc_uncorrected_lifetime_total": 3}, "memory_errors", "critical", "uncorrectable"),
         (lambda t: {"remap_failed": 1}, "memory_errors", "critical", "failed to remap"),
         (lambda t: {"remap_pending": 1}, "memory_errors", "warning", "needs a reset"),
         (lambda t: {"ecc_corrected_total": 5000 + 5 * t}, "memory_errors", "warning", "corrected about"),
@@ -65,7 +67,7 @@ def test_corrected_errors_that_quicken_are_a_ticket_long_before_they_are_a_storm
 
 
 def test_an_error_that_is_both_logged_and_counted_is_one_episode():
-    script = from_minute_10(lambda t: {"ecc_uncorrected_total": 3})
+    script = from_minute_10(lambda t: {"ecc_uncorrected_total": int(t < 1800)})
 
     alerts = alerts_of(scene(2 * HOUR, script, step=20, xids={600: [(1, 48)]}))
 

@@ -15,6 +15,7 @@ from gpuvigil.models.detectors.base import At, Verdict
 class Condition(NamedTuple):
     score: Floats
     explain: Callable[[At], Diagnosis]
+    is_standing: bool = False  # one sample shows it
 
 
 def most_severe(*conditions: Condition) -> Verdict:
@@ -23,7 +24,8 @@ def most_severe(*conditions: Condition) -> Verdict:
     def explain(at: At) -> Diagnosis:
         return max(conditions, key=lambda each: min(otherwise(each.score, 0)[at], 1)).explain(at)
 
-    return Verdict(np.fmax.reduce([each.score for each in conditions]), explain)
+    is_standing = np.any([(each.score >= 1) & each.is_standing for each in conditions], 0)
+    return Verdict(np.fmax.reduce([each.score for each in conditions]), explain, is_standing=is_standing)
 
 
 def recent(name: str, events: Floats, span_s: float, window: Window, state: GpuState) -> Floats:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, Mask, any_of, known, only, otherwise
+from gpuvigil.models.core.arrays import Floats, Mask, any_of, known, of_peers, only, otherwise
 from gpuvigil.models.core.diagnosis import Diagnosis, duration, measured
 from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
+from gpuvigil.models.features import limits
 from gpuvigil.models.features.baselines import Baselines
 from gpuvigil.models.features.baselines.job import WORKING_PCT
 from gpuvigil.models.settings import HoldSettings, Seconds
@@ -23,7 +24,10 @@ FLAT, VERY_FLAT = 0.08, 0.03  # the spread of power, as a share of its mean
 MEMORY_TRAFFIC_PCT = 3.0
 # The most that a spinning GPU draws, as a share of what its job drew. Memory traffic says whether it computes.
 WITH_NO_TRAFFIC, WITH_UNKNOWN_TRAFFIC, DESPITE_TRAFFIC = 0.8, 0.45, 0.3
-SHARE_OF_LIMIT = 0.35
+# The same as a share of its power limit, for a job that has shown no work.
+SHARE_OF_LIMIT, NEAR_IDLE_SHARE = 0.35, 0.25
+# A server spins between requests for at least this share of the time that it works.
+SERVER_PAUSES = 0.3
 
 # Multiples of `fire_after_s`. A rank may save from its CPU alone, so one that is idle takes longer to count as dead.
 # While a rank shows work, the warning waits until PyTorch's longest default timeout for a collective has passed.
@@ -47,6 +51,7 @@ class _Ranks(NamedTuple):
     """What the other ranks of each GPU's job do."""
 
     idle: Mask  # by node, GPU and other GPU
+    spinning: Mask  # likewise, and with the GPU itself
     show_work: Mask
 
 
@@ -54,7 +59,14 @@ class JobHung(NodeDetector[JobHungSettings]):
     settings = JobHungSettings
     needs = ("utilization_pct", "power_w")
     fire_samples = 6
-    columns = {"spun_s": Column(0), "quiet_s": Column(0), "longest_pause_s": Column(0), "worked_at": Column()}
+    also_uses = ("memory_utilization_pct", "power_limit_w")
+    columns = {
+        "spun_s": Column(0),
+        "quiet_s": Column(0),
+        "paused_s": Column(0),
+        "longest_pause_s": Column(0),
+        "worked_at": Column(),
+    }
 
     def evaluate(self, window: Window, baselines: Baselines, state: GpuState, settings: JobHungSettings) -> Verdict:
         utilization, draw, job = window.mean["utilization_pct"], window.mean["power_w"], baselines.job
@@ -66,6 +78,7 @@ class JobHung(NodeDetector[JobHungSettings]):
         # A pause counts as usual once the job has come back from it.
         spun_s = state["spun_s"] * ~(job.is_new | window.after_gap)
         state["longest_pause_s"] = longest_s = np.fmax(state["longest_pause_s"] * ~job.is_new, spun_s * works)
+        state["paused_s"] = paused_s = state["paused_s"] * ~job.is_new + spun_s * works
         state["spun_s"] = spun_s = (spun_s + spins * window.seconds) * ~works
         state["quiet_s"] = quiet_s = (state["quiet_s"] + window.seconds) * (spins & ~ranks.show_work)
 
@@ -75,10 +88,17 @@ class JobHung(NodeDetector[JobHungSettings]):
             )
 
         has_idle = any_of(ranks.idle)
+        has_worked = job.working_w > draw / WITH_NO_TRAFFIC
+        lacks_a_second_sign = ~has_worked & (window.mean["memory_utilization_pct"] != 0)
         is_quiet = ~has_idle | (quiet_s >= QUIET_SAMPLES * window.interval)
         is_suspected = (is_quiet & lasted(quiet_s, 1)) | lasted(spun_s, TICKET_IF_WORKING)
-        is_sure = is_quiet & lasted(quiet_s, np.where(has_idle, WARNING_IF_IDLE, 1))
+        is_sure = is_quiet & lasted(quiet_s, np.where(has_idle | lacks_a_second_sign, WARNING_IF_IDLE, 1))
         is_sure = (is_sure | lasted(spun_s, WARNING_IF_WORKING)) & (spun_s >= WARNING_SAMPLES * window.interval)
+        # The first rank of a tensor-parallel server waits for a request on its CPU, and the others spin until then.
+        first_is_idle = any_of(ranks.idle & ~np.logical_or.accumulate(ranks.spinning, -1))
+        serves = first_is_idle & has_worked & (paused_s > SERVER_PAUSES * (job.busy_s + job.partly_busy_s))
+        may_serve = first_is_idle & ~has_worked
+        is_suspected &= ~serves & (~may_serve | lasted(spun_s, TICKET_IF_WORKING))
 
         def explain(at: At) -> Diagnosis:
             text = f"looks hung: {utilization[at]:.0f} % busy for {duration(spun_s[at])}"
@@ -95,7 +115,9 @@ class JobHung(NodeDetector[JobHungSettings]):
             if idle := [window.gpus[at[0]][slot].index for slot in np.flatnonzero(ranks.idle[at])]:
                 text += f"; it may be waiting for GPU {idle[0]}, which is idle"
                 evidence["idle_gpus"] = idle
-            if is_sure[at]:
+            if may_serve[at]:
+                text += ", unless this is a server that has had no request yet"
+            elif is_sure[at]:
                 return Diagnosis(Severity.WARNING, Action.RESTART_JOB, text, evidence)
             return Diagnosis(Severity.INFO, Action.CHECK_JOB, text, evidence)
 
@@ -112,7 +134,12 @@ def _spins(window: Window, baselines: Baselines) -> Mask:
     )
     fell = (draw < highest_share * job.working_w) & (job.busy_s + job.partly_busy_s >= 60)
     # A job can hang before it ever worked. A light one looks the same, except that it moves memory.
-    never_started = (traffic == 0) & (draw < SHARE_OF_LIMIT * window.latest["power_limit_w"])
+    limit = window.derive(limits.power_limit)
+    never_started = (traffic == 0) & (draw < SHARE_OF_LIMIT * limit)
+    is_near_idle = (draw < NEAR_IDLE_SHARE * limit) & (swing < VERY_FLAT) & (window.lowest["utilization_pct"] >= 99)
+    # Traffic cannot be real at such power if the same work takes its peers, or took it, over twice as much.
+    like_work_w = np.fmax(job.working_w, of_peers(window.same_job, job.working_w))
+    never_started |= is_near_idle & (~known(traffic) | (draw < WITH_UNKNOWN_TRAFFIC * like_work_w))
     stands_still = (swing < FLAT) & ~(window.spread["memory_used_bytes"] > 64 * MIB)
     spins: Mask = (window.mean["utilization_pct"] >= SPINNING_PCT) & (fell | never_started) & stands_still
     return spins
@@ -120,7 +147,8 @@ def _spins(window: Window, baselines: Baselines) -> Mask:
 
 def _other_ranks(window: Window, baselines: Baselines, spins: Mask, worked_at: Floats) -> _Ranks:
     if not spins.any():
-        return _Ranks(np.zeros(window.same_job.shape, bool), np.zeros(window.shape, bool))
+        none = np.zeros(window.same_job.shape, bool)
+        return _Ranks(none, none, np.zeros(window.shape, bool))
     # Where jobs have no names, ranks may differ in memory, but they stop working together.
     unnamed = np.array([[not gpu.jobs for gpu in gpus] for gpus in window.gpus]) & baselines.job.present
     together = np.abs(worked_at[:, :, None] - worked_at[:, None, :]) <= 2.5 * window.seconds[..., None]
@@ -130,4 +158,5 @@ def _other_ranks(window: Window, baselines: Baselines, spins: Mask, worked_at: F
     resting, busy = ranks & ~is_busy[:, None, :], ranks & is_busy[:, None, :]
     has_blips = otherwise(window.highest["utilization_pct"], 0) > 0
     # One rank may evaluate alone. Several that go on working are other jobs, or replicas that need not wait.
-    return _Ranks(resting, any_of(resting & has_blips[:, None, :]) | (busy.sum(-1) == 1))
+    spinning = (window.same_job | stopped | ~window.others) & spins[:, None, :]
+    return _Ranks(resting, spinning, any_of(resting & has_blips[:, None, :]) | (busy.sum(-1) == 1))

@@ -1,13 +1,18 @@
-"""A GPU's PCIe link, NVLinks or fabric going bad. Sound machines may run x8 in an x16 slot, so only change counts."""
+"""A GPU's PCIe link, NVLinks or fabric going bad.
 
+A sound machine may run x8 in an x16 slot, so a link is compared with its slot's past and with like GPUs on its node.
+"""
+
+import zlib
 from collections.abc import Callable
 
 import numpy as np
 from pydantic import Field
 
-from gpuvigil.models.core.arrays import Floats, known, only, otherwise
+from gpuvigil.models.core.arrays import Floats, Mask, highest, known, only, otherwise
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
 from gpuvigil.models.core.gpu_state import Column, GpuState
+from gpuvigil.models.core.samples import Samples
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
 from gpuvigil.models.detectors.node.conditions import Condition, most_severe, recent
@@ -38,27 +43,44 @@ class LinkDegradedSettings(HoldSettings):
 class LinkDegraded(NodeDetector[LinkDegradedSettings]):
     settings = LinkDegradedSettings
     needs = ((*_LEVELS, "pcie_replays_total", "nvlink_crc_errors_total", "nvlink_recoveries_total", "fabric_ready"),)
+    also_uses = ("pcie_link_width", "pcie_link_generation", "pcie_replays_total")
     fire_samples = 3
     relearns = (Kind.LINK_DEGRADED,)
     columns = {f"best_{level}": Column() for level in _LEVELS} | {
+        "model": Column(),
         "links_up": Column(),
         "narrowed": Column(0),
         "replays": Column(0),
         "crc_errors": Column(0),
         "flaps": Column(0),
     }
+    of_the_slot = ("model", *(f"best_{level}" for level in _LEVELS))
 
     def evaluate(
         self, window: Window, baselines: Baselines, state: GpuState, settings: LinkDegradedSettings
     ) -> Verdict:
+        model = window.derive(_model_as_a_number)
+        is_other_model, state["model"] = np.abs(model - state["model"]) > 0, model
         for level in _LEVELS:
-            state[f"best_{level}"] = np.fmax(state[f"best_{level}"], window.latest[level])
+            state[f"best_{level}"] = np.fmax(only(~is_other_model, state[f"best_{level}"]), window.latest[level])
         width, generation, links = (window.latest[level] for level in _LEVELS)
         best_width, best_generation, best_links = (state[f"best_{level}"] for level in _LEVELS)
 
         # An idle GPU slows and narrows its link to save power, so the last verdict under load stands.
         shrinkage = only(window.busy_samples[..., -1], _lost(width, best_width) + _lost(generation, best_generation))
-        state["narrowed"] = otherwise(shrinkage, state["narrowed"])
+        wider, faster = _ahead(window, width, best_width), _ahead(window, generation, best_generation)
+        peers_width, peers_generation = (
+            _best_of(wider, best_width, width),
+            _best_of(faster, best_generation, generation),
+        )
+        behind = only(window.busy_samples[..., -1], _lost(width, peers_width) + _lost(generation, peers_generation))
+        state["narrowed"] = otherwise(np.fmax(shrinkage, behind), state["narrowed"])
+        # With one peer, it may be a desktop board whose two slots differ by design.
+        is_outnumbered = (wider | faster).sum(-1) > 1
+        # Bridges may join only some of a node's cards, so it takes most of them to set the norm.
+        better_linked = _ahead(window, links, links)
+        most_have_more = 2 * better_linked.sum(-1) > window.same_model.sum(-1) + 1
+        peers_links = only(most_have_more, _best_of(better_linked, links, links))
 
         replays = recent("replays", window.growth["pcie_replays_total"], REPLAY_SPAN_S, window, state)
         replays_per_minute = replays * 60 / REPLAY_SPAN_S
@@ -69,7 +91,12 @@ class LinkDegraded(NodeDetector[LinkDegradedSettings]):
         flaps = recent("flaps", np.fmax(dropped, window.growth["nvlink_recoveries_total"]), HOUR_S, window, state)
         state["links_up"] = otherwise(links, state["links_up"])
 
-        def condition(score: Floats, text: Callable[[At], str], action: Action = Action.INSPECT) -> Condition:
+        def condition(
+            score: Floats,
+            text: Callable[[At], str],
+            action: Action = Action.INSPECT,
+            severity: Severity = Severity.WARNING,
+        ) -> Condition:
             def explain(at: At) -> Diagnosis:
                 evidence = measured(
                     pcie_link_width=width[at],
@@ -79,9 +106,9 @@ class LinkDegraded(NodeDetector[LinkDegradedSettings]):
                     nvlink_crc_errors_per_hour=crc_errors[at],
                     nvlink_flaps_per_hour=flaps[at],
                 )
-                return Diagnosis(Severity.WARNING, action, text(at), evidence)
+                return Diagnosis(severity, action, text(at), evidence)
 
-            return Condition(score, explain)
+            return Condition(score, explain, is_standing=True)
 
         def down(at: At) -> str:
             return f"has {links[at]:.0f} NVLinks up, down from {best_links[at]:.0f}"
@@ -89,6 +116,13 @@ class LinkDegraded(NodeDetector[LinkDegradedSettings]):
         def narrowed(at: At) -> str:
             now, best = _pcie(generation[at], width[at]), _pcie(best_generation[at], best_width[at])
             return f"runs its PCIe link at {now} under load, down from {best}"
+
+        def behind_peers(at: At) -> str:
+            now, theirs = _pcie(generation[at], width[at]), _pcie(peers_generation[at], peers_width[at])
+            return f"runs its PCIe link at {now} under load, where like GPUs on its node have {theirs}"
+
+        def fewer_links(at: At) -> str:
+            return f"has {links[at]:.0f} NVLinks up, where like GPUs on its node have {peers_links[at]:.0f}"
 
         def flapping(at: At) -> str:
             return f"has NVLinks that flap: {flaps[at]:.0f} times in the last hour"
@@ -105,13 +139,29 @@ class LinkDegraded(NodeDetector[LinkDegradedSettings]):
         verdict = most_severe(
             condition(8 * (1 - window.latest["fabric_ready"]), outside),
             condition(_lost(links, best_links, unknown=np.nan), down, Action.RESET_GPU),
+            condition(_lost(links, peers_links, unknown=np.nan), fewer_links, Action.RESET_GPU),
             condition(shrinkage, narrowed),
+            condition(behind * is_outnumbered, behind_peers),
             condition(flaps / (settings.flaps_per_hour - 0.5), flapping),
             condition(crc_errors / settings.crc_errors_per_hour, damaged),
             condition(replays_per_minute / budget, replaying),
+            condition(behind, behind_peers, severity=Severity.INFO),
         )
         undecided = (state["narrowed"] > 0) & (verdict.score < 1)
         return verdict._replace(score=only(~undecided, verdict.score))
+
+
+def _model_as_a_number(samples: Samples) -> Floats:
+    return samples.per_gpu(lambda gpu: zlib.crc32((gpu.model or "").encode()))
+
+
+def _ahead(window: Window, own: Floats, theirs: Floats) -> Mask:
+    """By node, GPU and like GPU, whether that one has more."""
+    return window.same_model & (theirs[:, None, :] > own[..., None])
+
+
+def _best_of(ahead: Mask, theirs: Floats, own: Floats) -> Floats:
+    return otherwise(highest(only(ahead, theirs[:, None, :])), own)
 
 
 def _lost(now: Floats, best: Floats, unknown: float = 0) -> Floats:

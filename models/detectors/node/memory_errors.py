@@ -1,4 +1,7 @@
-"""Memory that is failing. Counts from before gpuvigil first saw a GPU are history, and raise nothing."""
+"""Memory that is failing. What the GPU reports of its present state counts from the first sample.
+
+A lifetime count is history, so only its growth counts.
+"""
 
 import numpy as np
 
@@ -16,8 +19,15 @@ from gpuvigil.schemas.kinds import Action, Kind, Severity
 HOUR_S, WEEK_S = 3600.0, 7 * 86_400.0
 # Shorter than an Xid's alert lasts, so that the same error is not reported again when that one ends.
 UNCORRECTED_HOLD_S = 1800.0
+# NVIDIA takes a GPU back at 60 retired pages, and it can retire only 64.
+NEARLY_ALL_PAGES = 55
 SURGE_TIMES_USUAL = 10
 SURGE_WARM_UP_S = 6 * HOUR_S
+_UNCORRECTED = ("ecc_uncorrected_total", "ecc_uncorrected_lifetime_total", "remapped_rows_uncorrected_total")
+_SRAM_TEXT = "has had more uncorrectable errors in its SRAM than NVIDIA allows"
+_PAGES_TEXT = "has retired {pages:.0f} bad memory pages, of the 64 that it can"
+_RETIRING_TEXT = "needs a reset to retire a bad memory page"
+_NOT_RESET_TEXT = "has had an uncorrectable memory error, and no reset since"
 _SURGE_TEXT = "corrects memory errors ever faster: {hourly:.0f} in the last hour, up from {usual:.1f}"
 
 
@@ -39,8 +49,14 @@ class MemoryErrors(NodeDetector[MemoryErrorsSettings]):
             "remap_failed",
             "remap_pending",
             "remapped_rows_uncorrected_total",
+            "ecc_uncorrected_lifetime_total",
+            "ecc_corrected_lifetime_total",
+            "retired_pages",
+            "retirement_pending",
+            "sram_threshold_exceeded",
         ),
     )
+    also_uses = ("ecc_uncorrected_total", "ecc_corrected_total", "remap_failed", "remap_pending")
     columns = {
         "uncorrected_at": Column(),
         "corrected_in_hour": Column(0),
@@ -51,13 +67,13 @@ class MemoryErrors(NodeDetector[MemoryErrorsSettings]):
     def evaluate(
         self, window: Window, baselines: Baselines, state: GpuState, settings: MemoryErrorsSettings
     ) -> Verdict:
-        uncorrected = np.fmax(window.growth["ecc_uncorrected_total"], window.growth["remapped_rows_uncorrected_total"])
+        uncorrected = np.fmax.reduce([window.growth[name] for name in _UNCORRECTED])
         state["uncorrected_at"] = np.where(uncorrected > 0, window.end, state["uncorrected_at"])
         has_uncorrected = only(
             known(uncorrected), (window.end - state["uncorrected_at"] < UNCORRECTED_HOLD_S).astype(float)
         )
 
-        corrected = window.growth["ecc_corrected_total"]
+        corrected = window.corrected_errors
         hourly = recent("corrected_in_hour", corrected, HOUR_S, window, state)
         weekly = recent("corrected_in_week", corrected, WEEK_S, window, state)
         watched_s = recent("watched_s", only(known(corrected), window.elapsed), WEEK_S, window, state)
@@ -75,18 +91,25 @@ class MemoryErrors(NodeDetector[MemoryErrorsSettings]):
                     rows_remapped_for_uncorrected=window.latest["remapped_rows_uncorrected_total"][at],
                     remap_pending=pending[at],
                     remap_failed=failed[at],
+                    retired_pages=pages[at],
                 )
-                return Diagnosis(severity, action, text.format(hourly=hourly[at], usual=usual[at]), evidence)
+                words = text.format(hourly=hourly[at], usual=usual[at], pages=pages[at])
+                return Diagnosis(severity, action, words, evidence)
 
-            return Condition(score, explain)
+            return Condition(score, explain, is_standing=True)
 
         # The scores are far apart, so that a more severe condition still fires after a milder one was closed by hand.
         failed, pending = window.latest["remap_failed"], window.latest["remap_pending"]
+        pages, since_reset = window.latest["retired_pages"], window.latest["ecc_uncorrected_total"]
         storm = np.where(hourly >= settings.corrected_per_hour, 6, hourly / settings.corrected_per_hour)
         return most_severe(
             condition(16 * failed, Severity.CRITICAL, Action.REPLACE, "failed to remap a bad memory row"),
-            condition(12 * has_uncorrected, Severity.CRITICAL, Action.RESET_GPU, "had an uncorrectable memory error"),
-            condition(8 * pending, Severity.WARNING, Action.RESET_GPU, "needs a reset to remap a bad memory row"),
+            condition(16 * window.latest["sram_threshold_exceeded"], Severity.CRITICAL, Action.REPLACE, _SRAM_TEXT),
+            condition(14 * has_uncorrected, Severity.CRITICAL, Action.RESET_GPU, "had an uncorrectable memory error"),
+            condition(12 * np.sign(pages // NEARLY_ALL_PAGES), Severity.WARNING, Action.REPLACE, _PAGES_TEXT),
+            condition(10 * pending, Severity.WARNING, Action.RESET_GPU, "needs a reset to remap a bad memory row"),
+            condition(10 * window.latest["retirement_pending"], Severity.WARNING, Action.RESET_GPU, _RETIRING_TEXT),
+            condition(8 * np.sign(since_reset), Severity.WARNING, Action.RESET_GPU, _NOT_RESET_TEXT),
             condition(
                 storm, Severity.WARNING, Action.RESET_GPU, "corrected about {hourly:,.0f} memory errors in an hour"
             ),

@@ -7,7 +7,7 @@ and in pace, whether they come every second or every hour. A sequential test wei
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, Mask, ewma, known, only, otherwise
+from gpuvigil.models.core.arrays import Floats, Mask, ewma, highest, known, only, otherwise
 from gpuvigil.models.core.diagnosis import Diagnosis, duration, measured
 from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.samples import Samples
@@ -115,7 +115,7 @@ def _weigh_rise(window: Window, is_new: Mask, state: GpuState) -> Floats:
 
 def _floor(samples: Samples) -> Floats:
     """The second lowest sample, so that a cache that is emptied for a moment does not count."""
-    return otherwise(np.sort(samples.series["memory_used_bytes"])[..., 1], samples.lowest["memory_used_bytes"])
+    return highest(np.sort(samples.series["memory_used_bytes"])[..., :2])
 
 
 def _log_likelihood_ratio(multiple: Floats) -> Floats:

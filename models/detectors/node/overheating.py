@@ -35,6 +35,7 @@ class OverheatingSettings(HoldSettings):
 class Overheating(NodeDetector[OverheatingSettings]):
     settings = OverheatingSettings
     needs = (("temperature_c", "temperature_margin_c", "clock_event_reasons"),)
+    also_uses = ("temperature_c", "memory_temperature_c", "clock_event_reasons")
     fire_samples = 6
     needs_like_load = True
 
@@ -71,7 +72,7 @@ class Overheating(NodeDetector[OverheatingSettings]):
             )
             return Diagnosis(Severity.CRITICAL if critical else Severity.WARNING, Action.INSPECT, text, evidence)
 
-        return Verdict(only(works | (score >= 1), score), explain)
+        return Verdict(only(works | (score >= 1), score), explain, is_standing=score >= 1)
 
 
 def _core_temperature(samples: Samples) -> Floats:

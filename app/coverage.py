@@ -1,0 +1,146 @@
+"""Says which checks ran on some telemetry, which could not, and what would switch those on."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from gpuvigil.collectors.dcgm.fields import counters_line
+from gpuvigil.display import plural
+from gpuvigil.models.core.diagnosis import duration
+from gpuvigil.models.detectors.base import NodeDetector
+from gpuvigil.models.detectors.registry import Registry
+from gpuvigil.schemas.kinds import Kind
+from gpuvigil.schemas.telemetry import Telemetry
+
+Reasons = Mapping[str, str]  # by kind, why it could not be checked
+
+_WITH_XIDS = {"nvml", "dcgm", "kernel-log", "records"}
+_DCGM = {"dcgm", "dcgmi-dmon"}
+_KERNEL_LOG = "the kernel log, as from journalctl -k -o short-iso"
+_IN_A_SNAPSHOT = (Kind.MEMORY_ERRORS, Kind.LINK_DEGRADED, Kind.OVERHEATING, Kind.SLOW_GPU)
+# What a leak needs, which is longer than its hold time.
+_SHORTEST_TREND_S = 240
+
+QUERY_FIELDS = {
+    "utilization_pct": "utilization.gpu",
+    "memory_utilization_pct": "utilization.memory",
+    "memory_used_bytes": "memory.used",
+    "memory_total_bytes": "memory.total",
+    "temperature_c": "temperature.gpu",
+    "memory_temperature_c": "temperature.memory",
+    "power_w": "power.draw",
+    "power_limit_w": "enforced.power.limit",
+    "sm_clock_mhz": "clocks.sm",
+    "max_sm_clock_mhz": "clocks.max.sm",
+    "clock_event_reasons": "clocks_throttle_reasons.active",
+    "fan_pct": "fan.speed",
+    "ecc_corrected_total": "ecc.errors.corrected.volatile.total",
+    "ecc_uncorrected_total": "ecc.errors.uncorrected.volatile.total",
+    "remap_pending": "remapped_rows.pending",
+    "remap_failed": "remapped_rows.failure",
+    "pcie_link_generation": "pcie.link.gen.current",
+    "pcie_link_width": "pcie.link.width.current",
+}
+
+
+class Coverage:
+    """`sources` holds the formats of a recording, or "nvml" or "dcgm" for a live source."""
+
+    def __init__(self, registry: Registry, sources: Collection[str]) -> None:
+        self._registry, self._sources = registry, sources
+        self._metrics: set[str] = set()
+        self._spans: dict[str, list[float]] = {}  # by node, its first and last time
+        self._has_steps = False
+
+    def note(self, record: Telemetry) -> None:
+        if record.gpus:
+            self._metrics.update(record.metrics)
+            time = record.time.timestamp()
+            self._spans.setdefault(record.node, [time, time])[1] = time
+            self._has_steps |= bool(record.steps)
+
+    def lines(self, blind_by_node: Mapping[str, Reasons]) -> Iterator[str]:
+        """For a run that has ended, with what the engine said that it could not evaluate."""
+        by_node = [self._too_short(last - first) | self.lacking() for first, last in self._spans.values()]
+        by_node = [{**own, **blind_by_node.get(node, {})} for node, own in zip(self._spans, by_node, strict=True)]
+        by_node = by_node or [dict.fromkeys(self._kinds_of_readings(), "there are no readings") | self._for_xids()]
+        yield f"Checked: {self.checked(by_node) or 'nothing'}."
+        yield from blind_spots(by_node, "Blind")
+        yield from self.remedies()
+
+    def checked(self, by_node: Collection[Reasons]) -> str:
+        """The kinds that ran on some node."""
+
+        def describe(kind: str) -> str:
+            detector = detectors.get(kind)
+            return kind + " (in part)" * bool(detector and not self._metrics.issuperset(detector.also_uses))
+
+        detectors = {each.kind: each for each in self._registry.node_detectors}
+        kinds = [Kind.XID, Kind.GPU_LOST, *self._kinds_of_readings()]
+        return ", ".join(describe(kind) for kind in kinds if any(kind not in reasons for reasons in by_node))
+
+    def lacking(self) -> dict[str, str]:
+        """The kinds for which the source does not have what they need."""
+        reasons = self._for_xids() | dict(self._registry.broken)
+        for detector in self._registry.node_detectors:
+            if choices := self._unmet(detector):
+                reasons[detector.kind] = f"needs {choices[0][0]}{' or the like' * (len(choices[0]) > 1)}"
+        if not self._metrics >= {"utilization_pct", "power_w"}:
+            reasons[Kind.ANOMALY] = "needs utilization_pct and power_w"
+        if "utilization_pct" not in self._metrics:
+            reasons[Kind.LOAD_IMBALANCE] = "needs utilization_pct"
+        if len(self._spans) < 2 or not self._metrics >= {"utilization_pct", "sm_clock_mhz"}:
+            reasons[Kind.STRAGGLER] = "needs the clocks of a job on several nodes"
+        if not self._has_steps:
+            reasons[Kind.THROUGHPUT_DROP] = "needs a job that reports its steps"
+        return reasons
+
+    def remedies(self) -> Iterator[str]:
+        """What to record as well, in the source's own words."""
+        detectors = self._registry.node_detectors
+        wanted = [name for each in detectors for name in (*(one[0] for one in self._unmet(each)), *each.also_uses)]
+        missing = [name for name in dict.fromkeys(wanted) if name not in self._metrics]
+        if self._for_xids():
+            yield f"To check for Xids, add {_KERNEL_LOG}."
+        if not _DCGM.isdisjoint(self._sources):
+            if lines := [line for name in missing if (line := counters_line(name))]:
+                yield "To check more, add these lines to dcgm-exporter's counters file:"
+                yield from (f"  {line}" for line in lines)
+        elif "nvml" in self._sources:
+            if missing:
+                yield f"The driver does not offer these for this GPU: {', '.join(missing)}."
+        elif fields := [QUERY_FIELDS[name] for name in missing if name in QUERY_FIELDS]:
+            is_query = "smi-csv" in self._sources
+            fields = fields if is_query else ["timestamp", "index", "uuid", "name", *QUERY_FIELDS.values()]
+            command = "add to --query-gpu: " if is_query else "record nvidia-smi -l 5 --format=csv --query-gpu="
+            yield f"To check more, {command}{','.join(fields)}"
+
+    def _kinds_of_readings(self) -> list[str]:
+        of_the_fleet = (Kind.LOAD_IMBALANCE, Kind.STRAGGLER, Kind.THROUGHPUT_DROP, Kind.ANOMALY)
+        return [*(each.kind for each in self._registry.node_detectors), *of_the_fleet]
+
+    def _unmet(self, detector: NodeDetector[Any]) -> list[tuple[str, ...]]:
+        return [choices for choices in detector.choices() if self._metrics.isdisjoint(choices)]
+
+    def _for_xids(self) -> dict[str, str]:
+        return {Kind.XID: "needs the kernel log"} if _WITH_XIDS.isdisjoint(self._sources) else {}
+
+    def _too_short(self, seconds: float) -> dict[str, str]:
+        reasons = {}
+        for kind in self._kinds_of_readings():
+            needed_s = getattr(self._registry.policy.default_tuning(kind).settings, "fire_after_s", 0)
+            needed_s = max(needed_s, _SHORTEST_TREND_S * (kind == Kind.OOM_RISK))
+            if seconds < needed_s and kind not in _IN_A_SNAPSHOT:
+                reasons[kind] = f"needs over {duration(needed_s)} of samples"
+        return reasons
+
+
+def blind_spots(by_node: Iterable[Reasons], heading: str) -> Iterator[str]:
+    by_node = list(by_node)
+    nodes_blind = Counter(spot for spots in by_node for spot in spots.items())
+    kinds: dict[tuple[str, int], list[str]] = defaultdict(list)
+    for (kind, reason), nodes in nodes_blind.items():
+        kinds[reason, nodes].append(kind)
+    for (reason, nodes), names in kinds.items():
+        where = "" if nodes == len(by_node) else f" on {plural(nodes, 'node')}"
+        yield f"{heading}{where}: {', '.join(names)} ({reason})."
