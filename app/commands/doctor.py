@@ -4,7 +4,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import typer
 
@@ -20,6 +21,10 @@ from gpuvigil.schemas.errors import GpuvigilError, InputError
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.schemas.telemetry import Telemetry
+from gpuvigil.schemas.timeline import as_recording
+
+if TYPE_CHECKING:
+    from gpuvigil.models.detectors.registry import Registry
 
 # These are enough records for two slow readings, which are needed to compute rates.
 INTERVAL_S, RECORDS = 0.05, 25
@@ -40,7 +45,7 @@ def doctor(
     topic_prefix: options.TopicPrefix = None,
     config: options.Config = None,
 ) -> None:
-    """Say what this node can read, which detectors are blind here, and whether Kafka answers."""
+    """Say what this node can read, which detectors are blind here, which faults stand, and whether Kafka answers."""
     settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix, interval_s=INTERVAL_S)
     urls = options.continued("--dcgm", dcgm, more)
     # The checks print the sources' problems, so their warnings would be repeats.
@@ -55,9 +60,19 @@ def doctor(
 
 def _checks(settings: Settings, urls: Sequence[str]) -> Iterator[Check]:
     records: list[Telemetry] = []
-    yield from _check_exporters(settings, urls, records) if urls else _check_node(settings, records)
+    statuses = set()
+    for check in _check_exporters(settings, urls, records) if urls else _check_node(settings, records):
+        statuses.add((check.check, check.status))
+        yield check
     if any(record.gpus for record in records):
-        yield from _check_detectors(records, settings, "dcgm" if urls else "nvml")
+        from gpuvigil.plugins import load_detectors
+
+        registry, hears_xids = (
+            load_detectors(settings),
+            ("kernel_log", "ok") in statuses or ("nvml", "warning") not in statuses,
+        )
+        yield from _check_detectors(records, registry, "dcgm" if urls else "nvml", hears_xids=hears_xids)
+        yield from _check_faults(records, registry)
     yield _check_kafka(settings)
 
 
@@ -140,19 +155,33 @@ def _sentence(text: str) -> str:
     return f"{text[:1].upper()}{text[1:]}."
 
 
-def _check_detectors(records: Sequence[Telemetry], settings: Settings, source: str) -> Iterator[Check]:
+def _check_faults(records: Sequence[Telemetry], registry: "Registry") -> Iterator[Check]:
+    from gpuvigil.models.engine import Engine
+
+    alerts = Engine(registry).process(as_recording(sorted(records, key=attrgetter("time")), "doctor"))
+    found = [alert for alert in {alert.id: alert for alert in alerts}.values() if alert.state == "firing"]
+    for alert in found:
+        yield Check("faults", "failed" if alert.severity == "critical" else "warning", f"{alert.summary}.")
+    if not found:
+        yield Check("faults", "ok", "None shows in these few samples. `gpuvigil watch` finds those that take longer.")
+
+
+def _check_detectors(
+    records: Sequence[Telemetry], registry: "Registry", source: str, *, hears_xids: bool
+) -> Iterator[Check]:
     from gpuvigil.coverage import Coverage, blind_spots
-    from gpuvigil.plugins import load_detectors
 
     present = {name for record in records for name in record.metrics}
     missing = [name for name in METRICS if name not in present]
     text = f"Reads {len(METRICS) - len(missing)} of {len(METRICS)}."
     yield Check("metrics", "ok", text + f" Not offered here: {', '.join(missing)}." * bool(missing))
-    coverage = Coverage(load_detectors(settings), [source])
+    coverage = Coverage(registry, [source])
     for record in records:
         coverage.note(record)
     # The kinds that span nodes depend on the jobs, and not on this node.
     lacking = coverage.lacking() | dict.fromkeys(_SPAN_NODES, "")
+    if not hears_xids:
+        lacking[Kind.XID] = "needs the kernel log"
     blind = blind_spots([{kind: why for kind, why in lacking.items() if why}], "Blind")
     yield from (Check("detectors", "absent", line) for line in blind)
     yield Check("detectors", "ok", f"Can judge: {coverage.checked([lacking])}.")

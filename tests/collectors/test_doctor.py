@@ -50,3 +50,13 @@ def test_an_exporter_shows_which_detectors_it_leaves_blind(samples, pipeline):
     assert "GRID A100-10C" in text
     assert "Blind: cooling_degraded (needs temperature_c)" in text
     assert "has 3 partitions" in text
+    assert "DCGM_FI_DEV_GPU_TEMP, gauge" in text
+    assert "cooling_degraded" not in text.partition("Can judge:")[2].partition("\n")[0]
+
+
+def test_a_fault_that_stands_is_named_and_fails():
+    scrape = 'DCGM_FI_DEV_ROW_REMAP_FAILURE{gpu="1",Hostname="n1"} 1\nDCGM_FI_DEV_GPU_UTIL{gpu="1",Hostname="n1"} 0\n'
+    with Exporter(scrape) as exporter:
+        found = checks("--dcgm", exporter.url, env=no_kafka(), status=1)
+
+    assert found["faults", "failed"] == "GPU 1 on n1 failed to remap a bad memory row."
