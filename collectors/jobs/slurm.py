@@ -19,7 +19,8 @@ _SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S+ Mem=\S+ GRES(?:_IDX)?=(\S*)$", 
 _USER = re.compile(r"^ +UserId=([^\s(]{1,255})", re.M)
 _IS_RUNNING = re.compile(r"^ +JobState=(RUNNING|SUSPENDED)\b", re.M)
 _USED = re.compile(r"^ +GresUsed=(\S*)", re.M)
-_INDICES = re.compile(r"\bgpu\b[^(,]*\(IDX:([0-9,-]+)\)")
+# Some versions print the type of an untyped GPU as "(null)".
+_INDICES = re.compile(r"\bgpu\b(?:[^(,]|\(null\))*\(IDX:([0-9,-]+)\)")
 _SPAN = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 
 

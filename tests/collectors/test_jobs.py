@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from gpuvigil import training
 from gpuvigil.collectors.jobs.kubernetes import CHECKPOINT
 from gpuvigil.collectors.jobs.owners import Owners
+from gpuvigil.collectors.jobs.slurm import Slurm
 from gpuvigil.collectors.jobs.step_listener import StepListener
 from gpuvigil.schemas.metrics import GIB
 from tests.support.host import FakeHost
@@ -191,3 +192,23 @@ def test_a_report_that_is_none_is_dropped(listener, host):
     training.report_step(1)
 
     assert [report.payload.step_s for report in listener.read()] == [1]
+
+
+@pytest.mark.parametrize(
+    ("gres", "gpus"),
+    [
+        ("gpu:(null):2(IDX:0-1)", {0, 1}),
+        ("gpu:2(IDX:0,3)", {0, 3}),
+        ("gpu:a100:1(IDX:2),gpu:(null):1(IDX:5),mps:(null):50(IDX:7)", {2, 5}),
+        ("gpu:(null):0(IDX:N/A),nic:(null):1(IDX:0)", set()),
+    ],
+)
+def test_slurms_gpus_are_read_with_a_type_or_without(tmp_path, monkeypatch, gres, gpus):
+    job = f"JobId=7 JobName=x\n   JobState=RUNNING\n     Nodes=n1 CPU_IDs=0-3 Mem=100 GRES={gres}"
+    scontrol = f'case "$*" in *aliases) echo n1;; *node*) echo "   GresUsed={gres}";; *) echo "{job}";; esac'
+    for name, script in (("scontrol", scontrol), ("squeue", "echo 7")):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    assert [(each.job, each.gpus) for each in Slurm().allocations({})] == [("7", gpus)] * bool(gpus)
