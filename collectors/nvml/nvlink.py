@@ -1,11 +1,10 @@
 """One GPU's NVLinks. Each GPU generation has its counters in different fields, so these are tried in turn."""
 
 import time
-from contextlib import suppress
 
 import pynvml as nvml
 
-from gpuvigil.collectors.nvml.calls import Handle, Values, field_values
+from gpuvigil.collectors.nvml.calls import Handle, Values, field_values, optional
 
 LINK_COUNT, LINK_STATE = 91, 165
 MAX_LINKS = 72
@@ -36,14 +35,14 @@ class NvLinks:
         # The field distinguishes a sleeping link from one that is down. The older call does not.
         states = _per_link(handle, LINK_STATE, links)
         for link in () if states else links:
-            with suppress(nvml.NVMLError):
+            with optional():
                 states[link] = nvml.nvmlDeviceGetNvLinkState(handle, link)
         return {"nvlink_links_up": sum(map(bool, states.values()))} if states else {}
 
     def _count_errors(self, handle: Handle, links: range) -> Values:
         for name, (field, newer_field, counter) in _ERRORS.items():
             counts = _per_link(handle, field, links) or _per_link(handle, newer_field, links)
-            with suppress(nvml.NVMLError):
+            with optional():
                 for link in () if counts else links:
                     counts[link] = nvml.nvmlDeviceGetNvLinkErrorCounter(handle, link, counter)
             # A link that is down keeps its count, or its return would look like a burst of errors.

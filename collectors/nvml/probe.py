@@ -1,9 +1,9 @@
 """The child process. For each line on standard input it reads every GPU and answers with a line of JSON.
 
-Each GPU has a thread of its own, so a call that hangs on one leaves the others reporting.
+Each GPU has a thread of its own, so a call that hangs on one leaves the others reporting. The main thread reads
+the events, so those of a GPU that hangs still arrive.
 """
 
-import ctypes
 import json
 import os
 import signal
@@ -15,14 +15,14 @@ from typing import Any
 
 import pynvml as nvml
 
-from gpuvigil.collectors.nvml.calls import GpuLostError, Handle
+from gpuvigil.collectors.nvml.calls import GpuLostError, asking_for_reset
+from gpuvigil.collectors.nvml.events import GPU_UNAVAILABLE, RECOVERY_ACTION, EventListener, Notice, as_xids
 from gpuvigil.collectors.nvml.gpu_reader import GpuReader
 
 READ_DEADLINE_S = 0.8
 # The first read makes every slow call, on all GPUs at once.
 FIRST_READ_DEADLINE_S = 4.0
 STALE_AFTER_S = 5.0
-MAX_EVENTS = 1024
 
 Reply = dict[str, Any]
 
@@ -34,18 +34,28 @@ _INIT_FAILURES = {
     nvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded. Run `modprobe nvidia`, or reboot.",
     nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "the loaded driver is not the one installed. Reboot the node.",
     nvml.NVML_ERROR_NO_PERMISSION: "permission denied. This user needs access to /dev/nvidia*.",
+    nvml.NVML_ERROR_RESET_REQUIRED: "a GPU needs a reset. Run `nvidia-smi --gpu-reset`, or reboot.",
 }
 
 
 class Device:
-    def __init__(self, index: int, event_set: Any) -> None:
+    def __init__(self, index: int) -> None:
         self.index = index
         self.reader: GpuReader | None = None
-        self.hears_xids = False
-        self._event_set = event_set
+        self._listener = EventListener()
+        self._notices: list[Notice] = []
+        self._is_unavailable = False
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._reading: Future[Reply] | None = None
         self._started_at = 0.0
+
+    def read_events(self) -> None:
+        """Call this before `start_read`, so that the readings show what the events announce."""
+        self._notices = self._listener.read()
+        # With no Xid to name the cause, only the status can say it. A new child process tries the GPU again.
+        self._is_unavailable |= Notice(GPU_UNAVAILABLE, 0) in self._notices
+        if self.reader and any(notice.type == RECOVERY_ACTION for notice in self._notices):
+            self.reader.expire_slow_values()
 
     def start_read(self) -> Future[Reply] | None:
         """Starts a read, unless an earlier one is still running or has a recent result that has not been collected."""
@@ -58,7 +68,22 @@ class Device:
         reply: Reply = {"status": "stalled"}
         if self._reading and self._reading.done():
             reply, self._reading = self._reading.result(), None
-        return {"index": self.index, "identity": self.reader.identity if self.reader else {}, **reply}
+        # Registering waits until the GPU has answered, since a hang on this thread would stop every GPU's readings.
+        if self.reader and "metrics" in reply:
+            self._listener.register(self.reader.handle)
+        xids = as_xids(self._notices, reply.get("metrics", {}).get("recovery_action"))
+        if self._is_unavailable:
+            reply = {"status": "lost"}
+        elif self._listener.needs_reset:
+            reply["metrics"] = asking_for_reset(reply.get("metrics", {}))
+        identity = self.reader.identity if self.reader else {}
+        return {
+            "index": self.index,
+            "identity": identity,
+            "hears_xids": self._listener.is_registered,
+            "xids": xids,
+            **reply,
+        }
 
     @property
     def is_stuck(self) -> bool:
@@ -66,42 +91,32 @@ class Device:
 
     def _read(self) -> Reply:
         try:
-            return (self.reader or self._open()).read()
+            self.reader = self.reader or GpuReader(self.index)
+            return self.reader.read()
         except GpuLostError:
             return {"status": "lost"}
-        except nvml.NVMLError:
+        except nvml.NVMLError as error:
+            if error.value == nvml.NVML_ERROR_RESET_REQUIRED:
+                return {"metrics": asking_for_reset({})}
             # This process may not open the GPU, as in a container that was given others.
             return {}
-
-    def _open(self) -> GpuReader:
-        self.reader = GpuReader(self.index)
-        if self._event_set is not None:
-            with suppress(nvml.NVMLError):
-                nvml.nvmlDeviceRegisterEvents(self.reader.handle, nvml.nvmlEventTypeXidCriticalError, self._event_set)
-                self.hears_xids = True
-        return self.reader
 
 
 class Probe:
     def __init__(self) -> None:
         nvml.nvmlInit()
-        self._driver_version = self._event_set = None
+        self._driver_version = None
         with suppress(nvml.NVMLError):
             self._driver_version = nvml.nvmlSystemGetDriverVersion()
-        with suppress(nvml.NVMLError):
-            self._event_set = nvml.nvmlEventSetCreate()
-        self._devices = [Device(index, self._event_set) for index in range(nvml.nvmlDeviceGetCount())]
+        self._devices = [Device(index) for index in range(nvml.nvmlDeviceGetCount())]
         self._deadline_s = FIRST_READ_DEADLINE_S
 
     def sample(self) -> Reply:
+        for device in self._devices:
+            device.read_events()
         wait([reading for device in self._devices if (reading := device.start_read())], self._deadline_s)
         self._deadline_s = READ_DEADLINE_S
-        return {
-            "driver_version": self._driver_version,
-            "hears_xids": any(device.hears_xids for device in self._devices),
-            "gpus": [device.collect() for device in self._devices],
-            "events": self._xids(),
-        }
+        return {"driver_version": self._driver_version, "gpus": [device.collect() for device in self._devices]}
 
     def close(self) -> None:
         """Shuts NVML down cleanly, unless a call is still stuck in the driver."""
@@ -111,22 +126,6 @@ class Probe:
                     device.reader.close()
             with suppress(nvml.NVMLError):
                 nvml.nvmlShutdown()
-
-    def _xids(self) -> list[Reply]:
-        # Two handles of one GPU compare unequal, but point to the same place.
-        indices = {_address(device.reader.handle): device.index for device in self._devices if device.reader}
-        events: list[Reply] = []
-        # The wait ends in a timeout error when no event is left.
-        with suppress(nvml.NVMLError):
-            while self._event_set is not None and len(events) < MAX_EVENTS:
-                event = nvml.nvmlEventSetWait(self._event_set, 0)
-                code = min(event.eventData, 2**31 - 1)
-                events.append({"type": "xid", "gpu": indices.get(_address(event.device)), "code": code})
-        return events
-
-
-def _address(handle: Handle) -> int | None:
-    return ctypes.cast(handle, ctypes.c_void_p).value
 
 
 def main() -> None:

@@ -1,11 +1,11 @@
 """Reads one GPU's processes and MIG instances."""
 
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pynvml as nvml
 
-from gpuvigil.collectors.nvml.calls import Caller, Handle
+from gpuvigil.collectors.nvml.calls import Caller, Handle, optional
 from gpuvigil.collectors.nvml.gpm import Gpm
 from gpuvigil.collectors.nvml.readings import MEMORY
 
@@ -45,12 +45,10 @@ class ProcessReader:
             self._activity.popitem()[1].close()
 
     def _mig_devices(self) -> list[Caller]:
-        handles: list[Handle] = []
-        for slot in range(self._caller.first_of(nvml.nvmlDeviceGetMaxMigDeviceCount) or 0):
-            # There may be empty slots between those in use.
-            with suppress(nvml.NVMLError):
-                handles.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(self._caller.handle, slot))
-        return list(map(Caller, handles))
+        slots = range(self._caller.first_of(nvml.nvmlDeviceGetMaxMigDeviceCount) or 0)
+        # There may be empty slots between those in use.
+        handles = (self._caller.first_of(partial(_mig_device, slot)) for slot in slots)
+        return [Caller(handle, self._caller) for handle in handles if handle is not None]
 
     def _describe(self, instance: Caller, number: int) -> Entry:
         activity = self._caller.first_of(self._activity.setdefault(number, Gpm(number)).read) or {}
@@ -61,6 +59,12 @@ class ProcessReader:
             "sm_active_pct": min(activity["sm_active_pct"], 100) if "sm_active_pct" in activity else None,
             **(instance.first_of(*MEMORY) or {}),
         }
+
+
+def _mig_device(slot: int, handle: Handle) -> Handle | None:
+    with optional():
+        return nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
+    return None
 
 
 def _processes(callers: list[Caller]) -> list[Entry]:

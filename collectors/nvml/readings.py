@@ -51,6 +51,17 @@ def _remapping(handle: Handle) -> Values:
     return dict(zip(_REMAPPING, nvml.nvmlDeviceGetRemappedRows(handle), strict=True))
 
 
+def _retired_pages(handle: Handle) -> Values:
+    causes = range(nvml.NVML_PAGE_RETIREMENT_CAUSE_COUNT)
+    return {"retired_pages": sum(len(nvml.nvmlDeviceGetRetiredPages(handle, cause)) for cause in causes)}
+
+
+def _sram_threshold(handle: Handle) -> Values:
+    status = nvml.c_nvmlEccSramErrorStatus_v1_t()
+    nvml.nvmlDeviceGetSramEccErrorStatus(handle, ctypes.byref(status))
+    return {"sram_threshold_exceeded": float(bool(status.bThresholdExceeded))}
+
+
 def _fabric(structure: str, call: Callable[[Handle, Any], int]) -> Read:
     def read(handle: Handle) -> Values:
         info = getattr(nvml, structure)()
@@ -93,7 +104,8 @@ FAST_READS: tuple[tuple[Read, ...], ...] = (
 
 SLOW_READS: tuple[tuple[Read, ...], ...] = (
     *((_one(name, nvml.nvmlDeviceGetTemperatureThreshold, which),) for which, name in enumerate(_THRESHOLDS)),
-    (_fields(slowdown_margin_c=194, recovery_action=230),),
+    (_fields(slowdown_margin_c=194),),
+    (_fields(recovery_action=230),),
     (_one("power_limit_w", nvml.nvmlDeviceGetEnforcedPowerLimit, scale=1000),),
     (_one("default_power_limit_w", nvml.nvmlDeviceGetPowerManagementDefaultLimit, scale=1000),),
     (_one("max_sm_clock_mhz", nvml.nvmlDeviceGetMaxClockInfo, nvml.NVML_CLOCK_SM),),
@@ -106,6 +118,15 @@ SLOW_READS: tuple[tuple[Read, ...], ...] = (
         _fabric("c_nvmlGpuFabricInfo_v3_t", nvml.nvmlDeviceGetGpuFabricInfoV),
         _fabric("c_nvmlGpuFabricInfo_t", nvml.nvmlDeviceGetGpuFabricInfo),
     ),
+)
+
+# The GPU's lasting record of its memory errors, which is slow to read and seldom changes.
+RARE_READS: tuple[tuple[Read, ...], ...] = (
+    (_one("ecc_corrected_lifetime_total", nvml.nvmlDeviceGetTotalEccErrors, 0, nvml.NVML_AGGREGATE_ECC),),
+    (_one("ecc_uncorrected_lifetime_total", nvml.nvmlDeviceGetTotalEccErrors, 1, nvml.NVML_AGGREGATE_ECC),),
+    (_retired_pages,),
+    (_one("retirement_pending", nvml.nvmlDeviceGetRetiredPagesPendingStatus),),
+    (_sram_threshold,),
 )
 
 _IDENTITY: dict[str, Callable[[Handle], str | bool]] = {

@@ -32,7 +32,8 @@ class Reading:
 
 class Nvml:
     def __init__(self) -> None:
-        self.hears_xids = False
+        self.hears_xids = False  # from every GPU that answers
+        self.events_warning: str | None = None
         # By GPU, as last read.
         self.processes: dict[int, list[Entry]] = {}
         self.instances: dict[int, list[Entry]] = {}
@@ -97,14 +98,24 @@ class Nvml:
             self._set_problem(f"cannot read the GPUs: {reply['error']}" if reply else "the driver does not answer.")
             return Reading("unavailable" if reply else "stalled")
 
-        self.hears_xids = reply["hears_xids"]
         for entry in reply["gpus"]:
             if "processes" in entry:
                 self.processes[entry["index"]], self.instances[entry["index"]] = entry["processes"], entry["instances"]
+        self._note_events(reply["gpus"])
         gpus = [self._identify(entry) for entry in reply["gpus"]]
         self._set_problem(" ".join(f"GPU {gpu.index} is {gpu.status}." for gpu in gpus if gpu.status) or None)
         metrics = by_metric([entry.get("metrics", {}) for entry in reply["gpus"]])
-        return Reading(None, reply["driver_version"], gpus, metrics, [Event(**event) for event in reply["events"]])
+        events = [Event(type="xid", gpu=entry["index"], **xid) for entry in reply["gpus"] for xid in entry["xids"]]
+        return Reading(None, reply["driver_version"], gpus, metrics, events)
+
+    def _note_events(self, entries: list[Entry]) -> None:
+        refused = [entry["index"] for entry in entries if entry["hears_xids"] is False]
+        self.hears_xids = not refused and any(entry["hears_xids"] for entry in entries)
+        names = ", ".join(f"GPU {index}{' (MIG)' * bool(self.instances.get(index))}" for index in refused)
+        warning = f"NVML delivers no events for {names}, so only the kernel log can report Xids there."
+        if refused and warning != self.events_warning:
+            log.warning("%s", warning)
+        self.events_warning = warning if refused else None
 
     def _identify(self, entry: Entry) -> Gpu:
         """A lost GPU no longer reports its identity, so the last known one is used."""

@@ -59,6 +59,9 @@ def test_readings_arrive_in_their_documented_units(fake_nvml):
         "clock_event_reasons": 4,
         "ecc_corrected_total": 7,
         "ecc_uncorrected_total": 0,
+        "ecc_corrected_lifetime_total": 999,
+        "ecc_uncorrected_lifetime_total": 4,
+        "sram_threshold_exceeded": 0,
         "remapped_rows_corrected_total": 2,
         "remapped_rows_uncorrected_total": 1,
         "remap_pending": 0,
@@ -156,7 +159,7 @@ def test_every_call_only_reads():
     calls = set(re.findall(r"nvml\.nvml([A-Z][A-Za-z]+)", source))
 
     assert {call for call in calls if not re.match("(Device|System)Get", call)} == {
-        *("Init", "Shutdown", "Memory", "EventTypeXidCriticalError"),
+        *("Init", "Shutdown", "Memory"),
         *("EventSetCreate", "DeviceRegisterEvents", "EventSetWait"),
         *("GpmQueryDeviceSupport", "GpmSampleAlloc", "GpmSampleGet", "GpmMigSampleGet", "GpmMetricsGet"),
         "GpmSampleFree",
@@ -260,7 +263,9 @@ def test_a_killed_collector_leaves_no_child(collector):
     assert eventually(lambda: not collector.left_a_process())
 
 
-@pytest.mark.parametrize(("code", "cause"), [(12, "Install the NVIDIA driver"), (9, "modprobe"), (18, "Reboot")])
+@pytest.mark.parametrize(
+    ("code", "cause"), [(12, "Install the NVIDIA driver"), (9, "modprobe"), (18, "Reboot"), (16, "--gpu-reset")]
+)
 @pytest.mark.parametrize("command", ["collect", "watch"])
 def test_no_driver_is_one_line_with_the_remedy(fake_nvml, command, code, cause):
     fake_nvml.set("init_error", code)

@@ -6,6 +6,11 @@
  *   error_<gpu>    holds the code that every call for that GPU returns
  *   hang_<gpu>     that GPU's power call never returns
  *   xid_<gpu>      holds an Xid, which is delivered once
+ *   unavailable_<gpu>, action_event_<gpu>  hold the data of a newer type of event (-1 for none), from Hopper on
+ *   events_error_<gpu>, wait_error_<gpu>   hold the code that registering for events, or waiting for them, returns
+ *   fan_error_<gpu>, replays_error_<gpu>, sram_error_<gpu>, link_error_<gpu>, field_error_<gpu>  the same for one call
+ *   retired_<gpu>  holds the pages retired for double-bit errors; it then has 2 more, and a retirement pending
+ *   sram_<gpu>, uncorrected_<gpu>  hold the SRAM threshold flag and the volatile count
  *   gpus           holds their number, up to 8
  *   generation     holds 1 for Hopper or 2 for Blackwell, which add GPM, a fabric and other NVLink fields
  *   vgpu           they are vGPU guests, with no sensors
@@ -13,10 +18,12 @@
  *   pid_<gpu>      holds the id of a process on it
  *   link_down_<gpu>, recovery_<gpu> and fabric_<gpu> hold a link's number, an action and a state
  *
- * It writes the file `shut_down`, and counts the calls that block in `blocking_calls`.
+ * It writes the file `shut_down`, and counts the calls that block in `blocking_calls` and the rare ones in
+ * `rare_calls`. It aborts if two threads use one event set.
  * Like an older driver, it lacks some symbols. No GPU has a fan, and GPU 1 has no memory sensor.
  */
 #include <math.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -26,7 +33,9 @@
 enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10 };
 enum { AMPERE, HOPPER, BLACKWELL, GPUS = 8 };
 typedef unsigned long long u64;
-typedef struct { int index, instance, registered; u64 reads; } Gpu;
+typedef struct { int index, instance; u64 reads; } Gpu;
+typedef struct { pthread_t thread; u64 types[GPUS]; } EventSet;
+typedef struct { unsigned version; u64 counts[11]; unsigned exceeded; } Sram;
 typedef struct { unsigned pid; u64 bytes; unsigned gi, ci; } Process;
 typedef struct { unsigned version; char cluster[16]; unsigned status, clique; unsigned char state; } Fabric;
 typedef struct { unsigned id, status; double value; char *names[3]; } GpmMetric;
@@ -68,7 +77,8 @@ static u64 microseconds(void) {
 
 #define HAS_MIG(gpu) control("mig", (gpu)->index, 0)
 #define LINKS (vgpu ? 0 : generation ? 18 : 12)
-#define CHECK(gpu) do { int code = control("error", (gpu)->index, 0); if (code) return code; } while (0)
+#define FAIL_IF(name, gpu) do { int code = control(name, (gpu)->index, 0); if (code) return code; } while (0)
+#define CHECK(gpu) FAIL_IF("error", gpu)
 #define GETTER(name, type, value) int nvmlDeviceGet##name(Gpu *gpu, type *out) { CHECK(gpu); *out = (value); return OK; }
 #define CHOOSER(name, ...) int nvmlDeviceGet##name(Gpu *gpu, unsigned which, unsigned *out) { \
     CHECK(gpu); *out = (unsigned[]){__VA_ARGS__}[which]; return OK; }
@@ -108,12 +118,12 @@ GETTER(TotalEnergyConsumption, u64, 5000000000000ULL + 250000 * gpu->reads)
 GETTER(CurrentClocksThrottleReasons, u64, 0x4)
 GETTER(CurrPcieLinkGeneration, unsigned, 4)
 GETTER(CurrPcieLinkWidth, unsigned, 16)
-GETTER(PcieReplayCounter, unsigned, 3)
 CHOOSER(TemperatureThreshold, 92, 89, 95, 85)
 CHOOSER(ClockInfo, 1395, 1395, 1215, 1275)
 CHOOSER(MaxClockInfo, 1410, 1410, 1215, 1290)
 
-int nvmlDeviceGetFanSpeed(Gpu *gpu, unsigned *out) { CHECK(gpu); return NOT_SUPPORTED; }
+int nvmlDeviceGetFanSpeed(Gpu *gpu, unsigned *out) { CHECK(gpu); FAIL_IF("fan_error", gpu); return NOT_SUPPORTED; }
+int nvmlDeviceGetPcieReplayCounter(Gpu *gpu, unsigned *out) { CHECK(gpu); FAIL_IF("replays_error", gpu); *out = 3; return OK; }
 
 int nvmlDeviceGetTemperature(Gpu *gpu, unsigned sensor, unsigned *out) {
     CHECK(gpu);
@@ -144,8 +154,29 @@ int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, Memory *out) {
 
 int nvmlDeviceGetTotalEccErrors(Gpu *gpu, unsigned uncorrected, unsigned lifetime, u64 *out) {
     CHECK(gpu);
-    *out = lifetime ? 999 : uncorrected ? 0 : 7;
+    *out = lifetime ? (uncorrected ? 4 : 999) : uncorrected ? control("uncorrected", gpu->index, 0) : 7;
     return OK;
+}
+
+int nvmlDeviceGetRetiredPages(Gpu *gpu, unsigned double_bit, unsigned *count, u64 *addresses) {
+    CHECK(gpu);
+    int retired = control("retired", gpu->index, 0);
+    *count = double_bit ? retired : 2;
+    return !retired ? NOT_SUPPORTED : addresses ? OK : TOO_SMALL;
+}
+
+int nvmlDeviceGetRetiredPagesPendingStatus(Gpu *gpu, unsigned *out) {
+    CHECK(gpu);
+    *out = 1;
+    return control("retired", gpu->index, 0) ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetSramEccErrorStatus(Gpu *gpu, Sram *out) {
+    CHECK(gpu);
+    FAIL_IF("sram_error", gpu);
+    append("rare_calls", gpu->index);
+    out->exceeded = control("sram", gpu->index, 0);
+    return out->version == (1 << 24 | sizeof(Sram)) ? OK : INVALID;
 }
 
 int nvmlDeviceGetRemappedRows(Gpu *gpu, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
@@ -177,6 +208,7 @@ int nvmlDeviceGetFieldValues(Gpu *gpu, int count, Field *fields) {
     for (Field *field = fields; field < fields + count; field++) {
         long long value = field_value(gpu, field->id, field->scope, down);
         field->status = value < 0 ? NOT_SUPPORTED : OK;
+        if (field->id == 194) field->status = control("field_error", gpu->index, 0) ?: field->status;
         field->type = field->id == 82 ? 1 : 3;
         field->value = value < 0 ? 0 : value;
     }
@@ -189,6 +221,7 @@ int nvmlDeviceGetNvLinkState(Gpu *gpu, unsigned link, unsigned *out) {
 }
 
 int nvmlDeviceGetNvLinkErrorCounter(Gpu *gpu, unsigned link, unsigned counter, u64 *out) {
+    FAIL_IF("link_error", gpu);
     *out = counter + 1;
     return generation == AMPERE ? OK : NOT_SUPPORTED;
 }
@@ -245,13 +278,29 @@ int nvmlGpmMetricsGet(GpmRequest *request) {
     return OK;
 }
 
-int nvmlEventSetCreate(void **out) { *out = gpus; return OK; }
-int nvmlDeviceRegisterEvents(Gpu *gpu, u64 types, void *set) { CHECK(gpu); gpu->registered = types == 0x8; return OK; }
+#define EVENT_TYPES (generation ? 0xC01FULL : 0x1FULL)
+GETTER(SupportedEventTypes, u64, EVENT_TYPES)
 
-int nvmlEventSetWait_v2(void *set, Event *out, unsigned timeout_ms) {
+int nvmlEventSetCreate(EventSet **out) { *out = calloc(1, sizeof(EventSet)); (*out)->thread = pthread_self(); return OK; }
+
+int nvmlDeviceRegisterEvents(Gpu *gpu, u64 types, EventSet *set) {
+    if (set->thread != pthread_self()) abort();
+    CHECK(gpu);
+    FAIL_IF("events_error", gpu);
+    if (types & ~EVENT_TYPES) return NOT_SUPPORTED;
+    set->types[gpu->index] |= types;
+    return OK;
+}
+
+int nvmlEventSetWait_v2(EventSet *set, Event *out, unsigned timeout_ms) {
+    static const struct { u64 type; char *name; } kinds[] = {{0x8, "xid"}, {0x4000, "unavailable"}, {0x8000, "action_event"}};
+    if (set->thread != pthread_self()) abort();
     for (Gpu *gpu = gpus; gpu < gpus + GPUS; gpu++) {
-        int xid = gpu->registered ? control("xid", gpu->index, 1) : 0;
-        if (xid) { *out = (Event){gpu, 0x8, xid}; return OK; }
+        if (set->types[gpu->index]) FAIL_IF("wait_error", gpu);
+        for (int kind = 0; kind < 3; kind++) {
+            int data = set->types[gpu->index] & kinds[kind].type ? control(kinds[kind].name, gpu->index, 1) : 0;
+            if (data) { *out = (Event){gpu, kinds[kind].type, data < 0 ? 0 : data}; return OK; }
+        }
     }
     return TIMEOUT;
 }
