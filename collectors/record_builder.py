@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from gpuvigil.collectors.rows import INSTANCE, MEMORY_FREE, PROCESS, XID_COUNT, XID_GAUGE, NodeRows, Row
+from gpuvigil.collectors.dcgm.derived import derived_metrics
+from gpuvigil.collectors.dcgm.xids import XidTracker
+from gpuvigil.collectors.rows import INSTANCE, MEMORY_FREE, PROCESS, NodeRows, Row
 from gpuvigil.schemas.base import Model, utc
 from gpuvigil.schemas.metrics import Metric
 from gpuvigil.schemas.site_metrics import SiteMetric, all_metrics
@@ -32,11 +34,18 @@ Part = TypeVar("Part", bound=Model)
 
 
 class RecordBuilder:
-    def __init__(self, cluster: str, site_metrics: Mapping[str, SiteMetric], *, renames_cluster: bool = False) -> None:
+    def __init__(
+        self,
+        cluster: str,
+        site_metrics: Mapping[str, SiteMetric],
+        *,
+        renames_cluster: bool = False,
+        xids: XidTracker | None = None,
+    ) -> None:
         self._metrics = all_metrics(site_metrics)
         self._cluster = cluster
         self._renames_cluster = renames_cluster
-        self._xid_readings: dict[tuple[str, int], dict[str, float]] = {}
+        self._xids = xids or XidTracker()
         self._gpu_cache: dict[str, tuple[object, list[Gpu]]] = {}
 
     def decode(self, json: str) -> Telemetry:
@@ -47,7 +56,7 @@ class RecordBuilder:
     def build(
         self, time: float, node: str, rows: Sequence[Row], jobs: Mapping[int, set[str]], logged: list[Event]
     ) -> Telemetry:
-        events = [*logged, *(Event(type="xid", gpu=row.gpu, code=code) for row in rows for code in self._xids(row))]
+        xids = [Event(type="xid", gpu=row.gpu, code=code) for row in rows for code in self._xids.new_codes(row)]
         metrics = by_metric([_readings(row, self._metrics) for row in rows])
         return Telemetry(
             cluster=self._cluster,
@@ -58,7 +67,7 @@ class RecordBuilder:
             metrics=metrics,
             instances=list(islice(_parts(rows, INSTANCE, "instance", MigInstance), MAX_DETAILS)) or None,
             processes=list(islice(_parts(rows, PROCESS, "pid", Process), MAX_DETAILS)) or None,
-            events=events[:MAX_EVENTS],
+            events=[*logged, *xids][:MAX_EVENTS],
         )
 
     def build_from_node_rows(self, node_rows: NodeRows) -> Telemetry:
@@ -77,21 +86,10 @@ class RecordBuilder:
             or by_metric([_readings(row, self._metrics) for row in node_rows.rows()]),
         )
 
-    def _xids(self, row: Row) -> list[int]:
-        """The new Xids. DCGM's gauge keeps the last code until a restart, so its first value is not a new event."""
-        now = {name: value for name, value in row.values.items() if name.startswith((XID_GAUGE, XID_COUNT))}
-        before = self._xid_readings.get((row.node, row.gpu))
-        gauge = (before or {}).get(XID_GAUGE, 0)
-        self._xid_readings[row.node, row.gpu] = {XID_GAUGE: gauge} | now
-        if before is None:
-            return []
-        codes = [code] if (code := now.pop(XID_GAUGE, gauge)) != gauge else []
-        codes += [int(name.removeprefix(XID_COUNT)) for name, count in now.items() if count > before.get(name, 0)]
-        return [int(code) for code in dict.fromkeys(codes) if 0 < code < 2**31]
-
 
 def _readings(row: Row, metrics: Mapping[str, Metric]) -> dict[str, float]:
     values = _with_total(row.values)
+    values |= derived_metrics(values)
     if row.parts and "memory_used_bytes" not in values:
         # Under MIG, DCGM reports memory by instance only.
         instances = [_with_total(part) for (kind, _), part in row.parts.items() if kind == INSTANCE]
@@ -114,7 +112,7 @@ def _if_all_plausible(values: Mapping[str, list[Any]], metrics: Mapping[str, Met
             _, low, high, _ = metrics[name]
             if min(column) < low or max(column) > high:
                 return None
-    except TypeError:  # a value is missing
+    except (TypeError, KeyError):  # a value is missing, or is not yet a metric
         return None
     return columns
 

@@ -78,7 +78,12 @@ def collect(
 
 def _collect_live(settings: Settings, urls: Sequence[str], count: int | None, *, stdout: bool) -> None:
     stop = stop_on_signal()
-    with exporters(urls, settings, stop) if urls else this_node(settings, stop, saves_cursor=not stdout) as source:
+    saves = not stdout
+    with (
+        exporters(urls, settings, stop, saves_xids=saves)
+        if urls
+        else this_node(settings, stop, saves_cursor=saves) as source
+    ):
         monitor = new_monitor("collect", settings)
         records = islice(counted(source, monitor), count)
         if not (first := next(records, None)):

@@ -29,14 +29,20 @@ def this_node(
 
 
 @contextmanager
-def exporters(urls: Sequence[str], settings: Settings, stop: threading.Event) -> Iterator[Iterator[Telemetry | None]]:
+def exporters(
+    urls: Sequence[str], settings: Settings, stop: threading.Event, *, saves_xids: bool = False
+) -> Iterator[Iterator[Telemetry | None]]:
     from gpuvigil.collectors.dcgm.exporters import INTERVAL_S, Exporter, Exporters
+    from gpuvigil.collectors.dcgm.xid_store import XidStore
     from gpuvigil.collectors.site_values import SiteValues
 
     given = settings.model_fields_set
     node = settings.node if "node" in given and len(urls) == 1 else None
     site_values = SiteValues(settings.metrics)
-    scraped = [Exporter(url, settings.cluster, site_values, node) for url in dict.fromkeys(urls)]
+    store = XidStore(settings.state_dir, settings.topic_prefix, settings.cluster) if saves_xids else None
+    scraped = [Exporter(url, settings.cluster, site_values, node, store) for url in dict.fromkeys(urls)]
     interval_s = settings.interval_s if "interval_s" in given else INTERVAL_S
-    with closing(Exporters(scraped, settings.labels, interval_s).records()) as rounds:
+    source = Exporters(scraped, settings.labels, interval_s)
+    with closing(source.records()) as rounds:
         yield until(stop, rounds)
+        source.save_xids()

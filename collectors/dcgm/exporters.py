@@ -10,6 +10,8 @@ from gpuvigil.collectors.dcgm.endpoint import Endpoint, EndpointError
 from gpuvigil.collectors.dcgm.exposition import read_sample
 from gpuvigil.collectors.dcgm.repeats import RepeatedScrapeFilter
 from gpuvigil.collectors.dcgm.series import SeriesReader
+from gpuvigil.collectors.dcgm.xid_store import XidStore
+from gpuvigil.collectors.dcgm.xids import XidTracker
 from gpuvigil.collectors.record_builder import RecordBuilder
 from gpuvigil.collectors.site_values import SiteValues
 from gpuvigil.schemas.errors import GpuvigilError
@@ -25,11 +27,18 @@ MAX_THREADS = 128
 
 
 class Exporter:
-    def __init__(self, url: str, cluster: str, site_values: SiteValues, node: str | None = None) -> None:
-        """Exporters share `site_values`, so that one may serve a site's metrics for the GPUs of another."""
+    def __init__(
+        self, url: str, cluster: str, site_values: SiteValues, node: str | None = None, store: XidStore | None = None
+    ) -> None:
+        """Exporters share `site_values`, so that one may serve a site's metrics for the GPUs of another.
+
+        Only a collector that publishes should pass `store`, or it would skip the Xids that another command had read.
+        """
         self.endpoint = Endpoint(url, PORT)
         self._series = SeriesReader(node or self.endpoint.host[:255], site_values.metrics)
-        self._builder = RecordBuilder(cluster, site_values.metrics)
+        self._store = store
+        self._xids = XidTracker(store.load if store else None)
+        self._builder = RecordBuilder(cluster, site_values.metrics, xids=self._xids)
         self._site_values = site_values
 
     def scrape(self) -> list[Telemetry]:
@@ -48,6 +57,11 @@ class Exporter:
             self._site_values.update(sample)
         return list(map(self._site_values.add_to, records))
 
+    def save_xids(self, node: str) -> None:
+        """Call this between scrapes, once the node's record has been passed on."""
+        if self._store:
+            self._store.save(node, self._xids.nodes.get(node, {}))
+
 
 class Exporters:
     def __init__(self, exporters: Sequence[Exporter], labels: dict[str, str], interval_s: float) -> None:
@@ -58,6 +72,7 @@ class Exporters:
         self._running: dict[Future[list[Telemetry]], Exporter] = {}
         self._errors: dict[Exporter, str] = {}
         self._has_succeeded = False
+        self._unsaved: tuple[Exporter, str] | None = None
 
     def records(self) -> Generator[Telemetry | None, None, None]:
         """Yields records, and None after each round of scrapes.
@@ -74,11 +89,21 @@ class Exporters:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
+    def save_xids(self) -> None:
+        """Call this once the last record that was yielded has been passed on."""
+        if self._unsaved:
+            (exporter, node), self._unsaved = self._unsaved, None
+            exporter.save_xids(node)
+
     def _finished_by(self, deadline: float) -> Iterator[Telemetry]:
         while self._running and (left_s := deadline - time.monotonic()) > 0:
             for scrape in wait(self._running, left_s, FIRST_COMPLETED).done:
-                for record in filter(self._repeats.is_new, self._outcome(scrape, self._running.pop(scrape))):
-                    yield record.model_copy(update={"labels": self._labels})
+                exporter = self._running.pop(scrape)
+                for record in self._outcome(scrape, exporter):
+                    self._unsaved = exporter, record.node
+                    if self._repeats.is_new(record):
+                        yield record.model_copy(update={"labels": self._labels})
+                    self.save_xids()
         time.sleep(max(deadline - time.monotonic(), 0))
 
     def _outcome(self, scrape: Future[list[Telemetry]], exporter: Exporter) -> list[Telemetry]:

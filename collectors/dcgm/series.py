@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpuvigil.collectors.dcgm.fields import FIELDS, PER_INSTANCE_METRICS, RATIO
 from gpuvigil.collectors.dcgm.labels import INDEX, Labels, first_of, host_names, normalized, small_number
 from gpuvigil.collectors.dcgm.site_series import SiteSeriesReader
+from gpuvigil.collectors.dcgm.xids import XID_TOTAL
 from gpuvigil.collectors.rows import INSTANCE, XID_COUNT, GpuIndices, Parts, Row
 from gpuvigil.schemas.metrics import is_blank_marker
 from gpuvigil.schemas.site_metrics import SiteMetric
@@ -49,7 +50,7 @@ class SeriesReader:
         self.site.note_gpu_series(node, labels)
         if gpu is None:
             gpu = self._indices.of(node, series.labels.get("pci") or series.labels.get("uuid", ""))
-        metric = f"{XID_COUNT}{series.xid or 0}" if field.metric == XID_COUNT else field.metric
+        metric = f"{field.metric}{series.xid or 0}" if field.metric in (XID_COUNT, XID_TOTAL) else field.metric
         values = {}
         if value is not None and math.isfinite(value) and not is_blank_marker(value):
             values[metric] = round(value * self._scale(name, field.scale, value), 6)
