@@ -51,7 +51,8 @@ FIELDS = {
     **_field("sm_clock_mhz", SM_CLOCK=1, SM_CLOCK_HERTZ=1e-6),
     **_field("max_sm_clock_mhz", MAX_SM_CLOCK=1),
     **_field("memory_clock_mhz", MEM_CLOCK=1, MEMORY_CLOCK_HERTZ=1e-6),
-    **_field("clock_event_reasons", CLOCK_THROTTLE_REASONS=1, CLOCKS_EVENT_REASONS=1),
+    # Some exporters of DCGM 4 refuse the older name.
+    **_field("clock_event_reasons", CLOCKS_EVENT_REASONS=1, CLOCK_THROTTLE_REASONS=1),
     **_field("fan_pct", FAN_SPEED=1),
     **_field("ecc_corrected_total", ECC_SBE_VOL_TOTAL=1),
     **_field("ecc_uncorrected_total", ECC_DBE_VOL_TOTAL=1),
