@@ -30,7 +30,7 @@ class Finding(Model):
     action: Name
     text: str = Field(description="Completes a sentence that begins with the subject.")
     evidence: Evidence = {}
-    runbook: str | None = Field(None, description="Null for a built-in kind, whose runbook is known.")
+    runbook: str | None = Field(None, description="Null if the usual one for its kind and action fits.")
     site_category: Name | None = Field(None, description="The category of a kind that is not built in.")
 
     @property

@@ -1,6 +1,7 @@
 """What the telemetry topic holds: one record per node per tick, ticks that mark time, and operators' commands."""
 
 from collections.abc import Container, Mapping, Sequence
+from enum import StrEnum
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
@@ -44,14 +45,30 @@ def require_distinct_indices(gpus: Sequence[Gpu]) -> None:
         raise ValueError("two GPUs have the same index")
 
 
+class EventType(StrEnum):
+    XID = "xid"
+    SXID = "sxid"
+    OFF_BUS = "off_bus"
+    INIT_FAILED = "init_failed"
+    PCIE_FATAL = "pcie_fatal"
+    GSP_TIMEOUT = "gsp_timeout"
+    API_MISMATCH = "api_mismatch"
+    DRIVER_LOADED = "driver_loaded"
+
+
 class Event(Model):
-    type: Name = Field(description="`xid`, or `sxid` for an NVSwitch. Readers skip types that they do not know.")
+    type: Name = Field(
+        description="`xid`, or `sxid` for an NVSwitch. Kernel messages that have no code are `off_bus`, `init_failed`, "
+        "`pcie_fatal`, `gsp_timeout`, `api_mismatch` and `driver_loaded`. Readers skip types that they do not know."
+    )
     gpu: int | None = Field(None, description="The GPU's index, if the event concerns one and it is known.")
     code: int | None = Field(None, ge=0, lt=2**31)
     pci: Label | None = Field(None, description="The address that the kernel log names.")
     uuid: Label | None = None
-    fatal: bool | None = Field(None, description="What the kernel log says of an SXid or an NVLink 5 Xid.")
+    fatal: bool | None = Field(None, description="What the kernel log says of an SXid, NVLink 5 Xid or GSP timeout.")
     recovery_action: int | None = Field(None, ge=0, lt=2**31, description="What Xid 154 asks for, as in the metric.")
+    library_version: Label | None = Field(None, description="In an API mismatch, that of the program's library.")
+    module_version: Label | None = Field(None, description="In an API mismatch, that of the kernel module.")
 
 
 class Telemetry(Record):

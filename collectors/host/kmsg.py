@@ -10,13 +10,16 @@ from pydantic import ValidationError
 from gpuvigil.collectors.host.kernel_messages import KernelMessages, read_kmsg_record
 from gpuvigil.collectors.source import AbsentError, SourceError
 from gpuvigil.schemas.base import Model
-from gpuvigil.schemas.telemetry import MAX_EVENTS, Event
+from gpuvigil.schemas.telemetry import MAX_EVENTS, Event, EventType
 
 log = logging.getLogger(__name__)
 
 CURSOR_VERSION = 1
 # Older messages are skipped at the start, since their alerts would have resolved by now.
 CATCH_UP_S = 3600.0
+# Starting NVML makes the driver log these faults again, just before the log is opened. So they count on a first run too.
+STANDING_FAULTS = (EventType.INIT_FAILED, EventType.API_MISMATCH)
+STARTING_S = 300.0
 MAX_READS = 20_000
 
 
@@ -29,7 +32,7 @@ class Cursor(Model):
 class Kmsg:
     def __init__(self, root: Path, cursor_file: Path | None) -> None:
         self._root, self._cursor_file = root, cursor_file
-        self._messages = KernelMessages()
+        self._messages = KernelMessages(root / "sys")
         self._descriptor: int | None = None
         self._boot_id = self._partial_line = ""
         self._sequence = -1
@@ -50,7 +53,7 @@ class Kmsg:
                 self._is_reading_backlog = False
                 break
             *lines, self._partial_line = (self._partial_line + chunk.decode(errors="replace")).split("\n")
-            events += filter(None, map(self._event, lines))
+            events += (event for line in lines for event in self._events(line))
             if len(events) >= MAX_EVENTS // 2:
                 break
         self._needs_saving |= bool(events)
@@ -92,11 +95,14 @@ class Kmsg:
             return None
         return cursor if cursor and cursor.version == CURSOR_VERSION else None
 
-    def _event(self, line: str) -> Event | None:
+    def _events(self, line: str) -> list[Event]:
         record = read_kmsg_record(line)
         if not record:
-            return None
+            return []
         self._sequence = record.sequence
-        event = self._messages.event(record.text, record.uptime_s) if record.is_kernel else None
-        is_old = record.sequence <= self._published_until or time.monotonic() - record.uptime_s > CATCH_UP_S
-        return None if self._is_reading_backlog and is_old else event
+        events = self._messages.events(record.text, record.uptime_s) if record.is_kernel else []
+        age_s = time.monotonic() - record.uptime_s
+        if not self._is_reading_backlog or (record.sequence > self._published_until and age_s <= CATCH_UP_S):
+            return events
+        is_first_run = self._published_until == float("inf")
+        return [event for event in events if is_first_run and age_s <= STARTING_S and event.type in STANDING_FAULTS]

@@ -9,7 +9,9 @@ from datetime import UTC, datetime
 from typing import NamedTuple, Self
 
 from gpuvigil.collectors.host.kernel_messages import KernelMessages, is_from_nvidia, read_kmsg_record
+from gpuvigil.collectors.host.pcie_errors import is_about_pcie
 from gpuvigil.collectors.recordings.cells import BadLineError
+from gpuvigil.collectors.recordings.months import english_month
 from gpuvigil.collectors.recordings.section import File, Section
 from gpuvigil.collectors.recordings.times import in_range
 from gpuvigil.collectors.rows import LogLine
@@ -20,6 +22,9 @@ DAY_S = 86_400
 
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
 _OFFSET = r"(?:Z|[-+]\d\d:?\d\d)"
+_LETTER = r"(?:[a-z]|[^\x00-\x7f])"
+# In any language: "kwi", "janv." or "4月".
+_NAME = rf"\d{{0,2}}{_LETTER}(?:{_LETTER}|\.){{0,15}}"
 # Prefixes to ignore: those of quoted text, of `dmesg -x`, of `dmesg -r` and of the syslog protocol.
 _PREFIX = re.compile(r"[> \t]*(?:[a-z]+\d? *:[a-z]+ *: |<\d{1,3}>(?:1 )?)?", re.I)
 _PROGRAM = re.compile(r" (?P<host>[\w.-]{1,255}) (?P<program>[^\s:]{1,100})(?::| - - -)(?: |$)")
@@ -39,14 +44,14 @@ def _timestamp_format(pattern: str, *, is_common: bool = False) -> _TimestampFor
 _TIMESTAMP_FORMATS = (
     _timestamp_format(r"\[ *(?P<uptime>\d{1,9}\.\d{3,9})\]"),
     _timestamp_format(r"\[ *\+(?P<later>\d{1,9}\.\d{3,9})\]"),
-    _timestamp_format(rf"\[(?P<date>\w{{3}} \w{{3}} +\d\d? {_CLOCK} \d{{4}})\]"),
-    _timestamp_format(r"\[(?P<month>[a-z]{3}) ?(?P<day>\d\d? \d\d:\d\d)\]"),
+    _timestamp_format(rf"\[{_NAME} +(?P<month>{_NAME}) +(?P<day>\d\d? {_CLOCK}) (?P<year>\d{{4}})\]"),
+    _timestamp_format(rf"\[ ?(?P<month>{_NAME}) ?(?P<day>\d\d? \d\d:\d\d)\]"),
     _timestamp_format(rf"(?P<date>\d{{4}}-\d\d-\d\dT\d\d:\d\d:\d\d,\d{{6}}{_OFFSET})"),
     _timestamp_format(
-        rf"(?:[a-z]{{3}} )?(?P<date>\d{{4}}-\d\d-\d\d[T ]{_CLOCK}{_OFFSET}?(?: [A-Z]{{3,4}}(?= \S+ \S+:))?)",
+        rf"(?:{_NAME} )?(?P<date>\d{{4}}-\d\d-\d\d[T ]{_CLOCK}{_OFFSET}?(?: [A-Z]{{3,4}}(?= \S+ \S+:))?)",
         is_common=True,
     ),
-    _timestamp_format(rf"(?P<month>[a-z]{{3}}) +(?P<day>\d\d? {_CLOCK})", is_common=True),
+    _timestamp_format(rf"(?P<month>{_NAME}) +(?P<day>\d\d? {_CLOCK})", is_common=True),
     _timestamp_format(r"(?P<date>\d{10}\.\d{6})", is_common=True),
 )
 
@@ -71,8 +76,12 @@ def _split(line: str) -> _Line | None:
             # After dmesg's own stamps, "nvidia 0000:01:00.0:" is a message, not a host and a program.
             if source and (source["program"].lower() == "kernel" or (is_common and not is_from_nvidia(text[:30]))):
                 return _Line(stamp.groupdict(), source["host"], source["program"].lower() == "kernel", text)
-            return None if is_common and not is_from_nvidia(text) else _Line(stamp.groupdict(), None, True, text)
-    return _Line({}, None, True, line) if is_from_nvidia(line) else None
+            return None if is_common and not _is_of_interest(text) else _Line(stamp.groupdict(), None, True, text)
+    return _Line({}, None, True, line) if _is_of_interest(line) else None
+
+
+def _is_of_interest(text: str) -> bool:
+    return is_from_nvidia(text) or is_about_pcie(text)
 
 
 def _from_journal(line: str) -> _Line | None:
@@ -108,11 +117,12 @@ class KernelLog(Section):
             return ()
         node, time = parts.host or self._file.node, in_range(self._time_of(parts))
         self._time, self._ends[node] = time, max(time, self._ends.get(node, time))
-        event = self._messages[node].event(parts.text, time)
-        if not event and abs(time - self._last_yielded_at.get(node, -HEARTBEAT_S)) < HEARTBEAT_S:
+        events = self._messages[node].events(parts.text, time)
+        if not events and abs(time - self._last_yielded_at.get(node, -HEARTBEAT_S)) < HEARTBEAT_S:
             return ()
         self._last_yielded_at[node] = time
-        return (LogLine(time, node, event.model_dump(exclude_none=True) if event else None),)
+        lines = [LogLine(time, node, event.model_dump(exclude_none=True)) for event in events]
+        return lines or [LogLine(time, node, None)]
 
     def close(self) -> Sequence[LogLine]:
         return [LogLine(time, node, None) for node, time in self._ends.items()]
@@ -122,7 +132,8 @@ class KernelLog(Section):
         if "date" in stamp:
             return clock.times.read(stamp["date"])
         if "month" in stamp:
-            return self._in_likeliest_year(f"{stamp['month']} {stamp['day']}")
+            date = f"{english_month(stamp['month'])} {stamp['day']}"
+            return clock.times.read(f"{stamp['year']} {date}") if "year" in stamp else self._in_likeliest_year(date)
         if "uptime" not in stamp:
             return (clock.start if self._time is None else self._time) + float(stamp.get("later", 0))
         if self._booted_at is None or "Linux version" in line.text:

@@ -5,10 +5,11 @@ from collections import defaultdict
 from datetime import UTC, datetime
 
 from gpuvigil.models.alerts.episodes import Episode
+from gpuvigil.models.alerts.runbooks import runbook_for
 from gpuvigil.models.features.node_traits import NodeTraits
 from gpuvigil.schemas.alerts import Alert, Evidence, Subject
 from gpuvigil.schemas.jobs import workload_of
-from gpuvigil.schemas.kinds import Resolution, runbook_of
+from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.summaries import Finding
 
 NAMED_SUBJECTS = 8
@@ -44,7 +45,7 @@ def compose(cluster: str, episode: Episode, time: datetime, traits: NodeTraits) 
         summary=_summary(lead, subjects, shared),
         evidence=_evidence(lead, findings) | about_nodes | {f"shared_{name}": each for name, each in shared.items()},
         action=lead.action,
-        runbook=lead.runbook or runbook_of(lead.kind),
+        runbook=runbook_for(lead),
         suppressed=all(episode.suppressed.values()),
         group=earlier.group if earlier else None,
     )

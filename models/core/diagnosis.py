@@ -18,9 +18,8 @@ class Diagnosis(NamedTuple):
     text: str  # completes "GPU 3 on n17 ..."
     evidence: Evidence
     onset: float | None = None  # if the fault began before its score showed it
-    # For a site's own kinds.
-    category: str | None = None
-    runbook: str | None = None
+    category: str | None = None  # for a site's own kinds
+    runbook: str | None = None  # if that of its kind and action does not fit
 
     def as_finding(self, kind: str, node: str, gpu: Gpu | None, since: float) -> Finding:
         return Finding(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.alerts import Subject
-from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE, Event, Gpu, Readings, Telemetry
+from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE, Event, EventType, Gpu, Readings, Telemetry
 
 ABSENT = "absent"
 WHOLE_NODE = ""
@@ -45,6 +45,18 @@ class Sample(NamedTuple):
         if key.startswith(BY_ADDRESS):
             return all(gpu.status or gpu.pci != key.removeprefix(BY_ADDRESS) for gpu in self.gpus.values())
         return key == WHOLE_NODE or key in self.gpus
+
+    def has_reloaded_driver_since(self, time: float) -> bool:
+        record = self.record
+        # The uptime is used because the node's clock may differ from the sample's.
+        if (
+            self.has_readings
+            and record.booted_at
+            and (record.time - record.booted_at).total_seconds() < self.time - time
+        ):
+            return True
+        is_current = self.has_readings or record.time.timestamp() >= time
+        return is_current and any(event.type == EventType.DRIVER_LOADED for event in record.events)
 
 
 def subject_of(node: str, gpu: Gpu | None) -> Subject:

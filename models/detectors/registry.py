@@ -10,9 +10,11 @@ from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.base import FactDetector, FleetDetector, NodeDetector
 from gpuvigil.models.detectors.facts.driver_stalled import DriverStalled, DriverStalledSettings
 from gpuvigil.models.detectors.facts.gpu_lost import GpuLost, GpuLostSettings
+from gpuvigil.models.detectors.facts.gsp_timeout import GspTimeouts
 from gpuvigil.models.detectors.facts.node_silent import NodeSilent
 from gpuvigil.models.detectors.facts.ports import Ports
 from gpuvigil.models.detectors.facts.sxid import Sxids
+from gpuvigil.models.detectors.facts.version_mismatch import VersionMismatch
 from gpuvigil.models.detectors.facts.xid import AppFaultSettings, Xids, XidSettings
 from gpuvigil.models.detectors.fleet.anomaly import Anomaly, AnomalyHoldSettings
 from gpuvigil.models.detectors.fleet.driver_drift import DriverDrift, DriverDriftSettings
@@ -55,6 +57,8 @@ class FactDetectors(_Fields[FactDetector]):
     gpu_lost: GpuLost = stored("gpu_lost", factory=GpuLost)
     xids: Xids = stored("xids", factory=Xids)
     sxids: Sxids = stored("sxids", factory=Sxids)
+    version_mismatch: VersionMismatch = stored("version_mismatch", factory=VersionMismatch)
+    gsp_timeouts: GspTimeouts = stored("gsp_timeouts", factory=GspTimeouts)
     driver_stalled: DriverStalled = stored("driver_stalled", factory=DriverStalled)
     ports: Ports = stored("ports", factory=Ports)
     node_silent: NodeSilent = stored("node_silent", factory=NodeSilent)

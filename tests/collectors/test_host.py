@@ -40,16 +40,19 @@ def xid(code):
         ),
         ([f"NVRM: GPU at PCI:{AT}: {UUID}", xid(31), xid(31)], [{"code": 31, "uuid": UUID}] * 2),
         ([xid(79), f"NVRM: GPU {AT}.0: GPU has fallen off the bus."], [{"code": 79}]),
-        ([f"NVRM: GPU {AT}.0: GPU has fallen off the bus.", xid(79)], [{"code": 79}]),
+        ([f"NVRM: GPU {AT}.0: GPU has fallen off the bus.", xid(79)], [{"type": "off_bus"}, {"code": 79}]),
         (
             [
                 f"NVRM: The NVIDIA GPU {AT}.0",
                 "NVRM: (PCI ID: 10de:2330) installed here has",
                 "NVRM: fallen off the bus",
             ],
-            [{"code": 79}],
+            [{"type": "off_bus"}],
         ),
-        ([rf"NVRM: The NVIDIA GPU {AT}.0\x0aNVRM: (PCI ID: 1) has\x0aNVRM: fallen off the bus and"], [{"code": 79}]),
+        (
+            [rf"NVRM: The NVIDIA GPU {AT}.0\x0aNVRM: (PCI ID: 1) has\x0aNVRM: fallen off the bus and"],
+            [{"type": "off_bus"}],
+        ),
         (
             [f"nvidia-nvswitch1: SXid (PCI:{AT}.0): 00028, {text}" for text in ("Non-fatal, Link 4", "Severity 0")],
             [{"type": "sxid", "code": 28, "fatal": False}],

@@ -12,6 +12,8 @@ from gpuvigil.schemas.summaries import Finding
 RECORDS = 2
 # A stuck firmware processor answers a call now and then, so a break this short does not end a stall.
 BREAK_S = 15.0
+# The kernel logs a fault only when a program runs into it, so it takes a long silence to end one.
+LOG_QUIET_S = 3600.0
 
 
 class DriverStalledSettings(DetectorSettings):

@@ -1,6 +1,6 @@
 """A GPU that is gone, however its source shows it.
 
-NVML returns an error, the kernel logs Xid 79, and nvidia-smi leaves the GPU out. DCGM goes on serving
+NVML returns an error, the kernel logs it, and nvidia-smi leaves the GPU out. DCGM goes on serving
 its last readings for days, except for memory and energy. A sound, idle GPU can also give the same
 readings for hours, so unchanged readings count only under load or when other series have vanished.
 One that waits in a collective is busy and can repeat itself too, so low power needs a longer wait.
@@ -10,7 +10,7 @@ from operator import eq
 from typing import NamedTuple
 
 from gpuvigil.models.core.diagnosis import Diagnosis, Findings
-from gpuvigil.models.core.inventory import ABSENT, Sample
+from gpuvigil.models.core.inventory import ABSENT, WHOLE_NODE, Sample
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.base import FactDetector
 from gpuvigil.models.policy import Policy
@@ -19,7 +19,7 @@ from gpuvigil.schemas.alerts import Evidence
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.metrics import FELL_OFF_THE_BUS, is_plausible
 from gpuvigil.schemas.summaries import Finding
-from gpuvigil.schemas.telemetry import Readings
+from gpuvigil.schemas.telemetry import Event, EventType, Readings
 
 
 class GpuLostSettings(DetectorSettings):
@@ -37,11 +37,22 @@ class Symptom(NamedTuple):
 
 
 BUS = Symptom("xid_79", "fell off the bus (Xid 79)")
+OFF_BUS = Symptom("off_bus", "fell off the bus")
+INIT_FAILED = Symptom("init_failed", "is lost: the driver could not initialise it (RmInitAdapter failed)")
+UNNAMED_INIT_FAILED = Symptom("init_failed", "has a GPU that the driver could not initialise (RmInitAdapter failed)")
+# The NVIDIA driver cannot recover from the link reset that follows such an error.
+PCIE_FATAL = Symptom("pcie_fatal", "was cut off by a fatal PCIe error (AER)")
 ERROR = Symptom("nvml_error", "is lost: the driver can no longer reach it")
 MISSING = Symptom("absent", "has stopped reporting, while its node has not", 2)
 VANISHED = Symptom("series_vanished", "is gone: its memory is no longer reported, and the rest is frozen", 2)
 FROZEN = Symptom("frozen", "is gone: its readings are frozen under load", 3)
 FROZEN_AT_LOW_POWER = Symptom("frozen_at_low_power", "may be gone: its readings are frozen while it is busy", 6)
+
+_LOGGED: dict[str, Symptom] = {
+    EventType.OFF_BUS: OFF_BUS,
+    EventType.INIT_FAILED: INIT_FAILED,
+    EventType.PCIE_FATAL: PCIE_FATAL,
+}
 
 ACTIVE_PCT = 10
 # A kernel that only waits draws well under this share of what the GPU can.
@@ -74,6 +85,8 @@ class Suspect:
     finding: Finding | None = stored("finding", default=None)
     alive_since: float = stored("alive_since", default=0.0)
     alive_records: int = stored("alive_records", default=0)
+    logged_at: float = stored("logged_at", default=0.0)
+    reloaded_at: float | None = stored("reloaded_at", default=None)  # when the driver next loaded
 
 
 @state
@@ -89,14 +102,51 @@ class GpuLost(FactDetector):
     peak_w: float = stored("peak_w", default=0.0)
 
     def observe(self, sample: Sample, earlier: Findings, policy: Policy) -> Findings:
+        if self.suspects:
+            self._observe_reloads(sample, policy)
         for event in sample.record.events:
-            if event.type == "xid" and event.code == FELL_OFF_THE_BUS and (key := sample.key_of(event)):
-                self._add_symptom(self.suspects.setdefault(key, Suspect()), BUS, sample, key, policy)
+            self._observe_event(event, sample, policy)
         if sample.has_readings and not sample.record.driver_status:
             self._observe_readings(sample, policy)
         if not self.suspects:
             return {}
         return {(Kind.GPU_LOST, key): each.finding for key, each in self.suspects.items() if each.finding}
+
+    def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
+        if kind == Kind.GPU_LOST and key == WHOLE_NODE:
+            self.suspects.pop(key, None)
+
+    def _observe_event(self, event: Event, sample: Sample, policy: Policy) -> None:
+        is_xid = event.type == EventType.XID and event.code == FELL_OFF_THE_BUS
+        if not (symptom := BUS if is_xid else _LOGGED.get(event.type)):
+            return
+        key = sample.key_of(event)
+        if symptom is INIT_FAILED and _answers(sample, key):
+            return  # a later attempt succeeded
+        if key == WHOLE_NODE:
+            if symptom is not INIT_FAILED:
+                return
+            symptom = UNNAMED_INIT_FAILED
+        suspect = self.suspects.setdefault(key, Suspect())
+        suspect.logged_at, suspect.reloaded_at = sample.time, None
+        self._add_symptom(suspect, symptom, sample, key, policy)
+        if is_xid and (finding := suspect.finding) and finding.evidence["seen_by"] in (OFF_BUS.name, PCIE_FATAL.name):
+            evidence = finding.evidence | {"xids": [FELL_OFF_THE_BUS]}
+            text = BUS.text + " after a fatal PCIe error" * (evidence["seen_by"] == PCIE_FATAL.name)
+            suspect.finding = finding.model_copy(update={"text": text, "evidence": evidence})
+
+    def _observe_reloads(self, sample: Sample, policy: Policy) -> None:
+        """Where no readings can show that a GPU is back, a driver that loads with no new complaint does."""
+        has_addresses = any(gpu.pci for gpu in sample.gpus.values())
+        for key, suspect in list(self.suspects.items()):
+            if key in sample.gpus or (has_addresses and key != WHOLE_NODE):
+                continue
+            if suspect.reloaded_at is None:
+                suspect.reloaded_at = sample.time if sample.has_reloaded_driver_since(suspect.logged_at) else None
+            elif not sample.record.events:
+                settings = policy.settings(GpuLostSettings, sample.record, None)
+                if sample.time - suspect.reloaded_at >= settings.resolve_after_s:
+                    del self.suspects[key]
 
     def _observe_readings(self, sample: Sample, policy: Policy) -> None:
         keys = list(sample.gpus)
@@ -200,6 +250,12 @@ class GpuLost(FactDetector):
             action = Action.REBOOT if severity is Severity.CRITICAL else Action.INSPECT
             diagnosis = Diagnosis(severity, action, symptom.text, evidence)
             suspect.finding = diagnosis.as_fact(Kind.GPU_LOST, sample, key, suspect.since)
+
+
+def _answers(sample: Sample, key: str) -> bool:
+    if key not in sample.gpus or sample.gpus[key].status or sample.record.driver_status:
+        return False
+    return _key_readings(sample.metrics, list(sample.gpus).index(key)) != NO_READINGS
 
 
 def _reading(readings: Readings, metric: str, place: int) -> float | None:

@@ -11,6 +11,7 @@ from gpuvigil.models.detectors.base import FactDetector
 from gpuvigil.models.detectors.facts.xid_table import Xid, XidTable
 from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import DetectorSettings
+from gpuvigil.schemas.alerts import Evidence
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.metrics import RECOVERY_ASKED, is_plausible
 from gpuvigil.schemas.summaries import Finding
@@ -138,7 +139,9 @@ def _lead(history: XidHistory, table: XidTable) -> tuple[int, Xid]:
     lead = max(causes or xids, key=lambda code: _importance(xids[code]))
     xid, recovery = xids[lead], xids.get(RECOVERY_ASKED)
     if recovery and recovery.kind and recovery.severity.rank >= xid.severity.rank and xid.action is not Action.REPLACE:
-        xid = xid._replace(severity=recovery.severity, action=recovery.action)
+        xid = xid._replace(severity=recovery.severity, action=recovery.action, runbook=recovery.runbook)
+        if recovery.runbook and lead != RECOVERY_ASKED:
+            xid = xid._replace(meaning=f"{xid.meaning}; {recovery.meaning}")
     return lead, xid
 
 
@@ -164,6 +167,8 @@ def _diagnose(lead: int, xid: Xid, history: XidHistory, settings: XidSettings) -
     severity, action = xid.severity, xid.action
     if bursts >= settings.escalate_at_bursts:
         text += f"; {bursts} bursts in 24 h"
-        severity = list(Severity)[min(severity.rank + 1, Severity.CRITICAL.rank)]
+        if severity.rank < xid.escalates_to.rank:
+            severity = list(Severity)[severity.rank + 1]
         action = xid.on_repeat or action
-    return Diagnosis(severity, action, text, {"xids": [lead, *followers], "bursts_in_24h": bursts})
+    evidence: Evidence = {"xids": [lead, *followers], "bursts_in_24h": bursts}
+    return Diagnosis(severity, action, text, evidence, runbook=xid.runbook if action is xid.action else None)

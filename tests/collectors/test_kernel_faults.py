@@ -1,0 +1,216 @@
+"""Faults that the kernel logs with no Xid, from its lines to their alerts. The lines are synthetic."""
+
+from contextlib import closing
+
+import pytest
+
+from gpuvigil.collectors.host.kmsg import Kmsg
+from gpuvigil.collectors.recordings.options import ReadOptions
+from gpuvigil.collectors.recordings.recording import Recording
+from gpuvigil.schemas.errors import InputError
+from gpuvigil.schemas.telemetry import Event
+from tests.support.scenes import HOUR, MINUTE, alerts_of, at, scene, seconds_in, story
+
+GPU, OTHER_GPU, BRIDGE = "0000:4e:00", "0000:4f:00", "0000:40:01.1"
+INIT_FAILED = f"NVRM: GPU {GPU}.0: RmInitAdapter failed! (0x62:0x40:1860)"
+OFF_BUS = f"NVRM: GPU {GPU}.0: GPU has fallen off the bus."
+LOADED = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  570.86.15  Thu Jan 23 23:23:10 UTC 2025"
+FATAL = "PCIe Bus Error: severity=Uncorrected (Fatal), type=Transaction Layer, (Receiver ID)"
+NO_RECOVERY = f"nvidia {GPU}.0: AER: can't recover (no error_detected callback)"
+GSP = "NVRM: _kgspRpcRecvPoll: Back to back GSP RPC timeout detected! GPU marked for reset"
+CHATTER = "eth0: link up"
+TOPOLOGY = [
+    f"pci {GPU}.0: [10de:2330] type 00 class 0x030200",
+    f"pci {OTHER_GPU}.0: [10de:2330] type 00 class 0x030200",
+    f"pci {BRIDGE}: PCI bridge to [bus 4a-50]",
+    "pci 0000:40:03.1: PCI bridge to [bus 51]",
+]
+
+
+def mismatch(library, module):
+    return [
+        f"NVRM: API mismatch: the client has the version {library}, but",
+        f"NVRM: this kernel module has the version {module}.  Please",
+    ]
+
+
+@pytest.fixture
+def replay(tmp_path):
+    def records(text):
+        (path := tmp_path / "n1.log").write_text(text)
+        return list(Recording([path], ReadOptions()).records())
+
+    return records
+
+
+def journal(timeline):
+    return "".join(f"{at(t).isoformat()} n1 kernel: {line}\n" for t, lines in timeline.items() for line in lines)
+
+
+def with_events(records, events):
+    return [each.model_copy(update={"events": events.get((each.time - at(0)).seconds, [])}) for each in records]
+
+
+@pytest.mark.parametrize(
+    ("lines", "seen_by", "addresses"),
+    [
+        ([INIT_FAILED], "init_failed", [GPU]),
+        ([f"NVRM: GPU {GPU}.0: rm_init_adapter failed, device minor number 2"], "init_failed", [GPU]),
+        (["NVRM: rm_init_adapter failed for device bearing minor number 0"], "init_failed", [None]),
+        ([OFF_BUS], "off_bus", [GPU]),
+        ([f"nvidia {GPU}.0: {FATAL}"], "pcie_fatal", [GPU]),
+        ([f"nvidia {GPU}.0: AER: {FATAL.replace('Uncorrected', 'Uncorrectable')}"], "pcie_fatal", [GPU]),
+        ([f"pcieport {BRIDGE}: {FATAL}", NO_RECOVERY], "pcie_fatal", [GPU]),
+        ([*TOPOLOGY, f"pcieport {BRIDGE}: {FATAL}"], "pcie_fatal", [GPU, OTHER_GPU]),
+        ([*TOPOLOGY, f"pcieport {BRIDGE}: AER: Uncorrected (Fatal) error received: {GPU}.0"], "pcie_fatal", [GPU]),
+        ([f"pcieport {BRIDGE}: DPC: ERR_FATAL detected", NO_RECOVERY], "pcie_fatal", [GPU]),
+    ],
+)
+def test_a_gpu_that_the_kernel_gives_up_on_is_lost_until_the_driver_loads_cleanly(replay, lines, seen_by, addresses):
+    records = replay(journal({0: lines, 2 * HOUR: [CHATTER], 3 * HOUR: [LOADED], 4 * HOUR: [CHATTER]}))
+
+    fired, ended = alerts_of(records)
+
+    assert (fired.kind, fired.severity, fired.evidence) == ("gpu_lost", "critical", {"seen_by": seen_by})
+    assert [subject.pci for subject in fired.subjects] == addresses
+    assert (ended.resolution, seconds_in(ended)) == ("recovered", 4 * HOUR)
+    assert "Xid" not in fired.summary
+    assert not any(event.code for record in records for event in record.events)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [f"nvidia {GPU}.0: PCIe Bus Error: severity=Corrected, type=Physical Layer, (Receiver ID)"],
+        [f"nvidia {GPU}.0: {FATAL.replace('Fatal', 'Non-Fatal')}", NO_RECOVERY],
+        [f"nvme 0000:51:00.0: {FATAL}", f"pcieport 0000:40:03.1: {FATAL}"],
+        [
+            f"pcieport {BRIDGE}: AER: Uncorrected (Fatal) error received: 0000:50:00.0",
+            f"mlx5_core 0000:50:00.0: {FATAL}",
+        ],
+        [LOADED],
+    ],
+)
+def test_other_devices_and_lesser_errors_raise_nothing(replay, lines):
+    assert alerts_of(replay(journal({0: [*TOPOLOGY, *lines]}))) == []
+
+
+def test_a_gpu_that_fails_again_after_a_reboot_keeps_its_alert(replay):
+    records = replay(journal({0: [INIT_FAILED], 600: [LOADED], 610: [INIT_FAILED], 2 * HOUR: [CHATTER]}))
+
+    assert story(alerts_of(records)) == [("gpu_lost", "critical", [None])]
+
+
+@pytest.mark.parametrize("first", [OFF_BUS, f"nvidia {GPU}.0: {FATAL}"])
+def test_an_xid_79_that_follows_joins_the_alert(replay, first):
+    alerts = alerts_of(replay(journal({0: [first], 1: [f"NVRM: Xid (PCI:{GPU}): 79, GPU has fallen off the bus."]})))
+
+    assert (len({alert.id for alert in alerts}), alerts[-1].evidence["xids"]) == (1, [79])
+
+
+def test_a_failed_start_of_a_gpu_that_now_answers_is_history():
+    assert alerts_of(with_events(scene(60), {5: [Event(type="init_failed", gpu=1)]})) == []
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        mismatch("570.124.06", "570.86.15"),
+        ["#012".join(mismatch("570.124.06", "570.86.15"))],
+        [
+            "NVRM: API mismatch: the client 'python3' (pid 71)",
+            "NVRM: has the version 570.124.06, but this kernel module has",
+            "NVRM: the version 570.86.15.  Please make sure that this",
+        ],
+    ],
+)
+@pytest.mark.parametrize("end", [{600: [LOADED]}, {2 * HOUR: [CHATTER]}])
+def test_a_library_newer_than_the_module_asks_for_a_reboot(replay, lines, end):
+    fired, ended = alerts_of(replay(journal({0: lines, 60: lines} | end)))
+
+    assert (fired.kind, fired.severity, fired.action) == ("driver_stalled", "critical", "reboot")
+    assert (fired.evidence["library_version"], fired.evidence["module_version"]) == ("570.124.06", "570.86.15")
+    assert (ended.resolution, seconds_in(ended)) == ("recovered", *end)
+
+
+def test_a_log_filtered_down_to_the_first_line_of_each_mismatch_still_counts(replay):
+    (alert,) = alerts_of(replay(journal({t: mismatch("570.124.06", "")[:1] for t in (0, 60)})))
+
+    assert alert.action == "reboot"
+
+
+@pytest.mark.parametrize(
+    ("library", "expected"),
+    [("535.54.03", [("info", "check_job")]), ("575.57.08", [("warning", "reboot"), ("critical", "reboot")])],
+)
+def test_on_a_node_that_answers_an_old_container_is_a_ticket_and_an_upgrade_pages_if_it_lasts(library, expected):
+    event = Event(type="api_mismatch", library_version=library, module_version="570.86.15")
+    records = with_events(scene(10 * MINUTE, step=10), {t: [event] for t in range(0, 600, 60)})
+
+    assert [(alert.severity, alert.action) for alert in alerts_of(records)] == expected
+
+
+def test_a_reboot_ends_a_mismatch():
+    before = with_events(scene(60, step=10), {10: [Event(type="api_mismatch")]})
+
+    _, ended = alerts_of(before, scene(60, step=10, start=300, booted_at=at(200)))
+
+    assert seconds_in(ended) == 300
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([GSP], ("driver_stalled", "critical")),
+        ([f"NVRM: GPU {GPU}.0: Timeout waiting for RPC from GSP!"], ("driver_stalled", "critical")),
+        (["NVRM: GPU0 _kgspRpcRecvPoll: GSP RM heartbeat timed out"], ("driver_stalled", "info")),
+        ([f"NVRM: Xid (PCI:{GPU}): 119, Timeout waiting for RPC from GSP!", GSP], ("xid", "critical")),
+    ],
+)
+def test_a_gsp_timeout_is_one_alert_that_ends_after_a_quiet_hour(replay, lines, expected):
+    fired, ended = alerts_of(replay(journal({0: lines, 2 * HOUR: [CHATTER]})))
+
+    assert ((fired.kind, fired.severity), ended.resolution) == (expected, "recovered")
+
+
+def test_a_live_node_finds_the_gpus_behind_a_bridge_and_the_faults_that_its_start_provoked(host):
+    folder = host.root / f"sys/devices/pci0000:40/{BRIDGE}/{GPU}.0"
+    link = host.root / f"sys/bus/pci/drivers/nvidia/{GPU}.0"
+    for each in (folder, link.parent):
+        each.mkdir(parents=True)
+    link.symlink_to(folder)
+    host.log(OFF_BUS)
+    host.log(INIT_FAILED)
+    host.log(r"\x0a".join(mismatch("570.124.06", "570.86.15")))
+
+    with closing(Kmsg(host.root, None)) as kmsg:
+        at_start = kmsg.read()
+        host.log(f"pcieport 0000:40:03.1: {FATAL}")
+        host.log(f"pcieport {BRIDGE}: {FATAL}")
+
+        assert [event.type for event in at_start] == ["init_failed", "api_mismatch"]
+        assert kmsg.read() == [Event(type="pcie_fatal", pci=GPU)]
+
+
+@pytest.mark.parametrize(
+    ("stamp", "month"),
+    [
+        ("paź 03 07:00:00 n1 kernel:", 10),
+        ("févr. 03 07:00:00 n1 kernel:", 2),
+        ("Mär 03 07:00:00 n1 kernel:", 3),
+        ("дек 03 07:00:00 n1 kernel:", 12),
+        (" 4月 03 07:00:00 n1 kernel:", 4),
+        ("[śro wrz  3 07:00:00 2025]", 9),
+        ("śro 2025-09-03 07:00:00 UTC n1 kernel:", 9),
+    ],
+)
+def test_dates_in_other_languages(replay, stamp, month):
+    (record,) = replay(f"{stamp} {INIT_FAILED}\n")
+
+    assert (record.time.month, record.time.day, record.time.hour, len(record.events)) == (month, 3, 7, 1)
+
+
+@pytest.mark.parametrize("month", ["huhti", "Απρ", "เม.ย."])
+def test_a_month_that_is_not_known_is_refused_with_a_remedy(replay, month):
+    with pytest.raises(InputError, match="-o short-iso"):
+        replay(f"{month} 03 07:00:00 n1 kernel: {INIT_FAILED}\n")
