@@ -148,3 +148,10 @@ def test_only_its_first_rank_waits_while_a_server_has_had_no_request(idle_rank, 
     alerts = alerts_of(scene(50 * MINUTE, lambda t, gpu: WAITING if gpu == idle_rank else SPINNING, step=10))
 
     assert (alerts[-1].kind, alerts[-1].severity) == ("job_hung", severity)
+
+
+def test_a_fabric_that_is_not_up_gets_advice_about_the_fabric():
+    (alert,) = alerts_of(scene(10, on_gpu_1({"fabric_ready": 0}), step=10))
+
+    assert "nvidia-fabricmanager" in alert.runbook
+    assert "riser" not in alert.runbook

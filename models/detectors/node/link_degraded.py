@@ -26,6 +26,11 @@ REPLAY_SPAN_S = 300.0
 GEN4_REPLAYS_PER_MINUTE = 16
 
 _LEVELS = ("pcie_link_width", "pcie_link_generation", "nvlink_links_up")
+_FABRIC_RUNBOOK = (
+    "CUDA programs cannot start on this GPU until it has joined the fabric. Check that nvidia-fabricmanager runs and "
+    "has the driver's version, and read /var/log/fabricmanager.log. On an NVL rack, check the NVLink partition and "
+    "the switch trays. Restart the fabric manager, and then reset the node's GPUs."
+)
 
 
 class LinkDegradedSettings(HoldSettings):
@@ -96,6 +101,7 @@ class LinkDegraded(NodeDetector[LinkDegradedSettings]):
             text: Callable[[At], str],
             action: Action = Action.INSPECT,
             severity: Severity = Severity.WARNING,
+            runbook: str | None = None,
         ) -> Condition:
             def explain(at: At) -> Diagnosis:
                 evidence = measured(
@@ -106,7 +112,7 @@ class LinkDegraded(NodeDetector[LinkDegradedSettings]):
                     nvlink_crc_errors_per_hour=crc_errors[at],
                     nvlink_flaps_per_hour=flaps[at],
                 )
-                return Diagnosis(severity, action, text(at), evidence)
+                return Diagnosis(severity, action, text(at), evidence, runbook=runbook)
 
             return Condition(score, explain, is_standing=True)
 
@@ -137,7 +143,7 @@ class LinkDegraded(NodeDetector[LinkDegradedSettings]):
             return "has not joined its NVSwitch fabric, or is unhealthy there: check the fabric manager"
 
         verdict = most_severe(
-            condition(8 * (1 - window.latest["fabric_ready"]), outside),
+            condition(8 * (1 - window.latest["fabric_ready"]), outside, runbook=_FABRIC_RUNBOOK),
             condition(_lost(links, best_links, unknown=np.nan), down, Action.RESET_GPU),
             condition(_lost(links, peers_links, unknown=np.nan), fewer_links, Action.RESET_GPU),
             condition(shrinkage, narrowed),
