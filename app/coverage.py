@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from gpuvigil.collectors.dcgm.fields import counters_line
+from gpuvigil.collectors.dcgm.fields import counters_lines
 from gpuvigil.display import plural
 from gpuvigil.models.core.diagnosis import duration
 from gpuvigil.models.detectors.base import NodeDetector
@@ -103,7 +103,7 @@ class Coverage:
         if self._for_xids():
             yield f"To check for Xids, add {_KERNEL_LOG}."
         if not _DCGM.isdisjoint(self._sources):
-            if lines := [line for name in missing if (line := counters_line(name))]:
+            if lines := [line for name in missing for line in counters_lines(name)]:
                 yield "To check more, add these lines to dcgm-exporter's counters file:"
                 yield from (f"  {line}" for line in lines)
         elif "nvml" in self._sources:

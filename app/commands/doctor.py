@@ -67,10 +67,8 @@ def _checks(settings: Settings, urls: Sequence[str]) -> Iterator[Check]:
     if any(record.gpus for record in records):
         from gpuvigil.plugins import load_detectors
 
-        registry, hears_xids = (
-            load_detectors(settings),
-            ("kernel_log", "ok") in statuses or ("nvml", "warning") not in statuses,
-        )
+        registry = load_detectors(settings)
+        hears_xids = ("kernel_log", "ok") in statuses or ("nvml", "warning") not in statuses
         yield from _check_detectors(records, registry, "dcgm" if urls else "nvml", hears_xids=hears_xids)
         yield from _check_faults(records, registry)
     yield _check_kafka(settings)
@@ -88,8 +86,8 @@ def _check_node(settings: Settings, records: list[Telemetry]) -> Iterator[Check]
             node.first_record(Reading("unavailable"))
         else:
             yield _check_gpus("nvml", records[-1])
-            if records[-1].gpus and not node.nvml.hears_xids:
-                yield Check("nvml", "warning", "It delivers no Xid events here, so only the kernel log can.")
+            if node.nvml.events_warning:
+                yield Check("nvml", "warning", node.nvml.events_warning)
         yield from map(_check_source, node.sources)
 
 
@@ -144,7 +142,7 @@ def _check_source(source: Source[Any]) -> Check:
 
 
 _OK_MESSAGES = {
-    "kernel_log": "Reads Xids, SXids and lost GPUs from /dev/kmsg.",
+    "kernel_log": "Reads Xids, SXids and other GPU faults from /dev/kmsg.",
     "slurm": "Says which job holds a GPU that runs nothing.",
     "kubernetes": "Says which pod holds a GPU that runs nothing.",
     "steps": "Listens for gpuvigil.report_step.",

@@ -103,13 +103,8 @@ PER_INSTANCE_METRICS = {
 }
 
 
-def counters_line(metric: str) -> str | None:
-    """The line of dcgm-exporter's counters file that supplies this metric. None if DCGM has no such field."""
-    return next(iter(counters_lines(metric)), None)
-
-
 def counters_lines(metric: str) -> list[str]:
-    """That line, followed by those for the metric's other parts and for newer GPU generations."""
+    """The lines of dcgm-exporter's counters file that supply this metric, for each of its parts and GPU generations."""
     if metric not in METRICS:
         return []
     first_names: dict[str, str] = {}

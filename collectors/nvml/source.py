@@ -32,7 +32,6 @@ class Reading:
 
 class Nvml:
     def __init__(self) -> None:
-        self.hears_xids = False  # from every GPU that answers
         self.events_warning: str | None = None
         # By GPU, as last read.
         self.processes: dict[int, list[Entry]] = {}
@@ -110,7 +109,6 @@ class Nvml:
 
     def _note_events(self, entries: list[Entry]) -> None:
         refused = [entry["index"] for entry in entries if entry["hears_xids"] is False]
-        self.hears_xids = not refused and any(entry["hears_xids"] for entry in entries)
         names = ", ".join(f"GPU {index}{' (MIG)' * bool(self.instances.get(index))}" for index in refused)
         warning = f"NVML delivers no events for {names}, so only the kernel log can report Xids there."
         if refused and warning != self.events_warning:

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from gpuvigil.collectors.dcgm.fields import counters_line, counters_lines
+from gpuvigil.collectors.dcgm.fields import counters_lines
 from gpuvigil.schemas.metrics import METRICS
 from tests.collectors.test_dcgm import scrape
 from tests.support.commands import json_lines, run
@@ -111,11 +111,11 @@ def test_a_fabric_is_ready_or_not_and_a_node_without_one_has_no_value(read, stat
 
 
 def test_the_lines_for_the_counters_file_supply_their_metrics(read):
-    without = {name for name in METRICS if counters_line(name) is None}
+    without = {name for name in METRICS if not counters_lines(name)}
     assert without == {"slowdown_margin_c", "nvlink_links_up"}
-    assert counters_line("clock_event_reasons").startswith("DCGM_FI_DEV_CLOCKS_EVENT_REASONS, ")
-    assert counters_line("not_a_metric") is None
-    assert counters_line("remap_pending").startswith("DCGM_FI_DEV_ROW_REMAP_PENDING, gauge, ")
+    assert counters_lines("clock_event_reasons")[0].startswith("DCGM_FI_DEV_CLOCKS_EVENT_REASONS, ")
+    assert counters_lines("not_a_metric") == []
+    assert counters_lines("remap_pending")[0].startswith("DCGM_FI_DEV_ROW_REMAP_PENDING, gauge, ")
     assert [line.split(",")[0][12:] for line in counters_lines("retired_pages")] == ["RETIRED_SBE", "RETIRED_DBE"]
 
     for metric in METRICS.keys() - without:
