@@ -14,7 +14,8 @@ from gpuvigil.schemas.telemetry import Telemetry
 
 Reasons = Mapping[str, str]  # by kind, why it could not be checked
 
-_WITH_XIDS = {"nvml", "dcgm", "kernel-log", "records"}
+_WITH_DRIVER = {"nvml", "kernel-log", "records"}
+_WITH_XIDS = _WITH_DRIVER | {"dcgm"}
 _DCGM = {"dcgm", "dcgmi-dmon"}
 _KERNEL_LOG = "the kernel log, as from journalctl -k -o short-iso"
 _IN_A_SNAPSHOT = (Kind.MEMORY_ERRORS, Kind.LINK_DEGRADED, Kind.OVERHEATING, Kind.SLOW_GPU)
@@ -76,7 +77,8 @@ class Coverage:
             return kind + " (in part)" * bool(detector and not self._metrics.issuperset(detector.also_uses))
 
         detectors = {each.kind: each for each in self._registry.node_detectors}
-        kinds = [Kind.XID, Kind.GPU_LOST, *self._kinds_of_readings()]
+        of_the_driver = [] if _WITH_DRIVER.isdisjoint(self._sources) else [Kind.DRIVER_STALLED]
+        kinds = [Kind.XID, Kind.GPU_LOST, *of_the_driver, *self._kinds_of_readings()]
         return ", ".join(describe(kind) for kind in kinds if any(kind not in reasons for reasons in by_node))
 
     def lacking(self) -> dict[str, str]:

@@ -49,7 +49,7 @@ def test_a_scrape_gets_lines_for_the_counters_file(tmp_path):
 def test_a_kernel_log_checks_only_what_it_can_show(tmp_path):
     checked, text = replayed(tmp_path, "2026-01-05T10:00:00+00:00 n1 kernel: nvidia-uvm: Loaded the UVM driver\n")
 
-    assert checked == ["xid", "gpu_lost"]
+    assert checked == ["xid", "gpu_lost", "driver_stalled"]
     assert "there are no readings" in text
 
 

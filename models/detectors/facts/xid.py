@@ -139,7 +139,7 @@ def _lead(history: XidHistory, table: XidTable) -> tuple[int, Xid]:
     lead = max(causes or xids, key=lambda code: _importance(xids[code]))
     xid, recovery = xids[lead], xids.get(RECOVERY_ASKED)
     if recovery and recovery.kind and recovery.severity.rank >= xid.severity.rank and xid.action is not Action.REPLACE:
-        xid = xid._replace(severity=recovery.severity, action=recovery.action, runbook=recovery.runbook)
+        xid = recovery._replace(meaning=xid.meaning, kind=xid.kind, on_repeat=xid.on_repeat)
         if recovery.runbook and lead != RECOVERY_ASKED:
             xid = xid._replace(meaning=f"{xid.meaning}; {recovery.meaning}")
     return lead, xid
