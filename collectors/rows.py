@@ -83,7 +83,15 @@ class GpuIndices:
         indices = self._by_node.setdefault(node, {})
         if identity not in indices and len(indices) == MAX_GPUS_PER_NODE:
             raise too_many_gpus(node)
-        return indices.setdefault(identity, len(indices))
+        if identity not in indices:
+            indices[identity] = min(set(range(len(indices) + 1)).difference(indices.values()))
+        return indices[identity]
+
+    def reserve(self, node: str, identity: str, index: int) -> None:
+        """Keeps a GPU's own index from being given to another, unless one of them is numbered already."""
+        indices = self._by_node.setdefault(node, {})
+        if index not in indices.values() and len(indices) < MAX_GPUS_PER_NODE:
+            indices.setdefault(identity, index)
 
     def if_all_known(self, nodes: Iterable[str], identities: Iterable[Any]) -> list[int] | None:
         try:

@@ -1,12 +1,13 @@
 """Recordings and history on the command line: their options, progress and totals."""
 
-import math
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from zoneinfo import ZoneInfo
 
 from gpuvigil.broker.settings import read_secret
@@ -19,6 +20,8 @@ from gpuvigil.schemas.telemetry import Telemetry
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])")
+# A pause is a gap if it is five times the usual one, within these bounds.
+_SHORTEST_GAP_S, _LONGEST_PAUSE_S = 300, 7200
 
 
 def read_options(
@@ -39,7 +42,17 @@ def read_options(
     )
 
 
-def open_recording(files: Sequence[Path], options: ReadOptions) -> Iterator[Telemetry]:
+class OpenRecording(Iterator[Telemetry]):
+    """A recording's records, and the formats that they were read from."""
+
+    def __init__(self, records: Iterator[Telemetry], formats: set[str]) -> None:
+        self._records, self.formats = records, formats
+
+    def __next__(self) -> Telemetry:
+        return next(self._records)
+
+
+def open_recording(files: Sequence[Path], options: ReadOptions) -> OpenRecording:
     """Reads the files at once, so that `InputError` is raised before the first record is requested."""
     from gpuvigil.collectors.recordings.recording import Recording
 
@@ -50,7 +63,7 @@ def open_recording(files: Sequence[Path], options: ReadOptions) -> Iterator[Tele
         with progress_bar("Replaying", recording.rows) as advance:
             yield from recording.records(advance)
 
-    return records()
+    return OpenRecording(records(), recording.formats)
 
 
 def read_history(
@@ -79,7 +92,7 @@ def _parse_time(flag: str, text: str, options: ReadOptions) -> int:
     if not _DURATION.sub("", text).strip() and (parts := _DURATION.findall(text)):
         return max(round(time.time() - sum(float(count) * _SECONDS[unit] for count, unit in parts)), 1)
     try:
-        return round(TimeReader(options).read(text if ":" in text or text.isdecimal() else f"{text} 00:00"))
+        return round(TimeReader(options).read_date_or_time(text))
     except ValueError:
         raise InputError(f"{flag} {text} is neither a time ago, as in 7d or 12h, nor a date.") from None
 
@@ -107,12 +120,12 @@ def _zone(name: str) -> tzinfo:
 
 
 class RecordCounts:
-    """Counts the nodes, GPUs, records and time span of a stream of records."""
+    """Counts the nodes, GPUs, records and hours of a stream of records."""
 
     def __init__(self) -> None:
         self.nodes: dict[str, set[int]] = {}
         self._records = 0
-        self._first, self._last = math.inf, -math.inf
+        self._minutes: dict[float, tuple[float, float]] = {}  # the first and last time in each
 
     def counting(self, records: Iterable[Telemetry]) -> Iterator[Telemetry]:
         for record in records:
@@ -123,7 +136,19 @@ class RecordCounts:
         self._records += 1
         self.nodes.setdefault(record.node, set()).update([gpu.index for gpu in record.gpus])
         time = record.time.timestamp()
-        self._first, self._last = min(self._first, time), max(self._last, time)
+        first, last = self._minutes.get(time // 60, (time, time))
+        self._minutes[time // 60] = min(first, time), max(last, time)
+
+    @property
+    def hours(self) -> float:
+        """Without the gaps. A kernel log has none, since its silence shows that nothing happened."""
+        spans = sorted(self._minutes.values())
+        pauses = [later[0] - earlier[1] for earlier, later in pairwise(spans)]
+        if pauses and self.has_readings:
+            is_sparse = self._records / len(self.nodes) < 2 * len(spans)
+            longest = min(max(5 * median(pauses) * is_sparse, _SHORTEST_GAP_S), _LONGEST_PAUSE_S)
+            pauses = [pause for pause in pauses if pause <= longest]
+        return (sum(last - first for first, last in spans) + sum(pauses)) / 3600
 
     @property
     def has_readings(self) -> bool:
@@ -131,6 +156,6 @@ class RecordCounts:
 
     def __str__(self) -> str:
         gpus = plural(sum(map(len, self.nodes.values())), "GPU") if self.has_readings else "Kernel messages"
-        hours = max(self._last - self._first, 0) / 3600
+        hours = self.hours
         span = f"{hours:,.1f} hours" if hours >= 10 else f"{hours:.2f} hours"
         return f"{gpus} on {plural(len(self.nodes), 'node')}, {span}, {plural(self._records, 'record')}"

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 _WORDS = {"active": 1.0, "yes": 1.0, "true": 1.0, "not active": 0.0, "no": 0.0, "false": 0.0}
 _MISSING = {"", "-", "n/a", "#n/a", "na", "nan", "null", "none", "err!", "not supported", "unknown error"}
+_MISSING |= {"gpu is lost", "gpu requires reset"}
 _QUANTITY = re.compile(r"([-+]?[\d.,' ]*\d(?:e[-+]?\d+)?) ?([a-z%°/]*)")
 _UNIT = re.compile(r"[\[(]([^\[(]*)[\])]$")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")

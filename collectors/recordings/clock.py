@@ -30,9 +30,9 @@ class Clock:
         self._timestamp_line: str | None = None
         self._timestamped_nodes: set[str] = set()
         try:
-            self.given_start = TimeReader(options).read(options.start) if options.start else None
+            self.given_start = TimeReader(options).read_date_or_time(options.start) if options.start else None
         except BadLineError as problem:
-            raise InputError(f"--start {problem}. Write it as '2026-01-05 13:00'.") from None
+            raise InputError(f"--start {problem}. Write it as 2026-01-05 or '2026-01-05 13:00'.") from None
 
     @property
     def start(self) -> float:
@@ -52,6 +52,15 @@ class Clock:
             return False
         self._timestamp_line, self._timestamped_nodes = text, set()
         return True
+
+    def peek(self, node: str, default_interval_s: float) -> float:
+        """The likely time of this node's next sample, for a line that may turn out to belong to a timed one."""
+        stamp = self.times.read(self._timestamp_line) if self._timestamp_line else None
+        if node not in self.latest:
+            return self.start if stamp is None else stamp
+        if stamp is not None and stamp > self.latest[node]:
+            return stamp
+        return in_range(self.latest[node] + (self._options.interval_s or default_interval_s))
 
     def next(self, node: str, default_interval_s: float | None) -> float:
         """The time of this node's next sample."""

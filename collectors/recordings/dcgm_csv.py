@@ -36,7 +36,7 @@ class DcgmCsv(Table):
             return ()
         return super().read(line)
 
-    def _rows(self, cells: list[str], line: str) -> Sequence[Row | SiteSample]:
+    def read_cells(self, cells: list[str], line: str) -> Sequence[Row | SiteSample]:
         time = self._time(cells) or 0.0
         name = cells[self._metric_column].upper()
         field, site = FIELDS.get(name), self._series.site

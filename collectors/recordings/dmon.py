@@ -7,6 +7,7 @@ from typing import Self
 
 from gpuvigil.collectors.recordings.cells import BadLineError, read_index
 from gpuvigil.collectors.recordings.clock import RoundTimer
+from gpuvigil.collectors.recordings.gpu_errors import read_gpu_errors
 from gpuvigil.collectors.recordings.section import File, Section
 from gpuvigil.collectors.recordings.smi_fields import field_named
 from gpuvigil.collectors.rows import Row
@@ -23,6 +24,7 @@ _FIELDS = {
     "mem": "utilization.memory",
     "mclk": "clocks.mem",
     "pclk": "clocks.sm",
+    "pviol": "clocks_event_reasons.sw_power_cap",
     "tviol": "clocks_event_reasons.sw_thermal_slowdown",
     "fb": "memory.used",
     "sbecc": "ecc_corrected_total",
@@ -66,10 +68,13 @@ class Dmon(Section):
         values: dict[str, float] = {}
         for place, field in self._fields:
             field.read_into(values, cells[place])
+        labels: dict[str, str] = {}
+        if "!" in line:
+            read_gpu_errors(((field.metric, cells[place]) for place, field in self._fields), labels, values)
         place = self._names.index("gpu")
         gpu, node = read_index(cells[place]), self._file.node
         time = self._time(cells[:place]) if "time" in self._names[:place] else self._rounds.time_of(node, gpu)
-        return (Row(time, node, gpu, {}, values),)
+        return (Row(time, node, gpu, labels, values),)
 
     def _time(self, cells: list[str]) -> float:
         clock = self._file.clock

@@ -21,5 +21,6 @@ class JsonLines(Section):
         try:
             entry = decode_telemetry(line, self._file.options.site_metrics)
         except ValidationError as error:
-            raise BadLineError(first_problem(error)) from None
+            is_record = any(f'"{name}"' in line for name in ("gpus", "schema_version", "type"))
+            raise BadLineError(first_problem(error) if is_record else "no metric has these names; pass --map") from None
         return [WholeRecord(entry.time.timestamp(), entry.node, line)] if isinstance(entry, Telemetry) else []

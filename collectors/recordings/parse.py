@@ -1,14 +1,16 @@
 """Parses one file's lines into rows, log lines or whole records, detecting the format of each."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from pathlib import Path
+from itertools import islice, repeat
 
 from gpuvigil.collectors.recordings.cells import BadLineError
 from gpuvigil.collectors.recordings.dcgm_csv import DcgmCsv
+from gpuvigil.collectors.recordings.dcgmi_dmon import DcgmiDmon
 from gpuvigil.collectors.recordings.dmon import Dmon
 from gpuvigil.collectors.recordings.json_lines import JsonLines
+from gpuvigil.collectors.recordings.json_rows import JsonRows
 from gpuvigil.collectors.recordings.kernel_log import KernelLog
 from gpuvigil.collectors.recordings.scrapes import Scrapes
 from gpuvigil.collectors.recordings.section import File, Section
@@ -16,28 +18,35 @@ from gpuvigil.collectors.recordings.smi_csv import SmiCsv
 from gpuvigil.collectors.recordings.smi_query import SmiQueryText, SmiQueryXml
 from gpuvigil.collectors.recordings.smi_table import SmiTable
 from gpuvigil.collectors.recordings.table import Table
-from gpuvigil.collectors.recordings.text import Line
+from gpuvigil.collectors.recordings.text import Line, UnusableFileError
+from gpuvigil.collectors.recordings.unreachable import UnreachableGpus
+from gpuvigil.collectors.recordings.wide_csv import WideCsv
 from gpuvigil.collectors.rows import NodeRows, Parsed, Row, SiteSample, too_many_gpus
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE
 
 log = logging.getLogger(__name__)
 
-# The most specific formats come first.
-FORMATS: tuple[type[Section], ...] = (
-    SmiQueryXml,
-    SmiQueryText,
-    SmiTable,
-    Dmon,
-    Scrapes,
-    KernelLog,
-    JsonLines,
-    DcgmCsv,
-    SmiCsv,
-)
+# The most specific formats come first. Each has the name that `Recording.formats` gives it.
+FORMATS: dict[type[Section], str] = {
+    SmiQueryXml: "smi-query",
+    SmiQueryText: "smi-query",
+    SmiTable: "smi-table",
+    DcgmiDmon: "dcgmi-dmon",
+    Dmon: "smi-dmon",
+    Scrapes: "dcgm",
+    KernelLog: "kernel-log",
+    JsonRows: "other",
+    JsonLines: "records",
+    DcgmCsv: "dcgm",
+    WideCsv: "other",
+    SmiCsv: "smi-csv",
+}
 GIVE_UP_AFTER_LINES = 5000
 OPEN_SECTIONS = 6
 BLOCK_LINES = 1024
+
+_RULE = re.compile(r"(?=.*[-=_*#~─═]{3})[-=_*#~+|:;,\s\u2500-\u257f]+")
 
 
 class _UnknownLineError(BadLineError):
@@ -47,32 +56,43 @@ class _UnknownLineError(BadLineError):
 class FileParser:
     """Keeps earlier sections open, so that a stray line that looks like another format does not affect later lines."""
 
-    def __init__(self, path: Path, file: File) -> None:
-        self._path, self._file = path, file
+    def __init__(self, file: File, formats: Iterable[type[Section]] = FORMATS) -> None:
+        self._file, self._formats = file, tuple(formats)
         self._sections: list[Section] = []  # the most recently used comes first
         self._current: Section | None = None
-        self._gpus: dict[str, set[int]] = {}
+        self._unreachable = UnreachableGpus(file)
         self._is_usable = False
         self._skipped = 0
         self._first_skipped = self._first_unreadable = ""
 
-    def parse(self, lines: Iterable[Line]) -> Iterator[Parsed]:
+    def parse(self, lines: Iterable[Line], name: str) -> Iterator[Parsed]:
+        """Refuses a file with nothing usable, and warns of skipped lines."""
+        yield from self.items(lines)
+        if not self._is_usable:
+            raise UnusableFileError(self._why_unusable())
+        if self._skipped:
+            skipped = "1 line," if self._skipped == 1 else f"{self._skipped:,} lines, first"
+            log.warning("%s: skipped %s %s", name, skipped, self._first_skipped)
+
+    def items(self, lines: Iterable[Line]) -> Iterator[Parsed]:
         lines = iter(lines)
         while not self._has_given_up and (block := list(islice(lines, BLOCK_LINES))):
             yield from self._parse_block(block) or self._parse_each(block)
         for section in self._sections:
-            yield from self._track(section.close())
-        self._report()
+            yield from self._track(self._from(section, section.close()))
+        if lost := self._track(self._unreachable.close()):
+            self._file.formats = self._file.formats or {FORMATS[SmiTable]}
+            yield from lost
 
     @property
     def _has_given_up(self) -> bool:
-        return not self._gpus and self._skipped > GIVE_UP_AFTER_LINES
+        return not self._file.addresses and self._skipped > GIVE_UP_AFTER_LINES
 
     def _parse_block(self, block: list[Line]) -> Sequence[Parsed]:
         section = self._current
         if not section or section is not self._sections[0]:
             return ()
-        return self._track(section.read_block([line for _, line in block]) or ())
+        return self._track(self._from(section, section.read_block([line for _, line in block]) or ()))
 
     def _parse_each(self, block: list[Line]) -> Iterator[Parsed]:
         for number, line in block:
@@ -86,12 +106,16 @@ class FileParser:
                 raise InputError(f"line {number}: {error}") from None
 
     def _read(self, line: str) -> Sequence[Parsed]:
+        if (lost := self._unreachable.read(line)) is not None:
+            return lost
         problem = None
         for section in self._candidates(line):
             try:
-                return self._move_to_front(section, section.read(line))
+                return self._move_to_front(section, self._from(section, section.read(line)))
             except BadLineError as error:
                 problem = problem or error
+        if _RULE.fullmatch(line):
+            return ()
         # In a CSV, a line with only a time is more likely a truncated row.
         if self._file.clock.read_timestamp_line(line) and not (
             isinstance(self._current, Table) and self._current.has_times
@@ -101,7 +125,7 @@ class FileParser:
 
     def _candidates(self, line: str) -> Iterator[Section]:
         yield from self._sections
-        yield from filter(None, (each.opened_by(line, self._file) for each in FORMATS))
+        yield from filter(None, (each.opened_by(line, self._file) for each in self._formats))
 
     def _move_to_front(self, section: Section, items: Sequence[Parsed]) -> Sequence[Parsed]:
         if section is self._current and section is self._sections[0]:
@@ -111,18 +135,27 @@ class FileParser:
         kept = [each for each in others if not items or type(each) is not type(section)][: OPEN_SECTIONS - 1]
         self._sections = [section, *kept]
         self._current = section if items else self._current
-        return [*items, *(item for each in others if each not in kept for item in each.close())]
+        return [*items, *(item for each in others if each not in kept for item in self._from(each, each.close()))]
+
+    def _from(self, section: Section, items: Sequence[Parsed]) -> Sequence[Parsed]:
+        """Notes the format and the times of what a section has yielded."""
+        if items:
+            self._file.formats.add("other" if section.has_own_names else FORMATS[type(section)])
+        for item in items:
+            if isinstance(item, Row | NodeRows):
+                self._file.clock.latest[item.node] = item.time if isinstance(item, Row) else item.times[-1]
+                self._unreachable.note_readings(item.node, item.time)
+        return items
 
     def _track(self, items: Sequence[Parsed]) -> Sequence[Parsed]:
         for item in items:
             self._is_usable = self._is_usable or _has_data(item)
-            gpus = self._gpus.setdefault(item.node, set())
+            gpus = self._file.addresses.setdefault(item.node, {})
             if isinstance(item, Row):
-                self._file.clock.latest[item.node] = item.time
-                gpus.add(item.gpu)
-            elif isinstance(item, NodeRows):
-                self._file.clock.latest[item.node] = item.times[-1]
-                gpus.update(item.gpus)
+                if item.labels.get("pci") or item.gpu not in gpus:
+                    gpus[item.gpu] = item.labels.get("pci")
+            elif isinstance(item, NodeRows) and not all(map(gpus.__contains__, item.gpus)):
+                gpus.update(zip(item.gpus, item.labels.get("pci") or repeat(None), strict=False))
             if len(gpus) > MAX_GPUS_PER_NODE:
                 raise too_many_gpus(item.node)
         return items
@@ -134,17 +167,8 @@ class FileParser:
         if not isinstance(problem, _UnknownLineError):
             self._first_unreadable = self._first_unreadable or description
 
-    def _report(self) -> None:
-        if not self._is_usable:
-            raise InputError(self._why_unusable())
-        if self._skipped:
-            lines = "1 line," if self._skipped == 1 else f"{self._skipped:,} lines, first"
-            log.warning("%s: skipped %s %s", self._path, lines, self._first_skipped)
-        for note in self._file.notes:
-            log.warning("%s %s", self._path, note)
-
     def _why_unusable(self) -> str:
-        if self._gpus:
+        if self._file.addresses:
             return "every reading in it is missing, such as [N/A]. Check how it was recorded."
         if self._first_unreadable:
             return f"no line is usable; see {self._first_unreadable}"

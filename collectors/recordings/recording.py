@@ -3,15 +3,20 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from gpuvigil.collectors.record_builder import RecordBuilder
+from gpuvigil.collectors.recordings.archives import Member, node_names, unpack
+from gpuvigil.collectors.recordings.bug_report import OPENING_LINES, BugReport, is_bug_report
 from gpuvigil.collectors.recordings.column_names import check_renames
+from gpuvigil.collectors.recordings.file_names import as_label, stem_of
 from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.ordering import SortedByTime
 from gpuvigil.collectors.recordings.parse import FileParser
 from gpuvigil.collectors.recordings.section import File
-from gpuvigil.collectors.recordings.text import read_lines
+from gpuvigil.collectors.recordings.text import Line, UnusableFileError, read_lines
 from gpuvigil.collectors.rows import GpuIndices, LogLine, Parsed, Row, SiteSample
 from gpuvigil.collectors.site_values import SiteValues, assemble_with_site_values
 from gpuvigil.schemas.errors import InputError
@@ -19,7 +24,6 @@ from gpuvigil.schemas.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
 
-_SUFFIXES = {".csv", ".tsv", ".txt", ".log", ".json", ".jsonl", ".xml", ".prom", ".gz", ".bz2", ".xz", ".zst", ".zip"}
 _PROGRESS_ROWS = 4096
 
 Advance = Callable[[int], None]
@@ -36,8 +40,10 @@ class Recording:
         check_renames(options)
         self._options = options
         self._builder = RecordBuilder(
-            options.cluster or _stem(paths[0]), options.site_metrics, renames_cluster=bool(options.cluster)
+            options.cluster or stem_of(paths[0]), options.site_metrics, renames_cluster=bool(options.cluster)
         )
+        self.formats: set[str] = set()  # by the names in `parse.FORMATS`
+        self._latest: dict[str, float] = {}
         self._gpu_nodes: set[str] = set()
         self._site_nodes: set[str] = set()
         self._items = SortedByTime(self._noting_nodes(self._parse(paths, advance_bytes)))
@@ -62,16 +68,47 @@ class Recording:
             yield item
 
     def _parse(self, paths: Sequence[Path], advance: Advance) -> Iterator[Parsed]:
-        folders = Counter(stem for stem, _ in {(_stem(path), path.absolute().parent) for path in paths})
-        latest: dict[str, float] = {}
+        folders = Counter(stem for stem, _ in {(stem_of(path), path.absolute().parent) for path in paths})
         for path in paths:
             # node1/gpu.csv and node2/gpu.csv are two nodes, where node1.csv and node1.log are one.
-            name = _stem(path) if folders[_stem(path)] == 1 else _text(f"{path.absolute().parent.name}/{_stem(path)}")
-            file = File(self._options, self._options.node or name, latest, path.stat().st_mtime if path.exists() else 0)
+            stem = stem_of(path)
+            node = stem if folders[stem] == 1 else as_label(f"{path.absolute().parent.name}/{stem}")
             try:
-                yield from FileParser(path, file).parse(read_lines(path, advance))
+                with TemporaryDirectory() as folder:
+                    if (members := unpack(path, Path(folder))) is None:
+                        saved_at = path.stat().st_mtime if path.exists() else 0
+                        yield from self._parse_file(read_lines(path, advance), str(path), node, saved_at)
+                    else:
+                        yield from self._parse_archive(path, members, node)
+                        advance(path.stat().st_size)
             except InputError as error:
                 raise InputError(f"Cannot read {path}: {error}") from None
+
+    def _parse_archive(self, archive: Path, members: list[Member], default_node: str) -> Iterator[Parsed]:
+        left_out = []
+        for member, node in zip(members, node_names(members, default_node), strict=True):
+            name, has_items = f"{archive}/{member.name}", False
+            try:
+                for item in self._parse_file(read_lines(member.path, _no_progress, name), name, node, member.saved_at):
+                    has_items = True
+                    yield item
+            except InputError as error:
+                if has_items or not isinstance(error, UnusableFileError):
+                    raise InputError(f"{member.name}: {error}") from None
+                left_out.append(f"{member.name}: {error}")
+        if len(left_out) == len(members):
+            raise InputError(f"it holds no recording. {left_out[0] if left_out else 'It has no files.'}")
+        if left_out:
+            log.warning("%s: left out %d of %d files, first %s", archive, len(left_out), len(members), left_out[0])
+
+    def _parse_file(self, lines: Iterator[Line], name: str, node: str, saved_at: float) -> Iterator[Parsed]:
+        file = File(self._options, self._options.node or node, self._latest, saved_at)
+        opening = list(islice(lines, OPENING_LINES))
+        lines = chain(opening, lines)
+        yield from BugReport(file, lines).items() if is_bug_report(opening) else FileParser(file).parse(lines, name)
+        self.formats |= file.formats
+        for note in file.notes:
+            log.warning("%s %s", name, note)
 
     def _with_progress(self, advance: Advance) -> Iterator[Parsed]:
         for count, item in enumerate(self._items, 1):
@@ -89,13 +126,3 @@ def _site_samples_as_rows(items: Iterable[Parsed]) -> Iterator[Parsed]:
             yield Row(item.time, item.node, gpu, {}, {} if item.value is None else {item.metric: item.value})
         else:
             yield item
-
-
-def _stem(path: Path) -> str:
-    while path.suffix.lower() in _SUFFIXES:
-        path = path.with_suffix("")
-    return _text(path.name) or "recording"
-
-
-def _text(name: str) -> str:
-    return name.encode(errors="replace").decode()[:255]

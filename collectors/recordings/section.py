@@ -19,6 +19,8 @@ class File:
         self.notes: dict[str, None] = {}
         self.clock = Clock(options, latest, self.note)
         self.indices = GpuIndices()
+        self.addresses: dict[str, dict[int, str | None]] = {}  # of the GPUs read so far, by node and index
+        self.formats: set[str] = set()  # of the sections that have yielded something
 
     def note(self, text: str) -> None:
         """Records an assumption, to be logged once. The text follows the file's name."""
@@ -26,6 +28,9 @@ class File:
 
 
 class Section(ABC):
+    # Set if the user chose the columns' names, so that no tool's field names apply.
+    has_own_names = False
+
     def __init__(self, file: File) -> None:
         self._file = file
 

@@ -1,15 +1,16 @@
 """Logs of `nvidia-smi --query-gpu=... --format=csv`, and others with a row per GPU and a column per metric."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from gpuvigil.collectors.recordings.cells import BadLineError, read_index, read_label
 from gpuvigil.collectors.recordings.clock import RoundTimer
 from gpuvigil.collectors.recordings.column_names import IGNORE, INDEX, NODE, TIME
 from gpuvigil.collectors.recordings.columns import ColumnReader, group_by_node_and_tick, split_into_columns
+from gpuvigil.collectors.recordings.gpu_errors import mentions_gpu_error, read_gpu_errors
 from gpuvigil.collectors.recordings.section import File
-from gpuvigil.collectors.recordings.smi_fields import FIELDS, LABELS, Field, mentions_gpu_error, read_gpu_error
+from gpuvigil.collectors.recordings.smi_fields import FIELDS, LABELS, Field
 from gpuvigil.collectors.recordings.table import Header, Table
+from gpuvigil.collectors.recordings.value_column import ValueColumn
 from gpuvigil.collectors.rows import NodeRows, Row, SiteSample
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import short_pci
@@ -28,20 +29,19 @@ class SmiCsv(Table):
         places = [header.names.index(name) for name in FIELDS if name in header.names]
         # A column with an exact name takes precedence over a guessed one.
         places.sort(key=lambda place: bool(header.columns[place].guess))
-        self._fields = [(place, FIELDS[header.names[place]], header.columns[place].unit) for place in places]
-        self._fields += [
-            (place, Field(name, whole=False, any_unit=True), "") for name, place in header.site_places.items()
-        ]
+        fields = [(place, FIELDS[header.names[place]], header.columns[place].unit) for place in places]
+        fields += [(place, Field(name, whole=False, any_unit=True), "") for name, place in header.site_places.items()]
+        self._columns = [ValueColumn(*each, decimal_comma=self._decimal_comma) for each in fields]
+        self.has_own_names = not any(
+            "." in header.headings[place] and not header.columns[place].guess for place in places
+        )
         self._has_built_in = bool(places)
         self._labels = {label: place for label, names in LABELS.items() if (place := header.find(names)) is not None}
         self._node_column, self._index_column = header.find(NODE), header.find(INDEX)
         self._names_gpus = not self._labels.keys().isdisjoint(("uuid", "pci"))
         self._rounds = RoundTimer(file.clock, None)
         self._has_noted_assumptions = False
-        self._value_columns = [
-            (field, ColumnReader(place, partial(field.read, unit=unit, decimal_comma=self._decimal_comma)))
-            for place, field, unit in self._fields
-        ]
+        self._value_columns = [(each.field, ColumnReader(each.place, each.read)) for each in self._columns]
         self._label_columns = {
             name: ColumnReader(place, _read_pci if name == "pci" else read_label)
             for name, place in self._labels.items()
@@ -52,6 +52,9 @@ class SmiCsv(Table):
     def read_block(self, lines: Sequence[str]) -> Sequence[NodeRows] | None:
         columns = split_into_columns(lines, self._header.delimiter, len(self._header.names))
         if not columns or not self._has_built_in or self._is_elapsed is not False or mentions_gpu_error("".join(lines)):
+            return None
+        # The meaning of such a column's cells can still change, so they cannot be cached.
+        if any(column.may_be_ratio for column in self._columns):
             return None
         labels = {name: reader.read(columns) for name, reader in self._label_columns.items()}
         nodes = [self._file.node] * len(lines) if self._node_column is None else self._nodes.read(columns)
@@ -81,7 +84,7 @@ class SmiCsv(Table):
         identities = labels.get("pci") or labels.get("uuid") or [""] * len(nodes)
         return self._file.indices.if_all_known(nodes, identities)
 
-    def _rows(self, cells: list[str], line: str) -> Sequence[Row | SiteSample]:
+    def read_cells(self, cells: list[str], line: str) -> Sequence[Row | SiteSample]:
         row = self._row(cells, line)
         if self._has_built_in:
             return (row,)
@@ -91,13 +94,14 @@ class SmiCsv(Table):
 
     def _row(self, cells: list[str], line: str) -> Row:
         values: dict[str, float] = {}
-        for place, field, unit in self._fields:
-            field.read_into(values, cells[place], unit, decimal_comma=self._decimal_comma)
+        for column in self._columns:
+            column.read_into(values, cells)
         labels = {name: label for name, place in self._labels.items() if (label := read_label(cells[place]))}
         if "pci" in labels:
             labels["pci"] = short_pci(labels["pci"])
-        if "[" in line:
-            read_gpu_error(line, labels, values)
+        if mentions_gpu_error(line):
+            texts = [(column.field.metric, cells[column.place]) for column in self._columns]
+            read_gpu_errors([*texts, *zip(self._header.names, cells, strict=False)], labels, values)
         node = (self._node_column is not None and read_label(cells[self._node_column])) or self._file.node
         time = self._time(cells)
         index = self._index(cells, node, labels)
@@ -120,10 +124,10 @@ class SmiCsv(Table):
             note("has no index, uuid or pci.bus_id column, so it is read as one GPU.")
         guesses, unread = [], []
         read = {*FIELDS, *TIME, *NODE, *INDEX, IGNORE, *(header.names[place] for place in self._labels.values())}
-        for place, (heading, (name, unit, guess)) in enumerate(zip(header.headings, header.columns, strict=True)):
-            if guess:
-                guesses.append(f"{heading} as {guess}{' in MiB' * (guess.startswith('memory') and not unit)}")
-            elif heading and name not in read and place not in header.site_places.values():
+        for place, (heading, column) in enumerate(zip(header.headings, header.columns, strict=True)):
+            if column.guess:
+                guesses.append(column.described(heading))
+            elif heading and column.name not in read and place not in header.site_places.values():
                 unread.append(heading)
         if guesses or (unread and self._file.options.renames):
             messages = [f"is read with {', '.join(guesses)}"] * bool(guesses)

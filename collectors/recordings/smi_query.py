@@ -9,7 +9,7 @@ from typing import Self
 from gpuvigil.collectors.recordings import cells
 from gpuvigil.collectors.recordings.cells import BadLineError
 from gpuvigil.collectors.recordings.section import File, Section
-from gpuvigil.collectors.recordings.smi_report import GpuReport
+from gpuvigil.collectors.recordings.smi_report import ECC_KINDS, ECC_SPANS, GpuReport
 from gpuvigil.collectors.rows import INSTANCE, PROCESS, Row
 
 LOOP_S = 5.0  # the default interval of `-l`
@@ -27,6 +27,8 @@ class _Query(Section):
 
     def close(self) -> Sequence[Row]:
         gpu, self._gpu = self._gpu, None
+        if gpu:
+            gpu.finish()
         if not gpu or not (gpu.values or "status" in gpu.labels):
             return ()
         file = self._file
@@ -52,11 +54,11 @@ class SmiQueryText(_Query):
 
     @classmethod
     def opened_by(cls, line: str, file: File) -> Self | None:
-        return cls(file) if cls._TITLE.match(line) else None
+        return cls(file) if cls._TITLE.match(line) or cls._GPU.fullmatch(line) else None
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
-        self._heading = ""
+        self._heading = self._ecc_span = ""
         self._part: str | None = None
 
     def read(self, line: str) -> Sequence[Row]:
@@ -72,7 +74,9 @@ class SmiQueryText(_Query):
         if key in self._AFTER_PARTS:
             self._part = None
         if text is None:
-            self._heading, self._part = key, self._PARTS.get(key, self._part)
+            self._ecc_span = key if key in ECC_SPANS else self._ecc_span
+            self._heading = self._ecc_span + key if key in ECC_KINDS else key
+            self._part = self._PARTS.get(key, self._part)
         elif self._gpu:
             self._gpu.add(self._heading, key, text, self._part)
         else:
@@ -126,7 +130,8 @@ class SmiQueryXml(_Query):
             del path[1:]
         elif self._gpu and path and text:
             part = INSTANCE if "migdevices" in path else PROCESS if "processes" in path else None
-            self._gpu.add(path[-1], name, html.unescape(text[:1024]), part)
+            heading = "".join(path[-2:]) if path[-1] in ECC_KINDS else path[-1]
+            self._gpu.add(heading, name, html.unescape(text[:1024]), part)
         elif len(path) == 1:
             self._read_node_entry(name, text)
         if len(path) < MAX_DEPTH:

@@ -4,9 +4,16 @@ from contextlib import suppress
 from typing import Any
 
 from gpuvigil.collectors.recordings.cells import BadLineError, normalize_name, read_label
-from gpuvigil.collectors.recordings.smi_fields import FIELDS, read_gpu_error
+from gpuvigil.collectors.recordings.gpu_errors import PERFORMANCE_STATE, mentions_gpu_error, read_gpu_errors
+from gpuvigil.collectors.recordings.smi_fields import FIELDS
 from gpuvigil.collectors.rows import INSTANCE, PROCESS, Parts
 from gpuvigil.schemas.telemetry import MAX_DETAILS, short_pci
+
+_CORRECTED = "sram_correctable|dram_correctable"
+_UNCORRECTED = "sram_uncorrectable|sram_uncorrectable_parity|sram_uncorrectable_secded|dram_uncorrectable"
+_BEFORE_AMPERE = "total|device_memory|register_file|l1_cache|l2_cache|texture_memory|texture_shm|Texture Shared|cbu"
+# Before Ampere these headings come under both "volatile" and "aggregate", so readers join the two.
+ECC_SPANS, ECC_KINDS = ("volatile", "aggregate"), ("singlebit", "doublebit")
 
 # For each field, its headings and its keys, as XML and text spell them. With no heading, the key is enough.
 _ENTRIES = {
@@ -33,11 +40,23 @@ _ENTRIES = {
     "clocks.mem": ("clocks", "mem_clock|Memory"),
     "clocks.max.sm": ("max_clocks", "sm_clock|SM"),
     "fan.speed": ("", "fan_speed"),
-    "part of ecc corrected": ("volatile", "sram_correctable|dram_correctable"),
-    "part of ecc uncorrected": (
-        "volatile",
-        "sram_uncorrectable|sram_uncorrectable_parity|sram_uncorrectable_secded|dram_uncorrectable",
+    "part of ecc_corrected_total": ("volatile", _CORRECTED),
+    "part of ecc_uncorrected_total": ("volatile", _UNCORRECTED),
+    "part of ecc_corrected_lifetime_total": ("aggregate", _CORRECTED),
+    "part of ecc_uncorrected_lifetime_total": ("aggregate", _UNCORRECTED),
+    "ecc.errors.corrected.volatile.total": ("volatile single_bit", _BEFORE_AMPERE),
+    "ecc.errors.uncorrected.volatile.total": ("volatile double_bit", _BEFORE_AMPERE),
+    "ecc.errors.corrected.aggregate.total": ("aggregate single_bit", _BEFORE_AMPERE),
+    "ecc.errors.uncorrected.aggregate.total": ("aggregate double_bit", _BEFORE_AMPERE),
+    "sram_threshold_exceeded": ("", "sram_threshold_exceeded"),
+    "retired_pages.sbe": ("multiple_single_bit_retirement|Retired Pages", "retired_count|Single Bit ECC"),
+    "retired_pages.dbe": ("double_bit_retirement|Retired Pages", "retired_count|Double Bit ECC"),
+    "retired_pages.pending": (
+        "retired_pages",
+        "pending_retirement|pending_blacklist|Pending|Pending Page Blacklist|Pending Page Retirement",
     ),
+    "reset_status.reset_required": ("", "reset_required"),
+    "reset_status.drain_and_reset_recommended": ("", "drain_and_reset_recommended"),
     "remapped_rows.correctable": ("remapped_rows", "remapped_row_corr|Correctable Error"),
     "remapped_rows.uncorrectable": ("remapped_rows", "remapped_row_unc|Uncorrectable Error"),
     "remapped_rows.pending": ("remapped_rows", "remapped_row_pending|Pending"),
@@ -76,12 +95,16 @@ class GpuReport:
         self.labels = {"pci": short_pci(address[:255])} if address else {}
         self.values: dict[str, float] = {}
         self._parts: list[tuple[str, dict[str, str]]] = []
+        self._errors: set[tuple[str, str]] = set()
 
     def add(self, heading: str, key: str, text: str, part: str | None = None) -> None:
         """Adds an entry, whose names must be normalized.
 
         `part` is set for the entries of a process or a MIG instance.
         """
+        field = _FIELDS.get((heading, key)) or _FIELDS.get(("", key))
+        if not part and mentions_gpu_error(text) and len(self._errors) < MAX_DETAILS:
+            self._errors.add((field.metric if field else PERFORMANCE_STATE * (key == "performancestate"), text))
         if part:
             self._add_to_part(part, f"memory.{key}" if heading == "fbmemoryusage" else _PART_KEYS.get(key), text)
         elif key in _LABELS and (label := read_label(text)):
@@ -89,11 +112,13 @@ class GpuReport:
         elif heading in _REASON_HEADINGS:
             reason = "gpuidle" if key == "idle" else key.rpartition("reason")[2]
             _read(heading + reason, text, self.values)
-        elif field := _FIELDS.get((heading, key)) or _FIELDS.get(("", key)):
-            read_gpu_error(text, self.labels, self.values)
+        elif field:
             # A report has whole sentences where there is no number.
             with suppress(BadLineError):
                 field.read_into(self.values, text)
+
+    def finish(self) -> None:
+        read_gpu_errors(self._errors, self.labels, self.values)
 
     @property
     def parts(self) -> Parts:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Self
 
 from gpuvigil.collectors.recordings.cells import BadLineError, read_label
+from gpuvigil.collectors.recordings.gpu_errors import PERFORMANCE_STATE, mentions_gpu_error, read_gpu_errors
 from gpuvigil.collectors.recordings.section import File, Section
 from gpuvigil.collectors.recordings.smi_fields import field_named
 from gpuvigil.collectors.rows import INSTANCE, PROCESS, Parts, Row
@@ -19,13 +20,16 @@ def _pattern(text: str) -> re.Pattern[str]:
     return re.compile(text, re.I | re.A)
 
 
-_BORDER = _pattern(r"\+[-+]{20,}\+")
+_BORDER = _pattern(r"\+[-+=]{20,}\+")
 _TITLE = _pattern(r"\|NVIDIA-SMI\b(?:.*?(?:Driver|KMD) Version: ?(\S+))?")
-_NAMES = _pattern(r"\|(\d{1,3}) (.*?)(?: (?:On|Off|WDDM|TCC|MCDM|N/A|ERR!))?\|([0-9a-f]+:[0-9a-f:.]+)[^|]*\|([^|]*)\|")
-_READINGS = _pattern(r"\|(\S+) (\S+) \S+ (N/A|\S+?) ?/ ?(\S+)\|(?:(\S+) ?/ ?(\S+)|[^|]*)\|(\S+)[^|]*\|")
+_NAMES = _pattern(
+    r"\|(\d{1,3}) (.*?)(?: (?:On|Off|WDDM|TCC|MCDM|N/A|ERR!))?\|(?:([0-9a-f]+:[0-9a-f:.]+)|ERR!)[^|]*\|([^|]*)\|"
+)
+_READINGS = _pattern(r"\|(\S+) (\S+) (\S+) (N/A|\S+?)(?: ?/ ?(\S+))?\|(?:(\S+) ?/ ?(\S+)|[^|]*)\|(\S+)[^|]*\|")
 _READING_NAMES = (
     "fan.speed",
     "temperature.gpu",
+    PERFORMANCE_STATE,
     "power.draw",
     "power.limit",
     "memory.used",
@@ -54,15 +58,12 @@ class SmiTable(Section):
             return ()
         if not (line.startswith("|") and line.endswith("|")) or len(line) > MAX_LINE_LENGTH:
             raise BadLineError("it is no line of nvidia-smi's table")
-        line = "|".join(" ".join(cell.split()) for cell in line.split("|"))
+        line = "|".join(" ".join(cell.split()) for cell in line.replace("Unknown Error", "ERR!").split("|"))
         if title := _TITLE.match(line):
             self._time, self._gpus = self._file.clock.next(self._file.node, 1.0), set()
             self._driver = {"driver_version": title[1]} if title[1] else {}
         elif names and (readings := _READINGS.fullmatch(line)):
-            cells = dict(zip(_READING_NAMES, readings.groups(), strict=True)) | {"ecc_uncorrected_total": names[4]}
-            labels = {"pci": short_pci(names[3]), **({"model": model} if (model := read_label(names[2])) else {})}
-            self._gpus.add(int(names[1]))
-            return self._rows(int(names[1]), labels | self._driver, _values(cells))
+            return self._read_gpu(names, readings)
         elif match := _MIG_INSTANCE.fullmatch(line):
             memory = _values({"memory.used": match[3], "memory.total": match[4]})
             return self._rows(int(match[1]), {}, {}, {(INSTANCE, int(match[2])): memory})
@@ -72,6 +73,17 @@ class SmiTable(Section):
         else:
             self._names = _NAMES.fullmatch(line)
         return ()
+
+    def _read_gpu(self, names: re.Match[str], readings: re.Match[str]) -> list[Row]:
+        cells = dict(zip(_READING_NAMES, readings.groups(""), strict=True)) | {"ecc_uncorrected_total": names[4]}
+        state = cells.pop(PERFORMANCE_STATE)
+        identity = {"pci": names[3] and short_pci(names[3]), "model": read_label(names[2])}
+        labels, values = {name: label for name, label in identity.items() if label}, _values(cells)
+        if mentions_gpu_error(readings[0]):
+            texts = [(field_named(name).metric, cell) for name, cell in cells.items()]
+            read_gpu_errors([*texts, (PERFORMANCE_STATE, state), ("", readings[0])], labels, values)
+        self._gpus.add(int(names[1]))
+        return self._rows(int(names[1]), labels | self._driver, values)
 
     def _rows(
         self, gpu: int, labels: dict[str, str], values: dict[str, float], parts: Parts | None = None

@@ -37,7 +37,7 @@ def split(line: str, delimiter: str) -> list[str]:
 
 class Header:
     def __init__(self, headings: Sequence[str], delimiter: str, file: File, line: str | None = None) -> None:
-        self.delimiter, self.line = delimiter, line
+        self.delimiter, self.line, self.renames = delimiter, line, file.options.renames
         self.headings = list(headings)
         while self.headings and not self.headings[-1]:
             self.headings.pop()
@@ -53,13 +53,19 @@ class Header:
         return next((self.names.index(name) for name in choices if name in self.names), None)
 
 
+def check_width(header: Header) -> Header:
+    if len(header.headings) > MAX_COLUMNS:
+        raise InputError(f"it has {len(header.headings):,} columns, and the most that are read is {MAX_COLUMNS:,}.")
+    return header
+
+
 class Table(Section):
     @staticmethod
     @abstractmethod
     def recognises(header: Header) -> bool: ...
 
     @abstractmethod
-    def _rows(self, cells: list[str], line: str) -> Sequence[Row | SiteSample]:
+    def read_cells(self, cells: list[str], line: str) -> Sequence[Row | SiteSample]:
         """Empty for a line that is valid but holds nothing of use."""
 
     @classmethod
@@ -69,9 +75,7 @@ class Table(Section):
         if given := file.options.columns:
             headers += [Header(given, each, file) for each in DELIMITERS if len(split(line, each)) == len(given)][:1]
         header = next((each for each in headers if len(each.names) > 1 and cls.recognises(each)), None)
-        if header and len(header.headings) > MAX_COLUMNS:
-            raise InputError(f"it has {len(header.headings):,} columns, and the most that are read is {MAX_COLUMNS:,}.")
-        return cls(file, header) if header else None
+        return cls(file, check_width(header)) if header else None
 
     def __init__(self, file: File, header: Header) -> None:
         super().__init__(file)
@@ -94,7 +98,7 @@ class Table(Section):
             return ()
         if len(cells) < expected or any(cells[expected:]):
             raise BadLineError(f"it has {len(cells)} columns, not {expected}")
-        return self._rows(cells, line)
+        return self.read_cells(cells, line)
 
     def _times(self, columns: list[list[str]]) -> list[float]:
         """Raises the same errors as `_time`, and leaves the clock unchanged if it does."""

@@ -26,7 +26,11 @@ _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 Line = tuple[int, str]
 
 
-def read_lines(path: Path, advance: Callable[[int], None]) -> Iterator[Line]:
+class UnusableFileError(InputError):
+    """The file is no recording at all. In an archive, it is left out."""
+
+
+def read_lines(path: Path, advance: Callable[[int], None], name: str | None = None) -> Iterator[Line]:
     """Yields the lines that are not blank, numbered. `advance` is called with the count of file bytes just read."""
     with ExitStack() as stack:
         try:
@@ -38,7 +42,9 @@ def read_lines(path: Path, advance: Callable[[int], None]) -> Iterator[Line]:
             text = _decoded(_decompressed(file, stack))
             for number, line in enumerate(iter(partial(text.readline, MAX_LINE), ""), 1):
                 if len(line) == MAX_LINE and line.strip("\0"):
-                    raise InputError(f"line {number} is longer than {MAX_LINE:,} characters. Is this a recording?")
+                    raise UnusableFileError(
+                        f"line {number} is longer than {MAX_LINE:,} characters. Is this a recording?"
+                    )
                 if line := _plain(line).strip("\r\n\0\x1a\ufeff "):
                     yield number, line
                 if number % _PROGRESS_LINES == 0 and file.seekable():
@@ -46,8 +52,9 @@ def read_lines(path: Path, advance: Callable[[int], None]) -> Iterator[Line]:
                     reported = file.tell()
         except (_DamageError, OSError, zipfile.BadZipFile, NotImplementedError) as error:
             if not number:
-                raise InputError(f"it is damaged ({error}). Copy it again.") from None
-            log.warning("%s is cut short or damaged after line %d (%s). Using what came before.", path, number, error)
+                raise UnusableFileError(f"it is damaged ({error}). Copy it again.") from None
+            message = "%s is cut short or damaged after line %d (%s). Using what came before."
+            log.warning(message, name or path, number, error)
 
 
 def _plain(line: str) -> str:
@@ -72,7 +79,7 @@ def _decompressed(file: io.BufferedReader, stack: ExitStack) -> Any:
 def _only_member(archive: zipfile.ZipFile) -> Any:
     members = [each for each in archive.infolist() if not each.is_dir() and "__MACOSX" not in each.filename]
     if len(members) != 1 or members[0].flag_bits & 1:
-        raise InputError("it is a workbook or an archive, not one plain file. Unpack it, or save it as CSV.")
+        raise UnusableFileError("it is a workbook or an archive, not one plain file. Unpack it, or save it as CSV.")
     return archive.open(members[0])
 
 
@@ -80,7 +87,7 @@ def _decoded(stream: io.BufferedIOBase) -> io.TextIOWrapper:
     sampled = _Sampled(stream)
     found = chardet.detect(_unpadded(sampled.sample), include_encodings=_ENCODINGS)
     if found["mime_type"] == "application/zip":
-        raise InputError("it is a zip file that is cut short, nested or piped. Copy it again, or unpack it.")
+        raise UnusableFileError("it is a zip file that is cut short, nested or piped. Copy it again, or unpack it.")
     # What follows an ASCII sample may be any text.
     encoding = "utf-8" if found["encoding"] in (None, "ascii") else found["encoding"]
     return io.TextIOWrapper(io.BufferedReader(sampled), encoding, "replace")

@@ -1,6 +1,7 @@
 """Parses timestamps in any common format."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 
 from dateutil import parser
@@ -42,6 +43,15 @@ class TimeReader:
             self._last_text, self._last = text, seconds
             self._second_text, self._second = text[:-3] if _TO_THE_MILLISECOND.search(text) else None, int(seconds)
         return self._last
+
+    def read_date_or_time(self, text: str) -> float:
+        """For a flag, in which a date alone means the start of that day."""
+        try:
+            return self.read(text)
+        except BadLineError:
+            with suppress(BadLineError):
+                return self.read(f"{text} 00:00")
+            raise
 
     def _seconds(self, moment: datetime) -> float:
         if moment.tzinfo:
