@@ -65,4 +65,5 @@ def replay(
         history = read_history(prometheus, since or "1d", until, selector, reading, settings)
         LocalRun(settings, ["dcgm"], as_json=as_json, html=html).play(history)
     else:
-        LocalRun(settings, as_json=as_json, html=html).play(open_recording(files or (), reading))
+        recording = open_recording(files or (), reading)
+        LocalRun(settings, recording.formats, as_json=as_json, html=html).play(recording)
