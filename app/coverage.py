@@ -8,19 +8,19 @@ from gpuvigil.collectors.dcgm.fields import counters_lines
 from gpuvigil.display import plural
 from gpuvigil.models.core.diagnosis import duration
 from gpuvigil.models.detectors.base import NodeDetector
+from gpuvigil.models.detectors.node.oom_risk import SHORTEST_LEAK_S
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.telemetry import Telemetry
 
 Reasons = Mapping[str, str]  # by kind, why it could not be checked
 
-_WITH_DRIVER = {"nvml", "kernel-log", "records"}
+_OF_THE_COLLECTOR = {"nvml", "records"}
+_WITH_DRIVER = _OF_THE_COLLECTOR | {"kernel-log"}
 _WITH_XIDS = _WITH_DRIVER | {"dcgm"}
 _DCGM = {"dcgm", "dcgmi-dmon"}
 _KERNEL_LOG = "the kernel log, as from journalctl -k -o short-iso"
 _IN_A_SNAPSHOT = (Kind.MEMORY_ERRORS, Kind.LINK_DEGRADED, Kind.OVERHEATING, Kind.SLOW_GPU)
-# What a leak needs, which is longer than its hold time.
-_SHORTEST_TREND_S = 240
 
 QUERY_FIELDS = {
     "utilization_pct": "utilization.gpu",
@@ -62,8 +62,11 @@ class Coverage:
 
     def lines(self, blind_by_node: Mapping[str, Reasons]) -> Iterator[str]:
         """For a run that has ended, with what the engine said that it could not evaluate."""
-        by_node = [self._too_short(last - first) | self.lacking() for first, last in self._spans.values()]
-        by_node = [{**own, **blind_by_node.get(node, {})} for node, own in zip(self._spans, by_node, strict=True)]
+        lacking = self.lacking()
+        by_node = [
+            {**lacking, **blind_by_node.get(node, {}), **self._too_short(last - first, lacking)}
+            for node, (first, last) in self._spans.items()
+        ]
         by_node = by_node or [dict.fromkeys(self._kinds_of_readings(), "there are no readings") | self._for_xids()]
         yield f"Checked: {self.checked(by_node) or 'nothing'}."
         yield from blind_spots(by_node, "Blind")
@@ -108,9 +111,9 @@ class Coverage:
             if lines := [line for name in missing for line in counters_lines(name)]:
                 yield "To check more, add these lines to dcgm-exporter's counters file:"
                 yield from (f"  {line}" for line in lines)
-        elif "nvml" in self._sources:
+        elif not _OF_THE_COLLECTOR.isdisjoint(self._sources):
             if missing:
-                yield f"The driver does not offer these for this GPU: {', '.join(missing)}."
+                yield f"The collector did not get these metrics: {', '.join(missing)}."
         elif fields := [QUERY_FIELDS[name] for name in missing if name in QUERY_FIELDS]:
             is_query = "smi-csv" in self._sources
             fields = fields if is_query else ["timestamp", "index", "uuid", "name", *QUERY_FIELDS.values()]
@@ -127,14 +130,16 @@ class Coverage:
     def _for_xids(self) -> dict[str, str]:
         return {Kind.XID: "needs the kernel log"} if _WITH_XIDS.isdisjoint(self._sources) else {}
 
-    def _too_short(self, seconds: float) -> dict[str, str]:
-        reasons = {}
-        for kind in self._kinds_of_readings():
-            needed_s = getattr(self._registry.policy.default_tuning(kind).settings, "fire_after_s", 0)
-            needed_s = max(needed_s, _SHORTEST_TREND_S * (kind == Kind.OOM_RISK))
-            if seconds < needed_s and kind not in _IN_A_SNAPSHOT:
-                reasons[kind] = f"needs over {duration(needed_s)} of samples"
-        return reasons
+    def _too_short(self, seconds: float, lacking: Reasons) -> dict[str, str]:
+        needed_s = {
+            kind: getattr(self._registry.policy.default_tuning(kind).settings, "fire_after_s", 0)
+            for kind in self._kinds_of_readings()
+            if kind not in lacking and kind not in _IN_A_SNAPSHOT
+        }
+        if Kind.OOM_RISK in needed_s:
+            needed_s[Kind.OOM_RISK] = max(needed_s[Kind.OOM_RISK], SHORTEST_LEAK_S)
+        unmet_s = {kind: each for kind, each in needed_s.items() if seconds < each}
+        return {kind: f"needs more samples, up to {duration(max(unmet_s.values()))}" for kind in unmet_s}
 
 
 def blind_spots(by_node: Iterable[Reasons], heading: str) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """A run never ends on a bare all-clear."""
 
+import re
+
 import pytest
 
 from gpuvigil.collectors.recordings.column_names import normalize_name
@@ -36,7 +38,7 @@ def test_one_sample_does_not_claim_the_checks_that_take_time(tmp_path):
     checked, text = replayed(tmp_path, csv(1))
 
     assert checked == ["gpu_lost", "overheating (in part)"]
-    assert "job_hung (needs over 7 min of samples)" in text
+    assert re.search(r"Blind: .*job_hung.* \(needs more samples, up to \d+ min\)", text)
 
 
 def test_a_scrape_gets_lines_for_the_counters_file(tmp_path):
