@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 CURSOR_VERSION = 1
 # Older messages are skipped at the start, since their alerts would have resolved by now.
 CATCH_UP_S = 3600.0
-# Starting NVML makes the driver log these faults again, just before the log is opened. So they count on a first run too.
+# Starting NVML makes the driver log these again, just before the log is opened, so they count on a first run too.
 STANDING_FAULTS = (EventType.INIT_FAILED, EventType.API_MISMATCH)
 STARTING_S = 300.0
 MAX_READS = 20_000

@@ -8,7 +8,7 @@ from gpuvigil.collectors.recordings.cells import BadLineError
 _MONTHS = (
     "jan jän janv ene gen sty oca янв",
     "feb févr fev lut şub фев",
-    "mar mär mrz mars mrt мар",  # noqa: RUF001
+    "mar mär mrz mars mrt мар",
     "apr avril avr abr kwi nis апр",
     "may mai mag mei maj май мая",
     "jun juin giu juni cze haz июн",
