@@ -155,3 +155,9 @@ def test_a_fabric_that_is_not_up_gets_advice_about_the_fabric():
 
     assert "nvidia-fabricmanager" in alert.runbook
     assert "riser" not in alert.runbook
+
+
+def test_a_light_job_of_small_kernels_is_not_hung():
+    light = SPINNING | {"utilization_pct": 93}
+
+    assert alerts_of(scene(HOUR, lambda t, gpu: light, step=10)) == []

@@ -136,10 +136,12 @@ def _spins(window: Window, baselines: Baselines) -> Mask:
     # A job can hang before it ever worked. A light one looks the same, except that it moves memory.
     limit = window.derive(limits.power_limit)
     never_started = (traffic == 0) & (draw < SHARE_OF_LIMIT * limit)
-    is_near_idle = (draw < NEAR_IDLE_SHARE * limit) & (swing < VERY_FLAT) & (window.lowest["utilization_pct"] >= 99)
+    is_near_idle = (draw < NEAR_IDLE_SHARE * limit) & (swing < VERY_FLAT)
     # Traffic cannot be real at such power if the same work takes its peers, or took it, over twice as much.
     like_work_w = np.fmax(job.working_w, of_peers(window.same_job, job.working_w))
     never_started |= is_near_idle & (~known(traffic) | (draw < WITH_UNKNOWN_TRAFFIC * like_work_w))
+    # A kernel that waits never ends, while a light job has gaps between its many small kernels.
+    never_started &= window.lowest["utilization_pct"] >= 99
     stands_still = (swing < FLAT) & ~(window.spread["memory_used_bytes"] > 64 * MIB)
     spins: Mask = (window.mean["utilization_pct"] >= SPINNING_PCT) & (fell | never_started) & stands_still
     return spins
