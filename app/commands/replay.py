@@ -9,7 +9,7 @@ from gpuvigil.commands.recorded import open_recording, period, read_history, rea
 from gpuvigil.config import load_settings
 from gpuvigil.schemas.errors import InputError
 
-_FILES = "Any output of nvidia-smi, dcgm-exporter scrapes, DCGM CSV, kernel logs, or gpuvigil's JSON Lines."
+_FILES = "Output of nvidia-smi or DCGM, kernel logs, bug reports, other CSV or JSON Lines, or archives of these."
 
 
 def replay(

@@ -7,10 +7,12 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from gpuvigil.collectors.recordings.cells import BadLineError
+from gpuvigil.collectors.recordings.driver_files import DriverFiles
 from gpuvigil.collectors.recordings.kernel_excerpts import KernelExcerpts
 from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.parse import FileParser
 from gpuvigil.collectors.recordings.section import File
+from gpuvigil.collectors.recordings.smi_mismatch import SmiMismatch
 from gpuvigil.collectors.recordings.smi_query import SmiQueryText, SmiQueryXml
 from gpuvigil.collectors.recordings.smi_table import SmiTable
 from gpuvigil.collectors.recordings.text import Line, UnusableFileError
@@ -28,6 +30,7 @@ _UNAME = re.compile(r"uname:\s+\S+\s+(\S{1,255})", re.I)
 _ZONE_NAME = re.compile(r" (?![AP]M\b)(?:[A-Z]{3,5}|[-+]\d{2,4})(?= \d{4}$|$)")
 _UTC_OFFSET = re.compile(r"\d{4}-\d\d-\d\dT[\d:.,]+([-+](?:0\d|1[0-4]):?[0-5]\d) ")
 _SMI_OUTPUT = re.compile(r"(\S*/)?nvidia-smi\b|=+ ?NVSMI LOG|\| NVIDIA-SMI |Unable to determine the device", re.I)
+_NO_DEVICES = "No devices were found"
 _LOG_NAME = re.compile(r"(\*\*\* )?(/\S+|(\S*/)?(journalctl|dmesg)\b.*)", re.I)
 # The X server's log looks like dmesg, and the installer's log quotes the dmesg of a boot long past.
 _OTHER_LOG = re.compile(r"xorg|xfree|install", re.I)
@@ -43,6 +46,7 @@ class BugReport:
         self._date = self._host = self._offset = ""
         self._smi_lines: list[Line] = []
         self._excerpts = KernelExcerpts(file)
+        self._driver_files = DriverFiles()
         self._sort_lines(lines)
 
     def items(self) -> Iterator[Parsed]:
@@ -52,9 +56,14 @@ class BugReport:
             options = replace(options, zone=datetime.strptime(self._offset, "%z").tzinfo or UTC)
         node = options.node or self._host or file.node
         written_at = self._written_at(options)
-        rows = self._readings(options, node, written_at or file.saved_at)
+        answers = self._smi_answers(options, node, written_at or file.saved_at)
+        rows = [item for item in answers if isinstance(item, Row) and item.labels.get("status") != NOT_ASKED]
+        errors = [item for item in answers if isinstance(item, LogLine)]
         time = max((row.time for row in rows), default=written_at or file.saved_at)
-        if not rows and not self._excerpts:
+        # An older nvidia-smi stops at the first lost GPU, and so says nothing of the others.
+        if any(row.values for row in rows) or any(line == _NO_DEVICES for _, line in self._smi_lines):
+            rows += self._driver_files.unlisted(rows, time, node)
+        if not (rows or errors or self._excerpts):
             raise UnusableFileError("it is a bug report with no nvidia-smi output and no kernel messages.")
         if not rows:
             file.note("has no readings from nvidia-smi, so only its kernel messages are judged.")
@@ -62,7 +71,8 @@ class BugReport:
             file.formats.add("kernel-log")
         yield from self._excerpts.events(options, node, time)
         # The commands ran within seconds, so together they are one sample.
-        yield from (row._replace(time=time) for row in rows)
+        yield from (row._replace(time=time) for row in self._driver_files.name_gpus(rows))
+        yield from (error._replace(time=time) for error in errors[:1])
         yield LogLine(time, node, None)
 
     def _sort_lines(self, lines: Iterable[Line]) -> None:
@@ -73,6 +83,7 @@ class BugReport:
                 self._excerpts.begin()
                 continue
             title = title or line
+            self._driver_files.add(title, line)
             is_smi = is_smi or bool(_SMI_OUTPUT.match(line))
             if not self._date and not self._host and (date := _DATE.fullmatch(line)):
                 self._date = date[1]
@@ -91,9 +102,8 @@ class BugReport:
             return TimeReader(options).read(_ZONE_NAME.sub("", self._date))
         return None
 
-    def _readings(self, options: ReadOptions, node: str, time: float) -> list[Row]:
+    def _smi_answers(self, options: ReadOptions, node: str, time: float) -> list[Parsed]:
         part = File(replace(options, start=f"{time:.3f}", interval_s=1.0), node, {}, time)
-        items = FileParser(part, (SmiQueryXml, SmiQueryText, SmiTable)).items(self._smi_lines)
-        rows = [item for item in items if isinstance(item, Row) and item.labels.get("status") != NOT_ASKED]
+        items = list(FileParser(part, (SmiQueryXml, SmiQueryText, SmiTable, SmiMismatch)).items(self._smi_lines))
         self._file.formats |= part.formats
-        return rows
+        return items

@@ -55,6 +55,10 @@ _GUESSES = {
     "pcie.link.width.current": "pcie(link)?width(current)?",
     "ecc.errors.corrected.volatile.total": f"ecc{_ERRORS}(sbe|correct(ed|able))vol(atile)?(total)?",
     "ecc.errors.uncorrected.volatile.total": f"ecc{_ERRORS}(dbe|uncorrect(ed|able))vol(atile)?(total)?",
+    "remapped_rows.pending": "(rows?)?remap(ped|ping)?(rows?)?pending",
+    "remapped_rows.failure": "(rows?)?remap(ped|ping)?(rows?)?fail(ed|ure)",
+    "remapped_rows.correctable": "correct(ed|able)remappedrows",
+    "remapped_rows.uncorrectable": "uncorrect(ed|able)remappedrows",
     # A count that does not say it is volatile may be years old.
     "ecc.errors.corrected.aggregate.total": f"ecc{_ERRORS}(sbe|correct(ed|able))(agg(regate)?(total)?|{_ERRORS})",
     "ecc.errors.uncorrected.aggregate.total": f"ecc{_ERRORS}(dbe|uncorrect(ed|able))(agg(regate)?(total)?|{_ERRORS})",

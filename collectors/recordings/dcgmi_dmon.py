@@ -42,6 +42,10 @@ _DEVICE_FIELDS = {
     "RPSBE": "RETIRED_SBE",
     "RPDBE": "RETIRED_DBE",
     "RPPEN": "RETIRED_PENDING",
+    "URMPS": "UNCORRECTABLE_REMAPPED_ROWS",
+    "CRMPS": "CORRECTABLE_REMAPPED_ROWS",
+    "RRF": "ROW_REMAP_FAILURE",
+    "RRP": "ROW_REMAP_PENDING",
     "PCILG": "PCIE_LINK_GEN",
     "PCILW": "PCIE_LINK_WIDTH",
     "RPCTR": "PCIE_REPLAY_COUNTER",
@@ -116,4 +120,5 @@ class DcgmiDmon(Section):
         cells = re.split(r"\s{2,}|\t", text.strip()) if "DVNAM" in self._names else text.split()
         if len(cells) != len(self._names):
             raise BadLineError(f"it has {len(cells)} values, not {len(self._names)}")
-        return cells
+        # dcgmi shortens a value that is wider than its column.
+        return ["" if cell.endswith("...") else cell for cell in cells]

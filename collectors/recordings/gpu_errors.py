@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from gpuvigil.collectors.recordings.smi_fields import RECOVERIES
+from gpuvigil.schemas.metrics import METRICS
 
 PERFORMANCE_STATE = "pstate"
 
@@ -17,19 +18,20 @@ def mentions_gpu_error(text: str) -> bool:
 
 
 def read_gpu_errors(cells: Iterable[tuple[str, str]], labels: dict[str, str], values: dict[str, float]) -> None:
-    """Marks a GPU as lost or in need of a reset. `cells` are its metrics' names and texts, and `values` its readings.
+    """Marks a GPU as lost. `cells` are its metrics' names and texts, and `values` its readings.
 
-    A sound GPU can fail on one reading, as under WSL, so it takes two core readings that fail. A GPU that still gives
-    another one is lost only if both its temperature and its power fail.
+    A sound GPU can fail on one reading, as under WSL, so it takes two that fail. They must be core readings if the GPU
+    gives any reading, and its temperature and its power if it still gives another core reading.
     """
     failed = set()
     for metric, cell in cells:
         text = cell.lower()
-        if _LOST in text:
+        if _LOST in text or _NEEDS_RESET in text:
             labels["status"] = "lost"
-        elif _NEEDS_RESET in text:
+        if _NEEDS_RESET in text:
             values["recovery_action"] = values.get("recovery_action") or RECOVERIES["reset"]
-        elif metric in _CORE_READINGS and metric not in values and any(error in text for error in _FAILURES):
+        elif metric not in values and any(error in text for error in _FAILURES):
             failed.add(metric)
+    failed &= _CORE_READINGS if values else {*METRICS, PERFORMANCE_STATE}
     if len(failed) > 1 and (_CORE_READINGS.isdisjoint(values) or failed >= {"temperature_c", "power_w"}):
         labels["status"] = "lost"

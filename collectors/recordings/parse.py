@@ -15,6 +15,7 @@ from gpuvigil.collectors.recordings.kernel_log import KernelLog
 from gpuvigil.collectors.recordings.scrapes import Scrapes
 from gpuvigil.collectors.recordings.section import File, Section
 from gpuvigil.collectors.recordings.smi_csv import SmiCsv
+from gpuvigil.collectors.recordings.smi_mismatch import SmiMismatch
 from gpuvigil.collectors.recordings.smi_query import SmiQueryText, SmiQueryXml
 from gpuvigil.collectors.recordings.smi_table import SmiTable
 from gpuvigil.collectors.recordings.table import Table
@@ -32,6 +33,7 @@ FORMATS: dict[type[Section], str] = {
     SmiQueryXml: "smi-query",
     SmiQueryText: "smi-query",
     SmiTable: "smi-table",
+    SmiMismatch: "smi-table",
     DcgmiDmon: "dcgmi-dmon",
     Dmon: "smi-dmon",
     Scrapes: "dcgm",

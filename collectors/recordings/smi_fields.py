@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from operator import add
 from typing import NamedTuple
 
+from gpuvigil.collectors.dcgm import fields as dcgm
 from gpuvigil.collectors.recordings.cells import BadLineError, normalize_name, read_quantity
 from gpuvigil.collectors.rows import MEMORY_FREE
-from gpuvigil.schemas.metrics import GIB, METRICS, MIB, ClockEvent
+from gpuvigil.schemas.metrics import GIB, METRICS, MIB, ClockEvent, is_blank_marker
 
 Units = Mapping[str, float]
 
@@ -74,6 +75,8 @@ class Field(NamedTuple):
     flag: int = 0
     # Reads a cell that is no number, for a metric that loggers also spell out.
     spelled: Callable[[str], float | None] | None = None
+    # DCGM writes certain large numbers for "no value".
+    has_blank_markers: bool = False
 
     def read(self, cell: str, unit: str = "", *, decimal_comma: bool = False) -> float | None:
         if self.words:
@@ -84,7 +87,7 @@ class Field(NamedTuple):
             if self.spelled:
                 return self.spelled(normalize_name(cell))
             raise
-        if not quantity:
+        if not quantity or (self.has_blank_markers and is_blank_marker(quantity[0])):
             return None
         if self.flag:
             return self.flag * float(quantity[0] > 0)
@@ -195,6 +198,12 @@ FIELDS = _QUERIED | {
         name, _UNITS_BY_SUFFIX.get(name.rpartition("_")[2], _COUNT), whole=False, spelled=_SPELLED.get(name)
     )
     for name in METRICS
+}
+# Or DCGM's name, as in a pivoted export. Xids are no readings, and come only from the long form.
+FIELDS |= {
+    normalize_name(name): Field(field.metric, {"": field.scale}, whole=False, has_blank_markers=True)
+    for name, field in dcgm.FIELDS.items()
+    if "XID" not in name
 }
 
 LABELS = {

@@ -30,6 +30,7 @@ _WANDB = {
     "pipeTensorActive": "tensor_active_pct",
     "dramActive": "dram_active_pct",
 }
+_WANDB_BANDS = ("__MIN", "__MAX")
 _WANDB_HEADING = re.compile(r"gpu\.\d+\.\w+", re.I)
 
 
@@ -45,7 +46,7 @@ def _gpu_columns(header: Header, number: re.Pattern[str]) -> list[_GpuColumn]:
     found = []
     for place, heading in enumerate(header.headings[: len(header.names)]):
         parts = _HEADING.fullmatch(heading[:200])
-        if parts and (gpu := number.search(parts["name"])) and header.names[place] != IGNORE:
+        if parts and not heading.endswith(_WANDB_BANDS) and (gpu := number.search(parts["name"])) and header.names[place] != IGNORE:
             name = number.sub(" ", parts["name"], count=1).strip(" ._/:-")
             column = header.columns[place]
             if column.name not in FIELDS:

@@ -203,12 +203,12 @@ def test_dcgm_series_are_joined_by_time_and_markers_are_dropped(read, monkeypatc
     assert [(gpu.uuid, gpu.jobs) for gpu in first.gpus] == [("u0", None), ("u1", None)]
 
 
-def test_the_sticky_xid_gauge_gives_an_event_only_when_it_changes(read):
+def test_the_sticky_xid_gauge_gives_an_event_only_when_it_changes_or_returns(read):
     rows = dcgm("XID_ERRORS", [31, 31, None, 31, 79, 79]) + dcgm("GPU_TEMP", [40] * 6)
 
     records = read("\n".join([DCGM_HEADER, *rows]))
 
-    assert [[event.code for event in record.events] for record in records] == [[], [], [], [], [79], []]
+    assert [[event.code for event in record.events] for record in records] == [[], [], [], [31], [79], []]
 
 
 def test_a_prometheus_export_names_nodes_by_instance_and_the_exporter_is_no_job(read):
