@@ -69,7 +69,7 @@ _FULL_NAMES = {short: f"DCGM_FI_DEV_{name}" for short, name in _DEVICE_FIELDS.it
 _LABELS = {"DVNAM": "modelName", "UUID#": "UUID", "PCBID": "pci_bus_id"}
 
 # dcgmi prints no times, so people pipe it through a program such as `ts`, which puts one before each line.
-_STAMP = r"(?:\[?(?P<stamp>[^#\]]{5,40}?\d)\]?[\s,:]+)??"
+_STAMP = r"(?:\[?(?P<stamp>[^#\]]{5,40}?[\dZ])\]?[\s,:]+)??"
 _HEADER = re.compile(rf"{_STAMP}# ?Entity\s+(?P<names>.+)", re.I)
 _UNITS = re.compile(rf"{_STAMP}ID(\s.*)?", re.I)
 _ROW = re.compile(

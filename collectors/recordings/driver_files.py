@@ -6,7 +6,7 @@ from itertools import count
 from gpuvigil.collectors.rows import Row
 from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE, short_pci
 
-_GPU_FILE = re.compile(r"/proc/driver/nvidia/gpus/([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d)/information", re.I)
+_GPU_FILE = re.compile(r"/gpus/([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d)/information", re.I)
 _ENTRY = re.compile(r"(Model|GPU UUID|Video BIOS|GPU Excluded|Blacklisted):\s*(.{1,255})", re.I)
 _VERSION = re.compile(r"NVRM version: .{0,80}?\s(\d{3}\.[\d.]{1,20})\s", re.I)
 _LABELS = {"model": "model", "gpu uuid": "uuid"}

@@ -74,7 +74,8 @@ class JsonRows(Section):
             return whole
         # Under "gpu0" a key is one GPU's, and under "cpu" it is no GPU's.
         is_plain_group = all(key.lower() in ("gpu", "metrics", "fields", "tags", "data", "labels") for key in path[:-1])
-        return path[-1] if path[-1] in renames or is_plain_group else whole
+        is_one_gpus = any(key[-1:].isdigit() for key in path[:-1])
+        return path[-1] if is_plain_group or (path[-1] in renames and not is_one_gpus) else whole
 
     def _table_for(self, row: Flat) -> Table | None:
         layout = tuple(row)

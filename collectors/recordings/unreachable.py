@@ -30,6 +30,7 @@ class UnreachableGpus:
         self._held: dict[tuple[int | None, str | None], str] = {}
         self._time = 0.0
         self._has_readings = False
+        self._reported: set[int] = set()  # since the last readings
 
     def read(self, line: str) -> list[Row] | None:
         """None if this is another line. Otherwise the rows of the previous sample, if this line starts a new one."""
@@ -47,6 +48,7 @@ class UnreachableGpus:
 
     def note_readings(self, node: str, time: float) -> None:
         self._node = node
+        self._reported.clear()
         if self._held and not self._has_readings:
             self._time, self._has_readings = time, True
 
@@ -64,8 +66,12 @@ class UnreachableGpus:
                 row.labels["status"] = "lost"
         if not self._has_readings:
             self._file.clock.latest[self._node] = self._time
-            for index in known.keys() - rows.keys():
-                rows[index] = Row(self._time, self._node, index, {"status": NOT_ASKED}, {})
+            others = known.keys() - rows.keys()
+            is_repeat, self._reported = self._reported == rows.keys(), set(rows)
+            rows |= {index: Row(self._time, self._node, index, {"status": NOT_ASKED}, {}) for index in others}
+            # Repeated, the others' status would raise an alert on GPUs of which nothing is known.
+            if others and is_repeat:
+                rows.clear()
         self._held, self._has_readings = {}, False
         return [row for _, row in sorted(rows.items())]
 

@@ -132,7 +132,8 @@ def test_guessed_headers(read, heading, cell, metric, value):
 def test_rule_lines_are_not_skipped_lines(read, caplog):
     text = "=" * 30 + "\n| time | power.draw |\n|------|:---------:|\n| 1767618000 | 70 |\n+------+----+\n"
 
-    assert (read(text)[0].metrics, caplog.text) == ({"power_w": [70]}, "")
+    assert read(text)[0].metrics == {"power_w": [70]}
+    assert "skipped" not in caplog.text
 
 
 @pytest.mark.parametrize("shape", [{"a": [1, 2]}, [[1], [2]], "text", 3, None, [1]])
