@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import compress
 
 from gpuvigil.collectors.recordings.cells import BadLineError
 from gpuvigil.collectors.recordings.driver_files import DriverFiles
@@ -20,6 +21,7 @@ from gpuvigil.collectors.recordings.times import TimeReader
 from gpuvigil.collectors.recordings.unreachable import NOT_ASKED
 from gpuvigil.collectors.rows import LogLine, Parsed, Row
 from gpuvigil.schemas.errors import InputError
+from gpuvigil.schemas.telemetry import EventType
 
 OPENING_LINES = 20
 
@@ -38,6 +40,21 @@ _OTHER_LOG = re.compile(r"xorg|xfree|install", re.I)
 
 def is_bug_report(first_lines: Sequence[Line]) -> bool:
     return any(_OPENING.match(line) for _, line in first_lines)
+
+
+def _introductions(rows: list[Row], events: list[LogLine], sampled_at: float) -> Iterator[Row]:
+    """Names the GPUs, with no readings, before their kernel messages. Otherwise one GPU would count as two.
+
+    A GPU that works now is named only after the driver last loaded, so that its older faults count as over.
+    """
+    is_load = [(each.event or {}).get("type") == EventType.DRIVER_LOADED for each in events]
+    loaded_at = max((each.time for each in compress(events, is_load)), default=0)
+    faults = [each.time for each, load in zip(events, is_load, strict=True) if not load and each.time < sampled_at]
+    lost = [row for row in rows if "status" in row.labels]
+    for gpus, times in ((lost, faults), (rows, [time for time in faults if time >= loaded_at])):
+        for row in gpus if times else ():
+            labels = {name: label for name, label in row.labels.items() if name != "status"}
+            yield Row(min(times), row.node, row.gpu, labels, {})
 
 
 class BugReport:
@@ -69,9 +86,11 @@ class BugReport:
             file.note("has no readings from nvidia-smi, so only its kernel messages are judged.")
         if self._excerpts:
             file.formats.add("kernel-log")
-        yield from self._excerpts.events(options, node, time)
+        rows, events = self._driver_files.name_gpus(rows), list(self._excerpts.events(options, node, time))
+        yield from _introductions(rows, events, time)
+        yield from events
         # The commands ran within seconds, so together they are one sample.
-        yield from (row._replace(time=time) for row in self._driver_files.name_gpus(rows))
+        yield from (row._replace(time=time) for row in rows)
         yield from (error._replace(time=time) for error in errors[:1])
         yield LogLine(time, node, None)
 

@@ -30,6 +30,10 @@ class DriverFiles:
 
     def name_gpus(self, rows: list[Row]) -> list[Row]:
         """Adds the model, the UUID and the driver's version where nvidia-smi gave none."""
+        # An error that names only an address leaves the index to be guessed. nvidia-smi counts in order of address.
+        indices = {address: index for index, address in enumerate(sorted(self._gpus))}
+        if all(row.labels.get("pci") in indices and not row.values for row in rows):
+            rows = [row._replace(gpu=indices[row.labels["pci"]]) for row in rows]
         return [row._replace(labels=self._labels(row.labels.get("pci", "")) | row.labels) for row in rows]
 
     def unlisted(self, listed: list[Row], time: float, node: str) -> list[Row]:

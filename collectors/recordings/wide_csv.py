@@ -46,7 +46,12 @@ def _gpu_columns(header: Header, number: re.Pattern[str]) -> list[_GpuColumn]:
     found = []
     for place, heading in enumerate(header.headings[: len(header.names)]):
         parts = _HEADING.fullmatch(heading[:200])
-        if parts and not heading.endswith(_WANDB_BANDS) and (gpu := number.search(parts["name"])) and header.names[place] != IGNORE:
+        if (
+            parts
+            and not heading.endswith(_WANDB_BANDS)
+            and (gpu := number.search(parts["name"]))
+            and header.names[place] != IGNORE
+        ):
             name = number.sub(" ", parts["name"], count=1).strip(" ._/:-")
             column = header.columns[place]
             if column.name not in FIELDS:

@@ -3,6 +3,7 @@ import gzip
 import pytest
 
 from gpuvigil.schemas.errors import InputError
+from tests.support.scenes import alerts_of, story
 from tests.support.smi_output import faults, gpu_report, report
 
 RULE = "_" * 44
@@ -15,6 +16,8 @@ Date: Mon Jan  5 12:59:40 PM CET 2026
 uname: Linux gpu7 5.15.0 #1 SMP Tue Mar 4 10:00:00 UTC 2025 x86_64 GNU/Linux
 """
 XID = "NVRM: Xid (PCI:0000:11:00): 48, pid=1, name=python, An uncorrectable error"
+FELL_OFF = "NVRM: Xid (PCI:0000:11:00): 79, pid=1, GPU has fallen off the bus."
+LOADED = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  535.104.05"
 SOUND = "/usr/bin/nvidia-smi --query\n" + report(gpu_report(0), gpu_report(1))
 
 
@@ -59,7 +62,7 @@ def test_dmesg_alone_ends_when_the_report_was_written(read):
 
 
 def test_a_sound_node_raises_nothing(read):
-    sections = *logs("NVRM: loading NVIDIA UNIX x86_64 Kernel Module  535.104.05"), information(10), SOUND
+    sections = *logs(LOADED), information(10), SOUND
 
     assert faults(read(bug_report(*sections))) == []
 
@@ -93,7 +96,7 @@ def test_the_drivers_files_name_a_gpu_that_nvidia_smi_cannot_reach(read):
 
     (record,) = read(bug_report(version, information(10, firmware="??.??"), information(11), smi))
 
-    assert [(gpu.uuid, gpu.model, gpu.status) for gpu in record.gpus] == [("GPU-abc", "NVIDIA A40", "lost")]
+    assert [(gpu.index, gpu.uuid, gpu.status) for gpu in record.gpus] == [(1, "GPU-abc", "lost")]
     assert record.driver_version == "535.104.05"
 
 
@@ -112,6 +115,18 @@ def test_a_gpu_that_the_driver_could_not_start_is_lost(read, sections, lost):
     (record,) = read(bug_report(*sections))
 
     assert [gpu.pci for gpu in record.gpus if gpu.status == "lost"] == lost
+
+
+def test_a_gpu_that_the_log_and_nvidia_smi_both_show_lost_is_one_alert(read):
+    smi = "Unable to determine the device handle for GPU1: 0000:11:00.0: Unknown Error\n" + report(gpu_report(0))
+
+    assert story(alerts_of(read(bug_report(*logs(FELL_OFF), smi)))) == [("gpu_lost", "critical", [1])]
+
+
+def test_a_loss_before_the_driver_last_loaded_is_over(read):
+    alerts = alerts_of(read(bug_report(*logs(FELL_OFF, LOADED), SOUND)))
+
+    assert [state for _, state, _ in story(alerts)] == ["critical", "recovered"]
 
 
 def test_one_with_nothing_to_judge_is_refused(read):
