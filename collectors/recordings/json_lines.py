@@ -22,5 +22,7 @@ class JsonLines(Section):
             entry = decode_telemetry(line, self._file.options.site_metrics)
         except ValidationError as error:
             is_record = any(f'"{name}"' in line for name in ("gpus", "schema_version", "type"))
-            raise BadLineError(first_problem(error) if is_record else "no metric has these names; pass --map") from None
+            is_json = error.errors(include_input=False)[0]["type"] != "json_invalid"
+            problem = "no metric has these names; pass --map" if is_json else "JSON Lines needs one whole object a line"
+            raise BadLineError(first_problem(error) if is_record else problem) from None
         return [WholeRecord(entry.time.timestamp(), entry.node, line)] if isinstance(entry, Telemetry) else []

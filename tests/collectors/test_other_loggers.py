@@ -102,9 +102,10 @@ def test_json_lines_with_own_names(read, entries):
     assert (record.node, record.time.hour, record.metrics) == ("a", 13, TWO_GPUS)
 
 
-def test_json_lines_with_unknown_names_ask_for_a_map(read):
-    with pytest.raises(InputError, match="--map"):
-        read('{"when": 1767618000, "heat": 41}')
+@pytest.mark.parametrize(("indent", "cause"), [(None, "pass --map"), (2, "one whole object a line")])
+def test_json_that_cannot_be_read_is_refused_with_the_cause(read, indent, cause):
+    with pytest.raises(InputError, match=cause):
+        read(json.dumps({"when": 1767618000, "heat": 41}, indent=indent))
 
 
 @pytest.mark.parametrize(
