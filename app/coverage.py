@@ -54,7 +54,7 @@ class Coverage:
         self._has_steps = False
 
     def note(self, record: Telemetry) -> None:
-        if record.gpus:
+        if record.metrics:
             self._metrics.update(record.metrics)
             time = record.time.timestamp()
             self._spans.setdefault(record.node, [time, time])[1] = time

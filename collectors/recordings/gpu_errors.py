@@ -26,7 +26,7 @@ def read_gpu_errors(cells: Iterable[tuple[str, str]], labels: dict[str, str], va
     failed = set()
     for metric, cell in cells:
         text = cell.lower()
-        if _LOST in text or _NEEDS_RESET in text:
+        if _LOST in text:
             labels["status"] = "lost"
         if _NEEDS_RESET in text:
             values["recovery_action"] = values.get("recovery_action") or RECOVERIES["reset"]

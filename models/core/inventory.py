@@ -40,10 +40,15 @@ class Sample(NamedTuple):
         uuid = next((event.uuid for event in self.record.events if event.pci == pci), None)
         return Subject(node=self.record.node, pci=pci, uuid=uuid)
 
+    def current_key(self, key: str) -> str:
+        """A GPU that was known only by its PCI address has a key of its own once it reports."""
+        if not key.startswith(BY_ADDRESS):
+            return key
+        return next((own for own, gpu in self.gpus.items() if gpu.pci == key.removeprefix(BY_ADDRESS)), key)
+
     def still_has(self, key: str) -> bool:
-        """A GPU that was known only by its PCI address is dropped once a working GPU reports from that address."""
         if key.startswith(BY_ADDRESS):
-            return all(gpu.status or gpu.pci != key.removeprefix(BY_ADDRESS) for gpu in self.gpus.values())
+            return self.current_key(key) == key
         return key == WHOLE_NODE or key in self.gpus
 
     def has_reloaded_driver_since(self, time: float) -> bool:

@@ -8,7 +8,7 @@ from gpuvigil.collectors.host.kmsg import Kmsg
 from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.recording import Recording
 from gpuvigil.schemas.errors import InputError
-from gpuvigil.schemas.telemetry import Event
+from gpuvigil.schemas.telemetry import Event, Gpu, Telemetry
 from tests.support.scenes import HOUR, MINUTE, alerts_of, at, scene, seconds_in, story
 
 GPU, OTHER_GPU, BRIDGE = "0000:4e:00", "0000:4f:00", "0000:40:01.1"
@@ -214,3 +214,18 @@ def test_dates_in_other_languages(replay, stamp, month):
 def test_a_month_that_is_not_known_is_refused_with_a_remedy(replay, month):
     with pytest.raises(InputError, match="-o short-iso"):
         replay(f"{month} 03 07:00:00 n1 kernel: {INIT_FAILED}\n")
+
+
+@pytest.mark.parametrize(("code", "status", "kind"), [(48, None, "xid"), (79, "lost", "gpu_lost")])
+def test_a_fault_logged_before_the_first_reading_stays_open_on_its_gpu(code, status, kind):
+    logged = Telemetry(node="n1", time=at(0), gpus=[], events=[Event(type="xid", code=code, pci=GPU)])
+    gpus = [Gpu(index=0, pci=OTHER_GPU), Gpu(index=1, pci=GPU, status=status)]
+    reports = [
+        Telemetry(node="n1", time=at(t), gpus=gpus, metrics={"temperature_c": [40, None if status else 41]})
+        for t in range(5 * MINUTE, 10 * MINUTE, 10)
+    ]
+
+    alerts = alerts_of([logged, *reports])
+
+    assert {(each.id, each.kind, each.state) for each in alerts} == {(alerts[0].id, kind, "firing")}
+    assert [(each.gpu, each.pci) for each in alerts[-1].subjects] == [(1, GPU)]

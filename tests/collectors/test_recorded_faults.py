@@ -174,7 +174,7 @@ SECOND_GPU_LOST = {
     "CSV with no core reading": "timestamp, index, memory.used, fan.speed\n"
     "2026/01/05 13:00:00, 0, 1 MiB, 30 %\n2026/01/05 13:00:00, 1, [Unknown Error], [Unknown Error]",
 }
-for error in ("Unknown Error", "GPU is lost", "GPU requires reset"):
+for error in ("Unknown Error", "GPU is lost"):
     SECOND_GPU_LOST[f"report, {error}"] = report(gpu_report(0), gpu_report(1, "", error, error))
     SECOND_GPU_LOST[f"CSV, {error}"] = f"{HEADER}\n" + csv_sample(0, "41, 62 W, 0 %", ", ".join([f"[{error}]"] * 3))
     SECOND_GPU_LOST[f"XML, {error}"] = xml_report(
@@ -186,6 +186,12 @@ for error in ("Unknown Error", "GPU is lost", "GPU requires reset"):
 @pytest.mark.parametrize("output", SECOND_GPU_LOST)
 def test_a_gpu_that_answers_with_errors_is_lost_and_no_other_is_blamed(read, output):
     assert faults(read(SECOND_GPU_LOST[output])) == [("gpu_lost", [1])]
+
+
+def test_a_gpu_that_requires_a_reset_asks_for_one_as_it_does_live(read):
+    error = "GPU requires reset"
+
+    assert faults(read(report(gpu_report(0), gpu_report(1, "", error, error)))) == [("xid", [1])]
 
 
 @pytest.mark.parametrize("name", ["GPU 0000:11:00.0", "GPU0000:11:00.0", "gpu 0000:11:00.0", "GPU0: 0000:11:00.0"])

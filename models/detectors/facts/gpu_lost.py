@@ -151,6 +151,7 @@ class GpuLost(FactDetector):
     def _observe_readings(self, sample: Sample, policy: Policy) -> None:
         keys = list(sample.gpus)
         if self.suspects:
+            self._follow_addresses(sample)
             self.suspects = {key: suspect for key, suspect in self.suspects.items() if sample.still_has(key)}
         if keys != self.previous_keys:
             self.previous = {}
@@ -164,6 +165,15 @@ class GpuLost(FactDetector):
                 self._examine(sample, place, key, policy)
         self.previous = {name: sample.metrics[name] for name in KeyReadings._fields if name in sample.metrics}
         self.previous_keys, self.previous_time = keys, sample.time
+
+    def _follow_addresses(self, sample: Sample) -> None:
+        """A GPU that only the kernel log had named stays lost if its first reading says so too."""
+        for key in list(self.suspects):
+            if (own := sample.current_key(key)) not in self.suspects and sample.gpus[own].status:
+                self.suspects[own] = suspect = self.suspects.pop(key)
+                suspect.finding = suspect.finding and suspect.finding.model_copy(
+                    update={"subject": sample.subject(own)}
+                )
 
     def _all_is_well(self, sample: Sample) -> bool:
         power = sample.metrics.get("power_w", (None,))

@@ -59,6 +59,7 @@ class Xids(FactDetector):
         if not (has_news or self.histories or self.recoveries_asked):
             return {}
         lost = {key for kind, key in earlier if kind == Kind.GPU_LOST}
+        self._follow_addresses(sample)
         self._expire(sample, lost, policy)
         for event in sample.record.events:
             if event.type == "xid" and event.code and (key := sample.key_of(event)) not in lost:
@@ -74,6 +75,15 @@ class Xids(FactDetector):
                 del self.histories[key]
             else:
                 self.histories[key].end()
+
+    def _follow_addresses(self, sample: Sample) -> None:
+        """A GPU that answers has not thereby recovered from what the kernel logged before its first reading."""
+        for key in list(self.histories):
+            if (own := sample.current_key(key)) not in self.histories:
+                self.histories[own] = history = self.histories.pop(key)
+                history.finding = history.finding and history.finding.model_copy(
+                    update={"subject": sample.subject(own)}
+                )
 
     def _expire(self, sample: Sample, lost: Collection[str], policy: Policy) -> None:
         for key, history in list(self.histories.items()):
