@@ -179,7 +179,7 @@ def test_bad_records_and_a_flood_of_names_harm_no_other_node(story, worker, undi
     story.tell(0.3, with_repeats_and_strays)
     story.write(noisy_flood)
     story.tell_and_see_it_heard(0.1)
-    assert Metrics(running).all("nodes") == [30] * PARTITIONS
+    eventually(lambda: Metrics(running).all("nodes") == [30] * PARTITIONS, "each partition to be at its limit")
     alerts = story.alerts_at_the_end()
 
     assert revisions(alert for alert in alerts if not alert["subjects"][0]["node"].startswith("odd")) == undisturbed

@@ -22,7 +22,7 @@ from gpuvigil.simulator.faults import Fault
 from gpuvigil.simulator.fleet import Fleet, node_name
 from gpuvigil.simulator.scenarios import SCENARIOS
 from tests.support import busy_cluster
-from tests.support.scenes import HOUR, at, family
+from tests.support.scenes import HOUR, at, family, merged, scene, seconds_in
 
 # What takes days has tests of its own.
 NAMES = [name for name, scenario in SCENARIOS.items() if scenario.lasts_s[0] < 2 * HOUR]
@@ -98,6 +98,12 @@ def test_a_detector_that_lacks_a_metric_is_blind_and_quiet(detector, log):
     check_blind_without(detector.choices()[0], detector.kind, records, Registry())
 
 
+def driver_messages(node, event):
+    """The stored checkpoints fix the busy cluster's log, and it has none of these."""
+    for record in scene(HOUR, node=node, gpus=1, step=10):
+        yield record.model_copy(update={"events": [event] * (seconds_in(record) in (300, 600, 900))})
+
+
 def test_every_fact_and_fleet_detector_survives_restores_while_it_has_findings(monkeypatch):
     methods = {type(each): "observe" for each in FactDetectors()} | {
         type(each): "findings" for each in FleetDetectors()
@@ -116,8 +122,13 @@ def test_every_fact_and_fleet_detector_survives_restores_while_it_has_findings(m
     for detector, method in methods.items():
         monkeypatch.setattr(detector, method, spy_on(detector, getattr(detector, method)))
     entries, _ = busy_cluster.before_and_after(live=False)
+    messages = merged(
+        driver_messages("upgraded", Event(type="api_mismatch", library_version="590.1", module_version="580.1")),
+        driver_messages("timed-out", Event(type="gsp_timeout", gpu=0)),
+    )
 
     check_batches_and_restores([Logged(offset, *each) for offset, each in enumerate(entries)], Registry())
+    check_batches_and_restores([Logged(*each) for each in enumerate(as_recording(messages, "r"))], Registry())
 
     # That one only holds back the findings of another.
     assert had_findings == methods.keys() - {SavingRank}

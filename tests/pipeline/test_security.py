@@ -28,7 +28,8 @@ def mutual_tls(kafka):
 def assert_an_xid_gets_through(start, fake_nvml, env_of):
     fake_nvml.set("xid_0", 48)
     worker = start("--debug", "process", env=env_of("process"))
-    collector = run("--debug", "collect", "--count", 1, env=env_of("collect") | fake_nvml.env)
+    # The first sample registers for events, and the second reads them.
+    collector = run("--debug", "collect", "--count", 2, env=env_of("collect") | fake_nvml.env)
     subscriber = start("--debug", "alerts", "--from-beginning", "--json", env=env_of("alerts"))
 
     (alert,) = worker.wait_for(subscriber.records)
