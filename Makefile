@@ -16,8 +16,9 @@ demo: install
 install: .venv/installed-$(SOURCES)
 dev: .venv/dev-$(SOURCES)
 
+# The tests start gpuvigil hundreds of times. Cached bytecode and one BLAS thread make each start cheaper.
 test: dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .
