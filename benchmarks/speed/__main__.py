@@ -1,4 +1,4 @@
-"""gpuvigil's speed and memory, on real Kafka. It prints Markdown, and takes about an hour."""
+"""gpuvigil's speed and memory, on real Kafka. It prints Markdown, and takes about 90 minutes."""
 
 import argparse
 from collections import defaultdict
