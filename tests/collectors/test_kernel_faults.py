@@ -9,7 +9,7 @@ from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.recording import Recording
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import Event, Gpu, Telemetry
-from tests.support.scenes import HOUR, MINUTE, alerts_of, at, scene, seconds_in, story
+from tests.support.scenes import HOUR, MINUTE, alerts_of, at, scene, seconds_in, story, with_events
 
 GPU, OTHER_GPU, BRIDGE = "0000:4e:00", "0000:4f:00", "0000:40:01.1"
 INIT_FAILED = f"NVRM: GPU {GPU}.0: RmInitAdapter failed! (0x62:0x40:1860)"
@@ -45,10 +45,6 @@ def replay(tmp_path):
 
 def journal(timeline):
     return "".join(f"{at(t).isoformat()} n1 kernel: {line}\n" for t, lines in timeline.items() for line in lines)
-
-
-def with_events(records, events):
-    return [each.model_copy(update={"events": events.get((each.time - at(0)).seconds, [])}) for each in records]
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from gpuvigil.simulator.faults import Fault
 from gpuvigil.simulator.fleet import Fleet, node_name
 from gpuvigil.simulator.scenarios import SCENARIOS
 from tests.support import busy_cluster
-from tests.support.scenes import HOUR, at, family, merged, scene, seconds_in
+from tests.support.scenes import HOUR, at, family, merged, scene, with_events
 
 # What takes days has tests of its own.
 NAMES = [name for name, scenario in SCENARIOS.items() if scenario.lasts_s[0] < 2 * HOUR]
@@ -100,8 +100,7 @@ def test_a_detector_that_lacks_a_metric_is_blind_and_quiet(detector, log):
 
 def driver_messages(node, event):
     """The stored checkpoints fix the busy cluster's log, and it has none of these."""
-    for record in scene(HOUR, node=node, gpus=1, step=10):
-        yield record.model_copy(update={"events": [event] * (seconds_in(record) in (300, 600, 900))})
+    return with_events(scene(HOUR, node=node, gpus=1, step=10), {t: [event] for t in (300, 600, 900)})
 
 
 def test_every_fact_and_fleet_detector_survives_restores_while_it_has_findings(monkeypatch):

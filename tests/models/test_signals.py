@@ -4,12 +4,11 @@ import pytest
 
 from gpuvigil.schemas.surroundings import Host
 from gpuvigil.schemas.telemetry import Event, Telemetry
-from tests.support.scenes import HOUR, MINUTE, alerts_of, at, between, scene, seconds_in, story
+from tests.support.scenes import HOUR, MINUTE, alerts_of, at, between, scene, seconds_in, story, with_events
 
 
-def with_events(seconds, events, *script):
-    for record in scene(seconds, *script, step=10):
-        yield record.model_copy(update={"events": events.get((record.time - at(0)).total_seconds(), [])})
+def scene_with_events(seconds, events, *script):
+    return with_events(scene(seconds, *script, step=10), events)
 
 
 def xid(code, **details):
@@ -35,23 +34,23 @@ def sxid(code, *, fatal):
     ],
 )
 def test_what_the_kernel_log_says_decides_the_severity_and_the_action(events, expected):
-    alerts = alerts_of(with_events(60, {20: events}))
+    alerts = alerts_of(scene_with_events(60, {20: events}))
 
     assert [(each.severity, each.action, each.summary.split("logged ")[1].split(":")[0]) for each in alerts] == expected
 
 
 def test_an_operators_override_stands_above_the_kernel_log():
-    assert alerts_of(with_events(60, {20: [xid(149, fatal=True)]}), xids={149: {"kind": "ignore"}}) == []
+    assert alerts_of(scene_with_events(60, {20: [xid(149, fatal=True)]}), xids={149: {"kind": "ignore"}}) == []
 
 
 def test_a_switch_fault_is_the_nodes_and_resolves_and_those_of_a_lost_gpu_are_no_second_alert():
     fault = {30: [sxid(20034, fatal=True)]}
 
-    assert story(alerts_of(with_events(HOUR + MINUTE, fault))) == [
+    assert story(alerts_of(scene_with_events(HOUR + MINUTE, fault))) == [
         ("xid", "critical", [None]),
         ("xid", "recovered", [None]),
     ]
-    assert story(alerts_of(with_events(50, fault | {20: [xid(79)]}))) == [("gpu_lost", "critical", [1])]
+    assert story(alerts_of(scene_with_events(50, fault | {20: [xid(79)]}))) == [("gpu_lost", "critical", [1])]
 
 
 def test_a_recovery_that_the_driver_asks_for_is_open_for_as_long_as_it_asks():

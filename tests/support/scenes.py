@@ -51,6 +51,11 @@ def scene(seconds, script=lambda t, gpu: {}, *, gpus=4, step=1, node="n1", xids=
         yield Telemetry(node=node, time=at(t), gpus=described, metrics=by_metric(readings), events=events, **fields)
 
 
+def with_events(records, events):
+    """`events` maps a time to the events of the record at that time."""
+    return [each.model_copy(update={"events": events.get(seconds_in(each), [])}) for each in records]
+
+
 def between(start, end, gpus, changes):
     """A script in which some GPUs differ for a while."""
     return lambda t, gpu: changes if start <= t < end and gpu in gpus else {}
