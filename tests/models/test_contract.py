@@ -189,7 +189,7 @@ def odd_records(draw):
     return records
 
 
-@settings(max_examples=80)
+@settings(max_examples=150)
 @given(odd_records())
 def test_no_valid_record_can_stop_a_worker(records):
     stage = NodeStage()
