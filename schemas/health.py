@@ -7,6 +7,10 @@ from pydantic import Field, TypeAdapter
 from gpuvigil.schemas.alerts import Subject
 from gpuvigil.schemas.base import Model, Name, Record, Time
 
+HORIZON_H = 72
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
 
 class Trend(Model):
     """When a signal meets its limit, if it goes on as it has. Hours count from the ranking's time."""
@@ -22,16 +26,67 @@ class Risk(Model):
     score: float = Field(description="1 for a GPU with a clean history. It ranks, and is no probability.")
     reasons: list[str]
     trends: list[Trend] = []
+    probability: Share | None = Field(None, description="Of a hard fault within 72 h of the ranking's time.")
+
+
+class Forecast(Model):
+    subject: Subject
+    probability: Share = Field(description="Of a hard fault within 72 h.")
+    reasons: list[str] = Field([], description="What raises it, the strongest first. Empty for an ordinary GPU.")
+
+
+class ForecastPage(Model):
+    """Some of a cluster's forecasts. The pages that share a ranking's time hold every GPU that is in service."""
+
+    page: int = Field(ge=0)
+    pages: int = Field(ge=1)
+    gpus: list[Forecast] = Field(description="The likeliest first, through all pages.")
+
+
+class CalibrationBin(Model):
+    """The scored forecasts whose probability lay in one range."""
+
+    low: Share
+    high: Share
+    forecasts: int
+    predicted: Share = Field(description="Their mean probability.")
+    observed: Share = Field(description="The share of them that a hard fault followed.")
+
+
+class TrackRecord(Model):
+    """How a cluster's forecasts have turned out. Each was scored before it was learned from.
+
+    A warning is a forecast of `warns_from` or more, whether or not it raised an alert. Warnings and faults are
+    counted by incident, so the GPUs of one node that fail together count once. What is not yet known is null.
+    """
+
+    forecasts: int = Field(description="Those whose outcome is known.")
+    faults: int
+    warns_from: Share
+    warnings: int = Field(description="Those whose outcome is known.")
+    precision: Share | None = Field(None, description="The share of warnings that a hard fault followed in time.")
+    precision_low: Share | None = Field(None, description="Its lower 95 % confidence bound.")
+    recall: Share | None = Field(None, description="The share of hard faults that had a warning.")
+    base_rate: Share | None = Field(None, description="The share of all forecasts that a hard fault followed.")
+    lift: float | None = Field(None, description="Precision over the base rate.")
+    calibration: list[CalibrationBin] = Field([], description="The ranges that have any forecasts, the lowest first.")
+    needs_precision: Share = Field(description="What `precision_low` must reach before warnings raise alerts.")
+    alerting: bool = Field(description="Whether they now do.")
 
 
 class Ranking(Record):
-    """The GPUs of one cluster whose history speaks against them, the worst first."""
+    """The GPUs of one cluster whose history speaks against them, the worst first.
+
+    Once an hour it also carries the forecast of every GPU. If those need several pages, it is sent once for each.
+    """
 
     type: Literal["ranking"] = "ranking"
     cluster: Name
     recording: Name | None = None
     time: Time
     gpus: list[Risk]
+    track_record: TrackRecord | None = None
+    forecasts: ForecastPage | None = None
 
 
 class Heartbeat(Record):
