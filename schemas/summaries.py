@@ -1,4 +1,4 @@
-"""What the node stage tells the fleet stage, through the summaries topic."""
+"""What the summaries topic holds: all that the node stage tells the fleet stage, and imported repair logs."""
 
 from typing import Annotated, Literal, Self
 
@@ -7,6 +7,7 @@ from pydantic import Field, TypeAdapter, model_validator
 from gpuvigil.schemas.alerts import Evidence, Subject
 from gpuvigil.schemas.base import Model, Name, Record, Time
 from gpuvigil.schemas.kinds import Severity, category_of
+from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.surroundings import Host, Job, Port, Process, Steps
 from gpuvigil.schemas.telemetry import Gpu, Readings, Resolve, require_one_value_per_gpu
 
@@ -100,6 +101,7 @@ class Resolved(Record):
     command: Resolve
 
 
-SummaryEntry = Facts | Summary | Watermark | Resolved
+NodeOutput = Facts | Summary | Watermark | Resolved
+SummaryEntry = NodeOutput | RepairLog
 
 SUMMARY_ENTRY = TypeAdapter[SummaryEntry](Annotated[SummaryEntry, Field(discriminator="type")])

@@ -19,7 +19,8 @@ from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.health import Ranking
 from gpuvigil.schemas.kinds import Resolution
-from gpuvigil.schemas.summaries import Facts, Resolved, SummaryEntry, Watermark
+from gpuvigil.schemas.repairs import RepairLog
+from gpuvigil.schemas.summaries import Facts, NodeOutput, Resolved, SummaryEntry, Watermark
 from gpuvigil.schemas.telemetry import Resolve
 from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, WINDOW_S, fleet_window, fleet_window_start
 
@@ -56,21 +57,22 @@ class FleetStage:
         return fleet_window_start(self._state.live_window) if self._state.live_window else 0.0
 
     def process(self, batch: Iterable[SummaryEntry]) -> list[Alert]:
-        return [alert for entry in batch if self._is_new(entry) for alert in self._take(entry)]
+        outputs = (entry for entry in batch if not isinstance(entry, RepairLog))
+        return [alert for entry in outputs if self._is_new(entry) for alert in self._take(entry)]
 
     def take_rankings(self) -> list[Ranking]:
         """Those made since the last call: for each cluster, one every five minutes, and one at a recording's end."""
         rankings, self._rankings = self._rankings, []
         return rankings
 
-    def _is_new(self, entry: SummaryEntry) -> bool:
+    def _is_new(self, entry: NodeOutput) -> bool:
         origin = entry.origin
         if (origin.offset, origin.sequence) <= self._state.seen.get(origin.partition, (-1, 0)):
             return False
         self._state.seen[origin.partition] = origin.offset, origin.sequence
         return True
 
-    def _take(self, entry: SummaryEntry) -> list[Alert]:
+    def _take(self, entry: NodeOutput) -> list[Alert]:
         if isinstance(entry, Watermark):
             return self._advance_recording(entry) if entry.recording else self._advance_live(entry)
         if isinstance(entry, Resolved):

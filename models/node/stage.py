@@ -20,7 +20,7 @@ from gpuvigil.models.node.node import ClosedWindow, Node, NodeInfo, NodeKey
 from gpuvigil.models.node.node_table import NodeTable
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Kind
-from gpuvigil.schemas.summaries import Facts, Origin, Resolved, SummaryEntry, Watermark
+from gpuvigil.schemas.summaries import Facts, NodeOutput, Origin, Resolved, Watermark
 from gpuvigil.schemas.telemetry import Resolve, Telemetry, TelemetryEntry, Tick
 from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, fleet_window
 
@@ -76,7 +76,7 @@ class NodeStage:
                 node.windows.convert(self._state.columns, layout)
             self._state.columns = layout.spans
         self._offset = self._sequence = 0
-        self._outputs: list[SummaryEntry] = []
+        self._outputs: list[NodeOutput] = []
         self._closed: list[ClosedWindow] = []
         self._refused: list[int] = []
 
@@ -91,7 +91,7 @@ class NodeStage:
     def snapshot(self) -> bytes:
         return _CODEC.dump(self._state)
 
-    def process(self, batch: Iterable[Logged]) -> list[SummaryEntry]:
+    def process(self, batch: Iterable[Logged]) -> list[NodeOutput]:
         waiting = self._state.waiting
         for self._offset, entry, appended_at in batch:
             self._sequence = 0
