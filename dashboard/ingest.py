@@ -16,6 +16,7 @@ from gpuvigil.dashboard.present import ReceivedSummary
 from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.health import HEALTH_ENTRY
+from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY, Facts, Summary
 
 BATCH = 2000
@@ -60,6 +61,7 @@ class Ingest:
         self._store.add(
             windows=[ReceivedSummary(each, stored.written_at) for stored, each in reports if isinstance(each, Summary)],
             retired=[each for _, each in reports if isinstance(each, Facts) and each.retired],
+            repair_logs=[each for _, each in reports if isinstance(each, RepairLog)],
             alerts=[each for _, each in self._decoded(alerts, Alert.model_validate_json)],
             health=[each for _, each in self._decoded(health, HEALTH_ENTRY.validate_json)],
             positions={(each.topic, each.partition): each.offset + 1 for each in (*summaries, *alerts, *health)},

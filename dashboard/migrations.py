@@ -31,6 +31,44 @@ MIGRATIONS = {
         CREATE TABLE expired (cluster VARCHAR, time DOUBLE);  -- windows before this time have been deleted
         CREATE TABLE positions (topic VARCHAR, part INTEGER, next_offset BIGINT);
     """,
+    # What survival is computed from. The older tables give the past, though without UUIDs.
+    2: """
+        CREATE TABLE sightings (
+            cluster VARCHAR, node VARCHAR, gpu SMALLINT, uuid VARCHAR, model VARCHAR, labels VARCHAR,
+            first_at DOUBLE, last_at DOUBLE
+        );
+        CREATE TABLE faults (
+            alert_id VARCHAR, cluster VARCHAR, node VARCHAR, gpu SMALLINT, uuid VARCHAR,
+            time DOUBLE, until DOUBLE, to_replace BOOLEAN
+        );
+        CREATE TABLE stays (
+            cluster VARCHAR, unit VARCHAR, gpu VARCHAR, node VARCHAR, slot VARCHAR, model VARCHAR, labels VARCHAR,
+            first_at DOUBLE, last_at DOUBLE, failure VARCHAR, replaced BOOLEAN, logged_at DOUBLE
+        );
+        INSERT INTO sightings BY NAME
+        WITH days AS (
+            SELECT cluster, node, gpu, model, min(first_at) AS first_at, max(last_at) AS last_at
+            FROM hours GROUP BY cluster, node, gpu, model, floor(time / 86400)
+        ), gaps AS (
+            SELECT *, first_at - lag(last_at) OVER (PARTITION BY cluster, node, gpu, model ORDER BY first_at) AS gap
+            FROM days
+        ), numbered AS (
+            SELECT *, count() FILTER (gap > 86400) OVER (PARTITION BY cluster, node, gpu, model ORDER BY first_at) AS n
+            FROM gaps
+        )
+        SELECT cluster, node, gpu, model, min(first_at) AS first_at, max(last_at) AS last_at
+        FROM numbered GROUP BY cluster, node, gpu, model, n;
+        INSERT INTO faults BY NAME
+        SELECT id AS alert_id, cluster, subject.node, subject.gpu, subject.uuid, started_at AS time,
+            if(state = 'resolved', alerts.time, NULL) AS until, (record ->> 'action') = 'replace' AS to_replace
+        FROM alerts, unnest(from_json(record -> 'subjects', '[{"node": "TEXT", "gpu": "INT", "uuid": "TEXT"}]'))
+            AS subjects(subject)
+        WHERE category = 'hardware' AND kind != 'failure_risk' AND (record ->> 'suppressed') != 'true'
+            AND ((record ->> 'severity') = 'critical' OR to_replace)
+            AND (record ->> '$.evidence.status') IS DISTINCT FROM 'api_mismatch'
+            AND coalesce(resolution, '') NOT IN ('merged', 'false_alarm')
+            AND (subject.gpu IS NOT NULL OR subject.uuid IS NOT NULL);
+    """,
 }
 
 

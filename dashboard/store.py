@@ -7,8 +7,10 @@ from gpuvigil.dashboard.database import Database, as_json, mean
 from gpuvigil.dashboard.present import FleetState, ReceivedSummary
 from gpuvigil.dashboard.rows import READINGS, alert_row, step_rows, window_rows
 from gpuvigil.dashboard.settings import DashboardSettings
+from gpuvigil.dashboard.survival.tables import add_faults, add_repair_log, add_sightings
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.health import HealthEntry, Heartbeat, Ranking
+from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.summaries import Facts, Summary
 
 HOUR_S, DAY_S = 3600, 86_400
@@ -49,6 +51,7 @@ class Store:
         health: Iterable[HealthEntry] = (),
         retired: Iterable[Facts] = (),
         positions: Positions | None = None,
+        repair_logs: Sequence[RepairLog] = (),
     ) -> None:
         """In one transaction, so the records and their Kafka offsets are stored together."""
         with self.db.transaction() as change:
@@ -56,6 +59,8 @@ class Store:
             self._add_alerts(change, alerts)
             self._add_health(change, health)
             self._retire(change, retired)
+            for log in repair_logs:
+                add_repair_log(change, log)
             rows = [
                 {"topic": topic, "part": part, "next_offset": at} for (topic, part), at in (positions or {}).items()
             ]
@@ -99,6 +104,7 @@ class Store:
         fresh = [seen.summary for (cluster, _, start), seen in by_key.items() if start >= self.expired.get(cluster, 0)]
         change.insert("windows", [row for summary in fresh for row in window_rows(summary)])
         change.insert("steps", [row for summary in fresh for row in step_rows(summary)])
+        add_sightings(change, fresh)
         hours = {(summary.cluster, summary.start.timestamp() // HOUR_S * HOUR_S) for summary in fresh}
         change.insert("unrolled", [{"cluster": cluster, "time": hour} for cluster, hour in hours])
         rows = [
@@ -125,15 +131,13 @@ class Store:
         return [(row["cluster"], row["node"], row["time"]) for row in found]
 
     def _add_alerts(self, change: Database, alerts: Iterable[Alert]) -> None:
-        latest = {alert.id: alert for alert in sorted(alerts, key=lambda alert: alert.revision)}
-        known = (
-            change.rows("SELECT id, revision FROM alerts WHERE id IN (SELECT unnest($ids))", ids=[*latest])
-            if latest
-            else []
-        )
-        for row in known:
-            if row["revision"] >= latest[row["id"]].revision:
-                del latest[row["id"]]
+        if not (revisions := sorted(alerts, key=lambda alert: alert.revision)):
+            return
+        query = "SELECT id, revision FROM alerts WHERE id IN (SELECT unnest($ids))"
+        known = {row["id"]: row["revision"] for row in change.rows(query, ids=[each.id for each in revisions])}
+        revisions = [alert for alert in revisions if alert.revision > known.get(alert.id, -1)]
+        latest = {alert.id: alert for alert in revisions}
+        add_faults(change, revisions)
         change.replace("alerts", list(map(alert_row, latest.values())), "id")
         for alert in latest.values():
             if alert.state == "firing":

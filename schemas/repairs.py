@@ -48,7 +48,7 @@ class Stay(Model):
 
     @property
     def key(self) -> tuple[str, float]:
-        """The same in every version of a log. Of two stays with one key, the one imported last holds."""
+        """The same in every version of a log. Of two stays with one key, that of the newer log holds."""
         return self.unit, self.start.timestamp()
 
 
@@ -59,6 +59,7 @@ class RepairLog(Record):
     cluster: Name
     id: Name = Field(description="A hash of all its stays and its time, so the same log has the same id.")
     time: Time = Field(description="When the log was taken. Open stays were in service until then.")
+    replaces: bool = Field(False, description="The history drops all other logs of this cluster.")
     page: int = Field(ge=0)
     pages: int = Field(ge=1)
     stays: list[Stay]

@@ -103,3 +103,19 @@ def test_a_file_of_a_newer_release_is_refused_and_left_alone(released, monkeypat
         Database.open(released, read_only=read_only)
 
     assert released.read_bytes() == before
+
+
+def test_format_2_takes_time_in_service_and_hard_faults_from_the_older_tables(released):
+    with closing(duckdb.connect(released)) as connection:
+        # GPU 1 is seen again the next day, and again after a month.
+        for days in (1, 30):
+            later = ", ".join(f"{name} + {days * 86_400} AS {name}" for name in ("time", "first_at", "last_at"))
+            connection.execute(f"INSERT INTO hours SELECT * REPLACE ({later}) FROM hours WHERE gpu = 1 LIMIT 1")
+        connection.execute("INSERT INTO alerts SELECT * REPLACE ('b' AS id, 'false_alarm' AS resolution) FROM alerts")
+
+    with closing(Database.open(released)) as database:
+        seen = database.rows("SELECT gpu, last_at - first_at AS seconds FROM sightings ORDER BY gpu, first_at")
+        faults = database.rows("SELECT gpu, until, to_replace FROM faults")
+
+    assert [tuple(each.values()) for each in seen] == [(0, 60), (1, 86_460), (1, 60)]
+    assert faults == [{"gpu": 0, "until": None, "to_replace": False}]

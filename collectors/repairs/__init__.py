@@ -1,0 +1,1 @@
+"""Reads a site's repair log from a CSV file."""
