@@ -121,6 +121,7 @@ class Topics:
             Grant("notify", ("Read", "Write"), "topic", self.actions),
             Grant("notify", ("Read",), "group", self.notify_group, "prefixed"),
             *(Grant("serve", ("Read",), "topic", topic) for topic in self.for_dashboard),
+            Grant("import-repairs", ("Write",), "topic", self.summaries),
             Grant("replay", ("Read",), "topic", self.telemetry),
         ]
 

@@ -7,6 +7,7 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel
 
 from gpuvigil.dashboard.errors import Error
+from gpuvigil.dashboard.forecasts import Predictor, predictor_of
 from gpuvigil.dashboard.gpus import FreeGpu, GpuStatus, list_free_gpus, list_gpus
 from gpuvigil.dashboard.parameters import (
     Cluster,
@@ -20,6 +21,7 @@ from gpuvigil.dashboard.parameters import (
 )
 from gpuvigil.dashboard.report import Figure, report
 from gpuvigil.dashboard.store import DAY_S, Store
+from gpuvigil.dashboard.survival.results import Survival
 from gpuvigil.schemas.alerts import Alert
 
 # This only documents the token. The middleware checks it, for every route.
@@ -50,6 +52,14 @@ class Report(BaseModel):
     figures: list[Figure]
 
 
+class Predictors(BaseModel):
+    predictors: list[Predictor]
+
+
+class SurvivalReport(BaseModel):
+    survival: list[Survival]
+
+
 @router.get("/alerts", summary="List the open alerts")
 def get_alerts(store: History, cluster: Cluster = None) -> Alerts:
     """Within each cluster, the most severe come first, and suppressed ones last."""
@@ -58,7 +68,7 @@ def get_alerts(store: History, cluster: Cluster = None) -> Alerts:
 
 @router.get("/gpus", summary="List every GPU")
 def get_gpus(store: History, cluster: Cluster = None) -> Gpus:
-    """Each has its health, its jobs and its latest readings."""
+    """Each has its health, its jobs, its latest readings and its probability of a hard fault."""
     return Gpus(gpus=list_gpus(store.present, _clusters(store, cluster)))
 
 
@@ -86,6 +96,19 @@ def get_report(store: History, cluster: Cluster = None, until: Until = None, sin
     if start > end:
         raise OutOfRangeError("since", end)
     return Report(figures=report(store, cluster, start, max(end, DAY_S)))
+
+
+@router.get("/predictors", summary="See how failure forecasts have turned out")
+def get_predictors(store: History, cluster: Cluster = None) -> Predictors:
+    """Each cluster has its own predictor, with its running precision, recall, calibration and lift."""
+    names = (name for name in store.present.clusters() if name == (cluster or name))
+    return Predictors(predictors=[predictor_of(name, store.present.rankings.get(name)) for name in names])
+
+
+@router.get("/survival", summary="Report survival curves, failure rates and spares")
+def get_survival(store: History, cluster: Cluster = None) -> SurvivalReport:
+    """From the whole history and any imported repair log, by model, slot and label. It may be 30 s old."""
+    return SurvivalReport(survival=[each for name in _clusters(store, cluster) for each in store.survival.of(name)])
 
 
 def _clusters(store: Store, cluster: str | None) -> list[str]:

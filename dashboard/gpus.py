@@ -30,6 +30,8 @@ class GpuStatus(BaseModel):
     memory_total_bytes: float | None
     temperature_c: float | None
     power_w: float | None
+    failure_probability: float | None = Field(description="Of a hard fault within 72 h. See `/api/v1/predictors`.")
+    failure_reasons: list[str] = Field(description="What raises it, the strongest first.")
 
 
 class FreeGpu(GpuStatus):
@@ -80,4 +82,6 @@ def _fields(now: LatestGpu) -> Row:
         "stale": now.is_stale,
         "health": HEALTH[now.health],
         "alerts": [alert.id for alert in now.alerts],
+        "failure_probability": now.forecast.probability if now.forecast else None,
+        "failure_reasons": now.forecast.reasons if now.forecast else [],
     } | {name: readings[name] for name in _READINGS}

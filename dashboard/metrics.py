@@ -1,12 +1,13 @@
-"""Each GPU's health, scores and key readings, for Prometheus."""
+"""Each GPU's health, scores and key readings, and the predictor's track record, for Prometheus."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gpuvigil.dashboard.present import FleetState
+from gpuvigil.schemas.health import Ranking
 
 _LABELS = ("cluster", "node", "gpu", "model")
 # By metric: its help text, its column, and the factor that converts it to a base unit.
@@ -24,6 +25,24 @@ _SCORES = {
     "stale": "1 if its node has not reported lately. Its readings are then left out.",
     "deviation_score": "Its largest load-adjusted signal. On healthy GPUs these have a spread of about 1.",
     "risk_score": "For the riskiest GPUs. A clean history is 1.",
+    "failure_probability": "The forecast of a hard fault within 72 h.",
+}
+# By metric: its help text, and its field of the track record.
+_TRACK_RECORD = {
+    "scored_forecasts": ("Forecasts whose outcome is known.", "forecasts"),
+    "scored_warnings": ("Warnings whose outcome is known.", "warnings"),
+    "scored_faults": ("Hard faults that forecasts were scored on.", "faults"),
+    "precision_ratio": ("Share of warnings that a hard fault followed in time.", "precision"),
+    "precision_low_ratio": ("The lower 95 % confidence bound of the precision.", "precision_low"),
+    "recall_ratio": ("Share of hard faults that had a warning.", "recall"),
+    "base_rate_ratio": ("Share of all forecasts that a hard fault followed.", "base_rate"),
+    "lift": ("Precision over the base rate.", "lift"),
+    "alerting": ("1 if its record lets warnings raise alerts.", "alerting"),
+}
+_CALIBRATION = {
+    "calibration_forecasts": ("Scored forecasts whose probability lay in this range.", "forecasts"),
+    "calibration_predicted_ratio": ("Their mean probability.", "predicted"),
+    "calibration_observed_ratio": ("The share of them that a hard fault followed.", "observed"),
 }
 
 
@@ -49,6 +68,7 @@ class FleetMetrics(Collector):
                 if not now.is_stale:
                     readings = now.readings
                     values["deviation_score"] = now.deviation
+                    values["failure_probability"] = now.forecast.probability if now.forecast else None
                     values |= {name: _scaled(readings[key], scale) for name, (_, key, scale) in _READINGS.items()}
                 for name, known in values.items():
                     if known is not None:
@@ -58,7 +78,23 @@ class FleetMetrics(Collector):
             )
             for labels, count in counts.items():
                 alerts.add_metric([cluster, *labels], count)
-        yield from (*gauges.values(), alerts)
+        yield from (*gauges.values(), alerts, *_predictor_metrics([*present.rankings.values()]))
+
+
+def _predictor_metrics(rankings: Sequence[Ranking]) -> Iterator[Metric]:
+    records = {each.cluster: each.track_record for each in rankings if each.track_record}
+    for name, (text, field) in _TRACK_RECORD.items():
+        gauge = GaugeMetricFamily(f"gpuvigil_predictor_{name}", text, labels=["cluster"])
+        for cluster, record in records.items():
+            if (value := getattr(record, field)) is not None:
+                gauge.add_metric([cluster], value)
+        yield gauge
+    for name, (text, field) in _CALIBRATION.items():
+        gauge = GaugeMetricFamily(f"gpuvigil_predictor_{name}", text, labels=["cluster", "low", "high"])
+        for cluster, record in records.items():
+            for each in record.calibration:
+                gauge.add_metric([cluster, f"{each.low:g}", f"{each.high:g}"], getattr(each, field))
+        yield gauge
 
 
 def _scaled(value: float | None, scale: float) -> float | None:

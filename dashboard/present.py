@@ -5,9 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gpuvigil.dashboard.forecasts import Forecasts
 from gpuvigil.dashboard.rows import readings_of
 from gpuvigil.schemas.alerts import Alert
-from gpuvigil.schemas.health import Heartbeat, Ranking
+from gpuvigil.schemas.health import Forecast, Heartbeat, Ranking
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.telemetry import Gpu
 
@@ -38,6 +39,7 @@ class LatestGpu(NamedTuple):
     gpu: Gpu
     is_stale: bool
     alerts: list[Alert]  # its own, and those of its whole node
+    forecast: Forecast | None
 
     @property
     def health(self) -> int:
@@ -64,10 +66,17 @@ class FleetState:
     nodes: dict[tuple[str, str], ReceivedSummary] = field(default_factory=dict)
     open_alerts: dict[str, Alert] = field(default_factory=dict)
     rankings: dict[str, Ranking] = field(default_factory=dict)
+    forecasts: dict[str, Forecasts] = field(default_factory=dict)
     heartbeats: dict[int, Heartbeat] = field(default_factory=dict)
+    logged_clusters: set[str] = field(default_factory=set)  # those that have a repair log
+
+    def take_ranking(self, ranking: Ranking) -> None:
+        self.rankings[ranking.cluster] = ranking
+        self.forecasts.setdefault(ranking.cluster, Forecasts()).take(ranking)
 
     def clusters(self) -> list[str]:
-        return sorted({name for name, _ in [*self.nodes]} | {alert.cluster for alert in [*self.open_alerts.values()]})
+        alerting = {alert.cluster for alert in [*self.open_alerts.values()]}
+        return sorted({name for name, _ in [*self.nodes]} | alerting | self.logged_clusters)
 
     def nodes_of(self, cluster: str) -> list[ReceivedSummary]:
         return [seen for (name, _), seen in [*self.nodes.items()] if name == cluster]
@@ -92,9 +101,10 @@ class FleetState:
             for subject in alert.subjects:
                 on[subject.node, subject.gpu].append(alert)
         now, newest, gpus = time.time(), self.newest(cluster), []
+        forecasts = self.forecasts.get(cluster) or Forecasts()
         for seen in self.nodes_of(cluster):
             node, is_stale = seen.summary.node, seen.is_stale(now, newest)
             for position, gpu in enumerate(seen.summary.gpus):
                 alerts = [*on.get((node, gpu.index), ()), *on.get((node, None), ())]
-                gpus.append(LatestGpu(seen.summary, position, gpu, is_stale, alerts))
+                gpus.append(LatestGpu(seen.summary, position, gpu, is_stale, alerts, forecasts.of(seen.summary, gpu)))
         return gpus

@@ -1,5 +1,6 @@
 """Records as rows of the store's tables."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from statistics import median
@@ -99,3 +100,8 @@ def alert_row(alert: Alert) -> Row:
 
 def subject_key(node: str, gpu: int | None) -> str:
     return f"{'' if gpu is None else gpu}/{node}"
+
+
+def natural_sort_key(name: str) -> list[str]:
+    """So that n2 comes before n10."""
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]

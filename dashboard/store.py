@@ -1,12 +1,14 @@
 """Writes records to the history. A record that is delivered twice is stored once."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from gpuvigil.dashboard.database import Database, as_json, mean
 from gpuvigil.dashboard.present import FleetState, ReceivedSummary
 from gpuvigil.dashboard.rows import READINGS, alert_row, step_rows, window_rows
 from gpuvigil.dashboard.settings import DashboardSettings
+from gpuvigil.dashboard.survival.analysis import SurvivalCache
 from gpuvigil.dashboard.survival.tables import add_faults, add_repair_log, add_sightings
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.health import HealthEntry, Heartbeat, Ranking
@@ -31,6 +33,7 @@ class Store:
     def __init__(self, database: Database, settings: DashboardSettings) -> None:
         self.db, self.settings = database, settings
         self.present = present = FleetState()
+        self.survival = SurvivalCache(database)
         self.expired: dict[str, float] = {row["cluster"]: row["time"] for row in database.rows("FROM expired")}
         for row in database.rows("SELECT * FROM nodes"):
             present.nodes[row["cluster"], row["node"]] = ReceivedSummary(
@@ -38,8 +41,10 @@ class Store:
             )
         for row in database.rows("SELECT id, record FROM alerts WHERE state = 'firing'"):
             present.open_alerts[row["id"]] = Alert.model_validate_json(row["record"])
-        for row in database.rows("SELECT * FROM rankings"):
-            present.rankings[row["cluster"]] = Ranking.model_validate_json(row["record"])
+        rankings = (Ranking.model_validate_json(row["record"]) for row in database.rows("FROM rankings"))
+        for ranking in sorted(rankings, key=lambda each: each.time):
+            present.take_ranking(ranking)
+        present.logged_clusters = {row["cluster"] for row in database.rows("SELECT DISTINCT cluster FROM stays")}
 
     def positions(self) -> Positions:
         return {(row["topic"], row["part"]): row["next_offset"] for row in self.db.rows("SELECT * FROM positions")}
@@ -65,6 +70,9 @@ class Store:
                 {"topic": topic, "part": part, "next_offset": at} for (topic, part), at in (positions or {}).items()
             ]
             change.replace("positions", rows, "topic", "part")
+        if repair_logs:
+            self.present.logged_clusters |= {log.cluster for log in repair_logs}
+            self.survival.clear()
 
     def roll_up(self) -> None:
         """Recomputes each hour that has new windows, from all of its windows."""
@@ -146,15 +154,25 @@ class Store:
                 self.present.open_alerts.pop(alert.id, None)
 
     def _add_health(self, change: Database, entries: Iterable[HealthEntry]) -> None:
-        rankings, heartbeats, rows = self.present.rankings, self.present.heartbeats, {}
+        """The file keeps a cluster's last ranking, and the last pages of its forecasts."""
+        present = self.present
+        latest: dict[str, Ranking] = {}
+        pages: dict[str, list[Ranking]] = defaultdict(list)
         for entry in entries:
             if isinstance(entry, Heartbeat):
-                if entry.time >= heartbeats.get(entry.partition, entry).time:
-                    heartbeats[entry.partition] = entry
-            elif entry.time >= rankings.get(entry.cluster, entry).time:
-                rankings[entry.cluster] = entry
-                rows[entry.cluster] = {"cluster": entry.cluster, "record": entry.encode().decode()}
-        change.replace("rankings", [*rows.values()], "cluster")
+                if entry.time >= present.heartbeats.get(entry.partition, entry).time:
+                    present.heartbeats[entry.partition] = entry
+            elif entry.time >= present.rankings.get(entry.cluster, entry).time:
+                present.take_ranking(entry)
+                latest[entry.cluster] = entry.model_copy(update={"forecasts": None})
+                if entry.forecasts:
+                    pages[entry.cluster] = [*pages[entry.cluster], entry] if entry.forecasts.page else [entry]
+        for cluster, ranking in latest.items():
+            renewed = any(each.forecasts and not each.forecasts.page for each in pages[cluster])
+            outdated = "cluster = $cluster AND ($renewed OR NOT json_exists(record, 'forecasts'))"
+            change.rows(f"DELETE FROM rankings WHERE {outdated}", cluster=cluster, renewed=renewed)
+            records = (each.encode().decode() for each in (ranking, *pages[cluster]))
+            change.insert("rankings", [{"cluster": cluster, "record": record} for record in records])
 
     def _retire(self, change: Database, retired: Iterable[Facts]) -> None:
         for facts in retired:

@@ -1,6 +1,7 @@
 """A site's own repair log, which `gpuvigil import-repairs` writes to the summaries topic."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal, Self
@@ -10,6 +11,7 @@ from pydantic import Field, model_validator
 from gpuvigil.schemas.base import MAX_RECORD_BYTES, Label, Model, Name, Record, Time
 
 MAX_LABELS = 32
+UUID = re.compile(r"(?:GPU-)?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
 # Room for a page's own fields, with the longest name of a cluster.
 _PAGE_HEADER_BYTES = 4096
 

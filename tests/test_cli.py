@@ -80,7 +80,7 @@ def test_collect_loads_no_web_framework_and_no_engine(start, fake_nvml):
     loaded = set(re.findall(r"^import time:.*\| +(\w+)", collector.stderr, re.MULTILINE))
     assert "prometheus_client" in loaded
     web, readers = {"fastapi", "starlette", "uvicorn", "anyio", "requests"}, {"chardet", "xopen"}
-    assert loaded & {*web, *readers, "duckdb", "faust", "river", "numpy"} == set()
+    assert loaded & {*web, *readers, "duckdb", "faust", "river", "numpy", "lifelines"} == set()
 
 
 def test_names_stay_text_on_the_terminal(tmp_path):

@@ -1,28 +1,27 @@
 import csv
-import json
 import sys
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
-from urllib.parse import parse_qs, urlencode
 
 from rich.table import Column, Table
 from rich.text import Text
 from typer import Option
 
-from gpuvigil.commands import options
+from gpuvigil.commands import options, survival_tables
 from gpuvigil.commands.recorded import period, read_options
-from gpuvigil.commands.serve import address_file, token_of
-from gpuvigil.config import Settings, load_settings
+from gpuvigil.config import load_settings
+from gpuvigil.dashboard.survival.results import Survival
 from gpuvigil.display import say, stdout_console
 from gpuvigil.logs import printable
+from gpuvigil.schemas.base import Record
 from gpuvigil.schemas.errors import GpuvigilError, InputError
 
 if TYPE_CHECKING:
     from gpuvigil.dashboard.report import Figure
 
 COST_ROWS_SHOWN = 10
+_CSV_FIELDS = ("cluster", "start", "end", "section", "name", "measure", "value", "previous")
 _SPENDING = ("gpu_hours", "gpu_hours_idle", "gpu_hours_starved", "energy_kwh", "money")
 _COLUMNS = {"alerts": ("fired", "marked_false"), "user": _SPENDING, "job": _SPENDING, "model": _SPENDING}
 
@@ -31,6 +30,9 @@ def report(
     since: Annotated[str, Option(metavar="TIME", help="The period's start, as 30d or a date.")] = "7d",
     until: Annotated[str | None, Option(metavar="TIME", help="Its end. Default: now.")] = None,
     cluster: Annotated[str | None, Option(metavar="NAME", help="Default: each.")] = None,
+    only_survival: Annotated[
+        bool, Option("--survival", help="Only survival curves, failure rates and spares. They cover all time.")
+    ] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV, a figure a line.")] = False,
     as_json: options.Json = False,
     url: Annotated[str | None, Option("--url", metavar="URL", help="Ask this `gpuvigil serve` instead.")] = None,
@@ -39,62 +41,51 @@ def report(
     topic_prefix: options.TopicPrefix = None,
     config: options.Config = None,
 ) -> None:
-    """Print health, cost and alerts for a period, against the period before, from the history that `serve` keeps."""
+    """Print health, cost and alerts for a period, and then survival, from the history that `serve` keeps."""
+    from gpuvigil.commands.history import open_history
+
     if as_csv and as_json:
         raise InputError("Pass --csv or --json, not both.")
     settings = load_settings(config, topic_prefix=topic_prefix, history_file=history)
     start, end = period(since, until, read_options(cluster=None, node=None, zone=zone, date_order=None))
-    figures = _fetch(url, settings, cluster, start, end) if url else _read(settings, cluster, start, end)
-    if not any(figure.value or figure.previous for figure in figures):
-        say(f"The history has nothing {f'of cluster {cluster} ' * bool(cluster)}from that time. Try another --since.")
+    nothing = f"The history has nothing {f'of cluster {cluster} ' * bool(cluster)}"
+    with open_history(settings, url, cluster) as source:
+        if only_survival:
+            if not (survival := source.survival()):
+                say(f"{nothing}in service yet. `gpuvigil import-repairs` starts it from a repair log.")
+            _print_survival(survival, as_csv=as_csv, as_json=as_json)
+            return
+        figures = source.figures(start, end)
+        if not any(figure.value or figure.previous for figure in figures):
+            say(f"{nothing}from that time. Try another --since.")
+        if as_json:
+            _print_json(figures)
+        elif as_csv:
+            plain = (figure.model_dump(mode="json") for figure in figures)
+            _print_csv(_CSV_FIELDS, ([each[name] for name in _CSV_FIELDS] for each in plain))
+        else:
+            _print_tables(figures, settings.currency)
+            try:
+                _print_survival(source.survival(), as_csv=False, as_json=False)
+            except GpuvigilError as error:  # a server of the first release has none
+                say(f"Survival is left out. {error}")
+
+
+def _print_survival(survival: Sequence[Survival], *, as_csv: bool, as_json: bool) -> None:
     if as_json:
-        sys.stdout.buffer.writelines(figure.encode() + b"\n" for figure in figures)
+        _print_json(survival)
     elif as_csv:
-        _print_csv(figures)
+        _print_csv(survival_tables.CSV_FIELDS, (row for each in survival for row in survival_tables.csv_rows(each)))
     else:
-        _print_tables(figures, settings.currency)
+        survival_tables.print_survival(survival)
 
 
-def _read(settings: Settings, cluster: str | None, start: float, end: float) -> list["Figure"]:
-    from gpuvigil.dashboard import report
-    from gpuvigil.dashboard.database import Database, InUseError
-    from gpuvigil.dashboard.store import Store
-
-    if not settings.history_path.exists():
-        raise InputError(f"There is no history at {settings.history_path}. `gpuvigil serve` keeps it; or pass --url.")
-    try:
-        with closing(Database.open(settings.history_path, read_only=True)) as database:
-            return report.report(Store(database, settings), cluster, start, end)
-    except InUseError:
-        if not address_file(settings).exists():
-            raise
-        return _fetch(address_file(settings).read_text(), settings, cluster, start, end)
+def _print_json(records: Iterable[Record]) -> None:
+    sys.stdout.buffer.writelines(record.encode() + b"\n" for record in records)
 
 
-def _fetch(login_url: str, settings: Settings, cluster: str | None, start: float, end: float) -> list["Figure"]:
-    from gpuvigil.dashboard.report import Figure
-    from gpuvigil.sinks.http import Http
-
-    url, _, given = login_url.partition("?")
-    token = parse_qs(given).get("token", [token_of(settings)])[0]
-    query = urlencode({"since": start, "until": end} | ({"cluster": cluster} if cluster else {}))
-    server, headers = Http("--url", url, timeout_s=300), {"Authorization": f"Bearer {token}"} if token else {}
-    try:
-        answer = json.loads(server.request("GET", f"/api/v1/report?{query}", headers=headers))
-        return [Figure.model_validate(each) for each in answer["figures"]]
-    except GpuvigilError as error:
-        raise GpuvigilError(f"Cannot ask `gpuvigil serve`: {error}.") from None
-    except (ValueError, KeyError, TypeError):
-        raise GpuvigilError("What answers at that address is not `gpuvigil serve`. Check --url.") from None
-
-
-def _print_csv(figures: Sequence["Figure"]) -> None:
-    fields = ("cluster", "start", "end", "section", "name", "measure", "value", "previous")
-    writer = csv.writer(sys.stdout)
-    writer.writerow(fields)
-    for figure in figures:
-        plain = figure.model_dump(mode="json")
-        writer.writerow(_as_text(plain[name]) for name in fields)
+def _print_csv(fields: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    csv.writer(sys.stdout).writerows([fields, *(map(_as_text, row) for row in rows)])
 
 
 def _as_text(cell: object) -> object:

@@ -57,7 +57,7 @@ def _as_text(settings: Settings) -> list[str]:
         "",
         "ACLs, by the command that needs them:",
         *(
-            f"  {grant.command:8} {', '.join(grant.operations):12} {grant.resource_type} {grant.resource}"
+            f"  {grant.command:14} {', '.join(grant.operations):12} {grant.resource_type} {grant.resource}"
             + " (prefixed)" * (grant.pattern == "prefixed")
             for grant in topics.grants()
         ),

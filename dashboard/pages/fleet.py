@@ -1,12 +1,12 @@
 """The fleet page: open alerts, the heat map of all GPUs, and the riskiest GPUs."""
 
-import re
 import time
 from collections import Counter, defaultdict
 
+from gpuvigil.dashboard.forecasts import predictor_of
 from gpuvigil.dashboard.pages.common import LISTED_ALERTS, View, alert_overview
 from gpuvigil.dashboard.present import FRESH_S, LatestGpu
-from gpuvigil.dashboard.rows import Row
+from gpuvigil.dashboard.rows import Row, natural_sort_key
 from gpuvigil.dashboard.store import DAY_S
 
 RISKS_SHOWN = 10
@@ -26,6 +26,7 @@ def fleet_page(view: View) -> Row:
             alert_overview(alert) for alert in view.alerts("state = 'resolved' AND time >= $start", start=start)
         ],
         "racks": _racks(gpus),
+        "predictor": predictor_of(cluster, ranking).verdict,
         "risks": [risk.model_dump() for risk in ranking.gpus[:RISKS_SHOWN]] if ranking else None,
     }
 
@@ -49,10 +50,10 @@ def _racks(gpus: list[LatestGpu]) -> list[Row]:
     for each in gpus:
         by_node[each.summary.node].append(each)
     by_rack: dict[str, list[Row]] = defaultdict(list)
-    for node in sorted(by_node, key=_natural_sort_key):
+    for node in sorted(by_node, key=natural_sort_key):
         own = by_node[node]
         by_rack[(own[0].summary.labels or {}).get("rack", "")].append(_node(own))
-    return [{"name": rack, "nodes": by_rack[rack]} for rack in sorted(by_rack, key=_natural_sort_key)]
+    return [{"name": rack, "nodes": by_rack[rack]} for rack in sorted(by_rack, key=natural_sort_key)]
 
 
 def _node(gpus: list[LatestGpu]) -> Row:
@@ -76,8 +77,3 @@ def _node(gpus: list[LatestGpu]) -> Row:
         "indices": [each.gpu.index for each in gpus],
         "health": [each.health for each in gpus],
     } | {name: [value and round(value) for value in values] for name, values in layers.items()}
-
-
-def _natural_sort_key(name: str) -> list[str]:
-    """So that n2 comes before n10."""
-    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]

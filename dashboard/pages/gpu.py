@@ -1,6 +1,7 @@
 """One GPU: its history, links, processes and past alerts."""
 
 from gpuvigil.dashboard.charts import SIGNALS, Grid, means_of
+from gpuvigil.dashboard.forecasts import predictor_of
 from gpuvigil.dashboard.pages.common import NotFoundError, View, alert_overview
 from gpuvigil.dashboard.present import HEALTH
 from gpuvigil.dashboard.rows import Row, subject_key
@@ -32,7 +33,9 @@ def gpu_page(view: View, node: str, index: int) -> Row:
         "driver": summary.driver_version,
         "labels": summary.labels or {},
         "readings": now.readings,
-        "risk": [reason for risk in risks for reason in risk.reasons],
+        "risk": now.forecast.reasons if now.forecast else [reason for risk in risks for reason in risk.reasons],
+        "failure_probability": now.forecast.probability if now.forecast and not now.is_stale else None,
+        "is_unproven": predictor_of(view.cluster, ranking).too_short,
         "ports": [port.model_dump() for port in summary.ports or ()],
         "processes": [
             each.model_dump() | {"job": each.job and workload_of(each.job)}

@@ -8,6 +8,7 @@ from gpuvigil.dashboard.database import as_json
 from gpuvigil.dashboard.pages.alert import alert_page, find_alert
 from gpuvigil.dashboard.pages.capacity import capacity_page
 from gpuvigil.dashboard.pages.common import View
+from gpuvigil.dashboard.pages.failures import failures_page
 from gpuvigil.dashboard.pages.fleet import fleet_page, freshness
 from gpuvigil.dashboard.pages.gpu import gpu_page
 from gpuvigil.dashboard.pages.job import job_page
@@ -52,6 +53,11 @@ def get_job(view: RequestedView, job: str) -> Response:
 @router.get("/capacity")
 def get_capacity(view: RequestedView) -> Response:
     return _response(view, capacity_page(view))
+
+
+@router.get("/failures")
+def get_failures(view: RequestedView) -> Response:
+    return _response(view, failures_page(view))
 
 
 def _response(view: View, page: Row) -> Response:

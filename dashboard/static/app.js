@@ -1,7 +1,8 @@
 // Shows the page that the address names, and refreshes it.
 "use strict";
 
-const PAGES = { fleet: fleetPage, alert: alertPage, gpu: gpuPage, job: jobPage, capacity: capacityPage };
+const PAGES = { fleet: fleetPage, alert: alertPage, gpu: gpuPage, job: jobPage, capacity: capacityPage, failures: failuresPage };
+const IN_MENU = ["fleet", "capacity", "failures"];
 const REFRESH_MS = 5000;
 const byId = (id) => document.getElementById(id);
 let [turn, timer, shown, cluster] = [0, null, null, null];
@@ -45,7 +46,7 @@ function show(name, query, answer) {
   cluster = answer.cluster;
   byId("cluster").replaceChildren(...clusters.map((each) => new Option(each.name, each.name, false, each.name === cluster)));
   byId("cluster").hidden = clusters.length < 2;
-  for (const page of ["fleet", "capacity"]) byId(`to-${page}`).href = addressOf(page, {});
+  for (const page of IN_MENU) byId(`to-${page}`).href = addressOf(page, {});
   warn(staleness(freshness));
   const lists = () => [...document.querySelectorAll(".scrolls, .alerts")];
   const scrolled = shown ? lists().map((list) => [list.scrollLeft, list.scrollTop]) : [];
@@ -67,7 +68,7 @@ function warn(text) {
 }
 
 byId("span").onchange = (event) => (location.hash = addressOf(place().name, { ...place().query, span: event.target.value }));
-byId("cluster").onchange = (event) => (location.hash = addressOf(place().name === "capacity" ? "capacity" : "fleet", { cluster: event.target.value }));
+byId("cluster").onchange = (event) => (location.hash = addressOf(IN_MENU.includes(place().name) ? place().name : "fleet", { cluster: event.target.value }));
 addEventListener("hashchange", () => ((shown = null), scrollTo(0, 0), refresh()));
 addEventListener("visibilitychange", () => document.hidden || refresh());
 refresh();

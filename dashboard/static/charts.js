@@ -22,14 +22,14 @@ function forgetCharts() {
   drawn.splice(0).forEach((forget) => forget());
 }
 
-function chart(spec, height = 190) {
+function chart(spec, height = 190, optionsOf = plotOptions) {
   const area = h("div.plot");
   area.style.minHeight = `${height + 30}px`;
   let plot;
   const observer = new ResizeObserver(() => {
     const size = { width: area.clientWidth, height };
     if (plot) plot.setSize(size);
-    else if (size.width) plot = new uPlot({ ...size, ...plotOptions(spec) }, [spec.times, ...spec.lines.map((line) => line.values)], area);
+    else if (size.width) plot = new uPlot({ ...size, ...optionsOf(spec) }, [spec.times, ...spec.lines.map((line) => line.values)], area);
   });
   observer.observe(area);
   drawn.push(() => (observer.disconnect(), plot?.destroy()));

@@ -2,13 +2,13 @@
 
 function fleetPage(fleet, { freshness, cluster, clusters }) {
   const elsewhere = clusters.filter((each) => each.name !== cluster && each.alerts);
-  const risk = (each) => [subjectLink(each.subject), number(each.score), each.reasons.join("; ")];
+  const risk = (each) => [subjectLink(each.subject), number(each.score), percent(each.probability), each.reasons.join("; ")];
   return [
     verdict(fleet, freshness),
     elsewhere.length > 0 && note("Open alerts in other clusters: ", withCommas(elsewhere.map(({ name, alerts }) => link("fleet", { cluster: name }, `${name} (${alerts})`)))),
     fleet.alerts.length > 0 && section("Open alerts", alertList(fleet.alerts), fleet.more_alerts > 0 && note(`And ${number(fleet.more_alerts)} more.`)),
     fleet.gpus > 0 && section("Every GPU", heatMap(fleet.racks)),
-    section("Riskiest GPUs", table(["GPU", "Score", "Why"], (fleet.risks ?? []).map(risk), fleet.risks ? "No GPU's history shows a raised risk." : "The first ranking comes within five minutes.")),
+    section("Riskiest GPUs", table(["GPU", "Score", "Hard fault in 72 h", "Why"], (fleet.risks ?? []).map(risk), fleet.risks ? "No GPU's history shows a raised risk." : "The first ranking comes within five minutes."), fleet.risks?.length > 0 && note(fleet.predictor, " ", link("failures", {}, "See all forecasts"))),
     section("Resolved lately", alertList(fleet.resolved, "None in this range.")),
   ];
 }

@@ -16,6 +16,7 @@ function gpuPage(gpu) {
       PCI: gpu.pci,
       Driver: gpu.driver,
       Labels: Object.entries(gpu.labels).map((pair) => pair.join(" ")).join(", "),
+      "Hard fault in 72 h": gpu.failure_probability === null ? "No forecast" : [percent(gpu.failure_probability), gpu.is_unproven && [", ", link("failures", {}, "unproven")]],
       Risk: gpu.risk.join("; "),
     })),
     section("Alerts", alertList(gpu.alerts, "It has had none.")),

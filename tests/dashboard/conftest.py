@@ -22,6 +22,11 @@ from tests.support.topics import wait_until_processed
 
 HOSTILE = "<img src=x onerror=window.hit=1>'\";-- {x} </script>&ü"
 SECONDS = 1500
+# Of 24 GPUs that have since left, the first four failed.
+REPAIR_LOG = "serial,node,installed,removed,failure,=batch\n" + "".join(
+    f"S{n},old,2023-01-01,{f'2024-0{n + 1}-01,DBE' if n < 4 else '2024-07-01,'},={HOSTILE if n % 2 else 'b'}\n"
+    for n in range(24)
+)
 expect.set_options(timeout=30_000)
 
 
@@ -47,8 +52,14 @@ def serving(store, token=None):
 
 
 class Served:
-    def __init__(self, command, env, collector):
-        self.command, self.env, self.collector = command, env, collector
+    def __init__(self, command, env, collector, worker, repair_log):
+        self.command, self.env, self.collector, self.worker, self.repair_log = (
+            command,
+            env,
+            collector,
+            worker,
+            repair_log,
+        )
         self.url = command.wait_for(lambda: re.search(r"dashboard is at (\S+)\.", command.stderr))[1]
 
     def get(self, path, **query):
@@ -70,17 +81,19 @@ def served(kafka, tmp_path_factory):
     faults = [*DEMO_FAULTS, Fault("clock_lock", node=8, gpus=[1], start_s=600, seconds=3600, size=0.3)]
     start = datetime.now(UTC).replace(microsecond=0) - timedelta(seconds=SECONDS)
     fleet = Fleet(80, 3, faults, start=start, gangs=[[6, 7, 8, 9]])
+    (repair_log := tmp_path_factory.mktemp("log") / "repairs.csv").write_text(REPAIR_LOG, "utf-8")
     run("topics", env=env)
     with Inbox() as collector:
-        commands = [("process",), ("serve", "--port", 0, "--otlp", collector.url)]
-        worker, server = (Background(tmp_path_factory.mktemp("command"), each, env) for each in commands)
+        worker = Background(tmp_path_factory.mktemp("command"), ["process"], env | {"PYTHONPROFILEIMPORTTIME": 1})
+        server = Background(tmp_path_factory.mktemp("command"), ["serve", "--port", 0, "--otlp", collector.url], env)
         try:
+            run("import-repairs", repair_log, "--cluster", "simulated", "--as-of", "2025-01-01", env=env)
             feed = RecordingPublisher(KafkaSettings(brokers=kafka.plain, topic_prefix="served"))
             feed.publish_recording(map(renamed, fleet.records(SECONDS)), 3)
             feed.finish()
             wait_until_processed(kafka.plain, "served")
             worker.kill()
-            site = Served(server, env, collector)
+            site = Served(server, env, collector, worker, repair_log)
             whole = pytest.approx(80 * SECONDS / 3600, rel=0.01)
             server.wait_for(lambda: site.get("/page/fleet").json()["page"]["risks"])
             server.wait_for(lambda: site.get("/page/capacity").json()["page"]["total"]["gpu_hours"]["total"] == whole)

@@ -215,6 +215,8 @@ def test_the_openapi_document_describes_every_parameter_and_matches_the_answers(
         "gpus": {"cluster"},
         "gpus/free": {"cluster", "model", "min_free_bytes", "limit"},
         "report": {"cluster", "since", "until"},
+        "predictors": {"cluster"},
+        "survival": {"cluster"},
     }
     for path, route in routes.items():
         assert all(each["description"] for each in route["parameters"])

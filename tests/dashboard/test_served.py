@@ -169,6 +169,41 @@ def test_report_asks_the_running_server_and_keeps_names_text(served):
     assert len(rows) == len(figures)
     assert f"'={HOSTILE}" in {row["name"] for row in rows if row["section"] == "user"}
     assert re.search(r"^gpu_lost +1 \(0\) +0 \(0\)", table, re.MULTILINE)
+    assert re.search(r"^Spares for 90 days.*\nall +80 ", table, re.MULTILINE)
+
+
+def test_an_imported_log_joins_the_history_once_and_report_and_the_page_show_survival(kafka, served, page):
+    def records_read():
+        return float(re.search(r"^gpuvigil_history_records_read_total (.+)", served.get("/metrics").text, re.M)[1])
+
+    before, read = served.get("/api/v1/survival").json()["survival"], records_read()
+    again = run("import-repairs", served.repair_log, "--cluster", "simulated", "--as-of", "2025-01-01", env=served.env)
+    served.command.wait_for(lambda: records_read() > read)
+
+    assert "Read 24 stays of 24 GPUs" in again.stderr
+    (survival,) = json_lines(run("report", "--survival", "--json", env=served.env).stdout)
+    assert [survival] == before
+    assert (survival["all"]["units"], survival["sources"]) == (80 + 24, ["history", "repair_log"])
+    assert (survival["spares"][0]["in_service"], survival["all"]["faults"] > 4) == (80, True)
+    assert read_json(kafka.plain, "served.dead-letters") == []
+    rows = csv.DictReader(run("report", "--survival", "--csv", env=served.env).stdout.splitlines())
+    faults = {row["group"]: row["value"] for row in rows if (row["factor"], row["measure"]) == ("'=batch", "faults")}
+    assert faults == {"'=b": "2", f"'={HOSTILE}": "2"}
+
+    page.set_viewport_size({"width": 375, "height": 800})
+    page.goto(served.url)
+    page.get_by_role("link", name="Failures").click()
+    by_batch = page.locator("section", has_text="GPUs by =batch")
+    expect(by_batch.locator(".u-legend")).to_contain_text(HOSTILE)
+    expect(by_batch.locator(".scrolls tbody tr").first).to_contain_text(re.compile(r"11\.\d \(1\.\d+\sto\s4\d"))
+    assert fits(page)
+
+
+def test_a_worker_does_not_load_the_survival_library(served):
+    loaded = set(re.findall(r"^import time:.*\| +(\w+)", served.worker.stderr, re.MULTILINE))
+
+    assert "faust" in loaded
+    assert loaded & {"lifelines", "matplotlib", "duckdb"} == set()
 
 
 def test_replay_back_tests_a_config_on_the_telemetry_in_kafka(kafka, served):

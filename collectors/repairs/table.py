@@ -1,0 +1,105 @@
+"""A repair log's file as a header and rows of cells."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice
+from pathlib import Path
+
+from gpuvigil.collectors.recordings.cells import BadLineError
+from gpuvigil.collectors.recordings.table import DELIMITERS, MAX_COLUMNS, split
+from gpuvigil.collectors.recordings.text import Line, read_lines
+from gpuvigil.collectors.repairs.columns import Columns, Split, known_headings
+from gpuvigil.schemas.errors import InputError
+
+MAX_ROWS = 200_000
+MAX_CHARACTERS = 64_000_000
+MAX_LINES_ABOVE_HEADER = 20
+MAX_LINES_IN_A_CELL = 100
+BAD_ROWS_NAMED, MAX_BAD_ROWS = 5, 1000
+
+
+class BadRows:
+    """Collects them, so that one error names several."""
+
+    def __init__(self) -> None:
+        self._causes: dict[int, str] = {}
+
+    def add(self, line: int, cause: str) -> None:
+        self._causes.setdefault(line, cause)
+
+    @contextmanager
+    def at_line(self, line: int) -> Iterator[None]:
+        """An `InputError`, such as an unknown order of dates, concerns the whole file, and so ends it at once."""
+        try:
+            yield
+        except BadLineError as problem:
+            self.add(line, str(problem))
+        except InputError as problem:
+            raise InputError(f"line {line}: {problem}") from None
+        if len(self._causes) >= MAX_BAD_ROWS:
+            self.refuse_any()
+
+    def refuse_any(self) -> None:
+        if lines := sorted(self._causes):
+            first, *others = (f"{line}: {self._causes[line].rstrip('.')}." for line in lines[:BAD_ROWS_NAMED])
+            count = f"{'At least ' * (len(lines) >= MAX_BAD_ROWS)}{len(lines):,} rows are bad in all."
+            more = [count] if len(lines) > BAD_ROWS_NAMED else []
+            raise InputError(" ".join([f"line {first}", *(f"Line {each}" for each in others), *more]))
+
+
+def read_table(
+    path: Path, renames: Mapping[str, str], splits: Sequence[Split], bad: BadRows
+) -> tuple[Columns, dict[int, list[str]]]:
+    """The rows are by the number of their line."""
+    lines = _within_limits(read_lines(path, lambda _: None))
+    top = list(islice(lines, MAX_LINES_ABOVE_HEADER + 1))
+    place, delimiter, headings = _find_header(top, renames, bad)
+    columns = Columns(headings, renames, splits)
+    columns.check()
+    rows, body = {}, chain(top[place + 1 :], lines)
+    for number, line in body:
+        with bad.at_line(number):
+            cells = split(_whole_row(line, body, delimiter), delimiter)
+            if any(cells) and cells[: len(headings)] != headings:
+                rows[number] = columns.widen(cells)
+    if not rows:
+        bad.refuse_any()
+        raise InputError("it has a header, but no rows.")
+    columns.notice_indices([*rows.values()])
+    return columns, rows
+
+
+def _within_limits(lines: Iterator[Line]) -> Iterator[Line]:
+    size = 0
+    for number, line in lines:
+        if number > MAX_ROWS + 1 or (size := size + len(line)) > MAX_CHARACTERS:
+            limits = f"{MAX_ROWS:,} rows or {MAX_CHARACTERS // 10**6} MB"
+            raise InputError(f"it has more than {limits}. Import it in parts, with each GPU's rows in one part.")
+        yield number, line
+
+
+def _find_header(top: Sequence[Line], renames: Mapping[str, str], bad: BadRows) -> tuple[int, str, list[str]]:
+    best, most = None, 0
+    for place, (number, line) in enumerate(top):
+        delimiter = max(reversed(DELIMITERS), key=line.count)
+        headings = []
+        with bad.at_line(number):
+            headings = split(line, delimiter)
+        while headings and not headings[-1]:
+            headings.pop()
+        if 1 < len(headings) <= MAX_COLUMNS and (known := known_headings(headings, renames)) > most:
+            best, most = (place, delimiter, headings), known
+    if not best:
+        why = "it has no header such as gpu,start,end,failure" if top else "it is empty"
+        raise InputError(f"{why}. See docs/survival.md, or name its columns with --map.")
+    return best
+
+
+def _whole_row(line: str, following: Iterator[Line], delimiter: str) -> str:
+    """A quoted cell, such as a technician's note, may run over several lines."""
+    rest = islice(following, MAX_LINES_IN_A_CELL)
+    while '"' in line and split(f"{line}{delimiter}.", delimiter)[-1] != ".":
+        if not (more := next(rest, None)):
+            raise BadLineError("a quotation mark is never closed")
+        line = f"{line} {more[1]}"
+    return line

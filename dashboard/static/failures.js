@@ -1,0 +1,75 @@
+// Spares, failure rates and survival curves. Curves differ in dash as well as in colour.
+"use strict";
+
+const CURVE_COLOURS = ["#0b62b0", "#b87500", "#8f1d62", "#00805f", "#1c2430", "#5aa5dc", "#d55e00", "#7d8794"];
+const CURVE_DASHES = [[], [8, 4], [2, 3]];
+const SOURCES = { history: "the history", repair_log: "the repair log" };
+
+function failuresPage({ forecasts, predictor, survival }) {
+  return [
+    h("h1", "Failures"),
+    forecastSection(forecasts, predictor),
+    trackRecordSection(predictor),
+    survival.map(survivalSections),
+    !survival.length && section("Survival", note("No time in service is on record yet. `gpuvigil import-repairs` starts from a repair log.")),
+  ];
+}
+
+function survivalSections({ unit, time, sources, all, factors, spares }) {
+  const noun = unit === "gpu" ? "GPU" : "node";
+  const spare = (each) => [each.model ?? "All", number(each.in_service), sparesToExpect(each), `${plural(each.replaced, "replacement")} in ${duration(each.days * 86400)}`];
+  const row = (group) => [group.name, number(group.units), number(group.years), number(group.faults), interval(group.rate), comparison(group.ratio)];
+  const figures = (title, groups) => {
+    const headings = [title, `${noun}s`, "Years", "Faults", "Per 100 years", ...(groups.length > 1 ? ["Against all, same age"] : [])];
+    return h("div.charts", curveChart(groups), table(headings, groups.map((group) => row(group).slice(0, headings.length))));
+  };
+  const basis = `From ${sources.map((each) => SOURCES[each]).join(" and ")}, until ${time.slice(0, 10)}, whatever the time range. Brackets and bands are 95 % intervals.`;
+  return [
+    section(`Spare ${noun}s for the next 90 days`, note(basis), table(["Model", "In service", "To expect", "Rests on"], spares.map(spare))),
+    section(`Survival of all ${noun}s`, figures("", [all])),
+    ...factors.map(({ name, groups, more_groups: more }) => section(`${unit === "gpu" ? "GPUs" : "Nodes"} by ${name}`, figures(name, groups), more > 0 && note(`And ${number(more)} more.`))),
+  ];
+}
+
+function sparesToExpect({ expected, low, high }) {
+  if (high === null) return "not enough data";
+  return expected === null ? `at most ${number(high)}` : [h("strong", number(expected)), ` (${number(low)} to ${number(high)})`];
+}
+
+function interval(estimate) {
+  if (!estimate) return "–";
+  const { value, low, high } = estimate;
+  return value ? `${number(value)} (${number(low)}\u00a0to\u00a0${number(high)})` : `at most ${number(high)}`;
+}
+
+const comparison = (ratio) => (ratio?.low > 1 ? h("strong", interval(ratio)) : interval(ratio));
+
+function curveChart(groups) {
+  const shown = groups.filter((group) => group.curve.length > 1);
+  if (!shown.length) return note("There is not enough data for a curve.");
+  const days = [...new Set(shown.flatMap((group) => group.curve.map((point) => point.age_days)))].sort((a, b) => a - b);
+  const [perDay, unit] = days.at(-1) >= 3 ? [1, "days"] : days.at(-1) >= 0.125 ? [24, "hours"] : [1440, "minutes"];
+  const lines = shown.flatMap((group, place) => {
+    const points = new Map(group.curve.map((point) => [point.age_days, point]));
+    const values = (part) => days.map((age) => (points.has(age) ? 100 * points.get(age)[part] : null));
+    return ["value", "high", "low"].map((part) => ({ label: group.name, place, part, values: values(part) }));
+  });
+  const spec = { title: "No hard fault yet", unit: `%, by ${unit} in service`, times: days.map((age) => age * perDay), lines };
+  return chart(spec, 240, curveOptions);
+}
+
+function curveOptions({ lines }) {
+  const axis = { stroke: "#566070", grid: { stroke: "#edf0f3", width: 1 }, ticks: { show: false } };
+  const series = ({ label, place, part }) => {
+    const style = part === "value" ? { stroke: CURVE_COLOURS[place], width: 2, dash: CURVE_DASHES[place % 3] } : ROLES[part];
+    return { label, points: { show: false }, value: (_, value) => (value === null ? "" : `${value.toFixed(1)}\u00a0%`), ...style };
+  };
+  return {
+    scales: { x: { time: false }, y: { range: (_, least) => [Math.max(least - (100 - least) / 20 - 0.01, 0), 100] } },
+    legend: { markers: { dash: (plot, at) => (plot.series[at].dash?.length ? (plot.series[at].dash[0] > 4 ? "dashed" : "dotted") : "solid") } },
+    cursor: { drag: { x: false }, y: false },
+    axes: [axis, { ...axis, size: 50 }],
+    series: [{ label: "Age", class: "edge" }, ...lines.map(series)],
+    bands: lines.flatMap((line, at) => (line.part === "high" ? [{ series: [at + 1, at + 2], fill: `${CURVE_COLOURS[line.place]}1f` }] : [])),
+  };
+}

@@ -1,0 +1,28 @@
+// Forecasts of hard faults, and how they have turned out.
+"use strict";
+
+function percent(share) {
+  if (share === null || share === undefined) return "–";
+  const precision = share < 0.1 ? { maximumSignificantDigits: 2 } : { maximumFractionDigits: share > 0.99 ? 2 : 0 };
+  return `${(100 * share).toLocaleString("en", precision)}\u00a0%`;
+}
+
+function forecastSection(forecasts, predictor) {
+  const row = ({ subject, probability, reasons }) => [subjectLink(subject), percent(probability), reasons.join("; ") || "Nothing stands out."];
+  return section("Likeliest to fail", note(predictor.verdict), table(["GPU", "Hard fault in 72 h", "Why"], forecasts.map(row), "No GPU that reports has a forecast yet."));
+}
+
+function trackRecordSection({ track_record: record, too_short: tooShort }) {
+  if (!record?.forecasts) return null;
+  const bin = (each) => [`${percent(each.low)} to ${percent(each.high)}`, number(each.forecasts), percent(each.predicted), percent(each.observed)];
+  return section(
+    "How forecasts have turned out",
+    note(`Each was scored before it was learned from. A warning is a forecast of ${percent(record.warns_from)} or more.`, tooShort && " So few outcomes say little."),
+    facts({
+      Precision: [h("strong", percent(record.precision)), note(`of ${plural(record.warnings, "warning")} came true`, record.precision_low !== null && `; surely ${percent(record.precision_low)}`)],
+      Recall: [h("strong", percent(record.recall)), note(`of ${plural(record.faults, "hard fault")} had a warning`)],
+      Lift: [h("strong", number(record.lift)), note(`times the base rate of ${percent(record.base_rate)}`)],
+    }),
+    table(["Calibration: forecasts of", "Scored", "Predicted", "Observed"], record.calibration.map(bin), "No calibration yet."),
+  );
+}
