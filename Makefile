@@ -36,7 +36,7 @@ evaluate: install
 chaos: dev
 	$(BIN)/pytest tests/chaos --full-chaos $(ARGS)
 
-bench: dev .venv/quix/installed
+bench: dev $(if $(filter --quick,$(ARGS)),,.venv/quix/installed)
 	@OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-collector: dev

@@ -1,8 +1,8 @@
-"""gpuvigil's speed and memory, on real Kafka. It prints Markdown, and takes about 90 minutes."""
+"""gpuvigil's speed and memory, on real Kafka. It prints Markdown, and takes about 90 minutes, or 3 with --quick."""
 
 import argparse
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from statistics import median, quantiles
@@ -16,7 +16,8 @@ PARTS = ("backlog", "live", "churn")
 LARGE = 10 * GPUS
 ONE, TWO, TEN_THOUSAND = "gpuvigil, every detector on", "gpuvigil on two workers", f"gpuvigil at {LARGE:,} GPUs"
 WORKERS = {ONE: (GPUS, 1), TWO: (GPUS, 2), TEN_THOUSAND: (LARGE, 1)}
-RIVALS = {"The floor": "floor", "Textbook on Faust": "on_faust", "Textbook on Quix Streams": "on_quix"}
+FLOOR = "The floor"
+TEXTBOOKS = {"Textbook on Faust": "on_faust", "Textbook on Quix Streams": "on_quix"}
 LOGS = {"`replay` of one node's CSV": 8, "`replay` of 32 nodes' CSV": 256}
 _SIZES = ("checkpoints", "checkpoint_bytes", "peak_mb")
 
@@ -27,28 +28,36 @@ def table(*rows: Sequence[str]) -> Iterator[str]:
     yield ""
 
 
-def side_by_side(kafka: Kafka, tape: Tape, repeats: int) -> Iterator[str]:
+def cost_table(costs: Mapping[str, Sequence[float]]) -> Iterator[str]:
+    floor, ours = median(costs[FLOOR]), median(costs[ONE])
+
+    def row(name: str, each: Sequence[float]) -> Sequence[str]:
+        cost = median(each)
+        return name, f"{cost / floor:.2f}", f"{cost:.1f}", f"{min(each):.1f} to {max(each):.1f}", f"{cost / ours:.2f}"
+
+    yield from table(
+        ("CPU per GPU sample", "Against the floor", f"Median of {len(costs[ONE])}, µs", "Range", "Against gpuvigil"),
+        *(row(name, each) for name, each in costs.items()),
+    )
+
+
+def side_by_side(kafka: Kafka, tape: Tape, repeats: int, *, quick: bool) -> Iterator[str]:
     """All take turns in each round, since a machine's speed drifts."""
-    logs = {name: replay.write_log(kafka.folder / f"{gpus}.csv", gpus, replay.SAMPLES) for name, gpus in LOGS.items()}
+    setups, log_sizes, textbooks = ({ONE: WORKERS[ONE]}, {}, {}) if quick else (WORKERS, LOGS, TEXTBOOKS)
+    logs = {name: replay.write_log(kafka.folder / f"{n}.csv", n, replay.SAMPLES) for name, n in log_sizes.items()}
     wall_s = backlog.gpuvigil(kafka, tape, GPUS, 1, expected_wall_s=10).wall_s
     costs: dict[str, list[float]] = defaultdict(list)
     runs: dict[str, list[backlog.Run]] = defaultdict(list)
     for _ in range(repeats):
-        for name, (gpus, workers) in WORKERS.items():
+        costs[FLOOR].append(backlog.rival_us("floor", kafka, tape))
+        for name, (gpus, workers) in setups.items():
             runs[name].append(backlog.gpuvigil(kafka, tape, gpus, workers, wall_s * gpus / GPUS / workers))
             costs[name].append(runs[name][-1].cpu_us)
         for name, log in logs.items():
             costs[name].append(replay.cpu_us(log))
-        for name, program in RIVALS.items():
+        for name, program in textbooks.items():
             costs[name].append(backlog.rival_us(program, kafka, tape))
-    ours = median(costs[ONE])
-    yield from table(
-        ("CPU per GPU sample", f"Median of {repeats}, µs", "Range", "Against gpuvigil"),
-        *(
-            (name, f"{median(each):.1f}", f"{min(each):.1f} to {max(each):.1f}", f"{median(each) / ours:.2f}")
-            for name, each in costs.items()
-        ),
-    )
+    yield from cost_table(costs)
     yield from table(
         ("Run", "Partitions", "Checkpoints of each", "Checkpoint, bytes a GPU", "Peak memory, MB"),
         *(
@@ -92,19 +101,22 @@ def over_a_week() -> Iterator[str]:
     )
 
 
-def report(parts: Sequence[str], repeats: int) -> Iterator[str]:
+def report(parts: Sequence[str], repeats: int, *, quick: bool) -> Iterator[str]:
     if "backlog" in parts or "live" in parts:
         tape = Tape(max(backlog.SECONDS, live.SECONDS))
         with real_kafka() as kafka:
-            yield from side_by_side(kafka, tape, repeats) if "backlog" in parts else ()
+            yield from side_by_side(kafka, tape, repeats, quick=quick) if "backlog" in parts else ()
             yield from in_real_time(kafka, tape) if "live" in parts else ()
     yield from over_a_week() if "churn" in parts else ()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=PARTS, action="append")
+    scope = parser.add_mutually_exclusive_group()
+    scope.add_argument("--part", choices=PARTS, action="append")
+    scope.add_argument("--quick", action="store_true", help="only the floor and one worker, on a backlog")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    for line in report(arguments.part or PARTS, arguments.repeats):
+    parts = ["backlog"] if arguments.quick else arguments.part or PARTS
+    for line in report(parts, arguments.repeats, quick=arguments.quick):
         print(line, flush=True)

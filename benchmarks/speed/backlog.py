@@ -55,8 +55,8 @@ def gpuvigil(kafka: Kafka, tape: Tape, gpus: int, workers: int, expected_wall_s:
         interval_s = expected_wall_s * CHECKPOINT_EVERY_S / SECONDS
         started = [pipeline.start_worker(checkpoint_interval_s=interval_s) for _ in range(workers)]
 
-        def scrape() -> list[Metrics]:
-            time.sleep(POLL_S)
+        def scrape(after_s: float = POLL_S) -> list[Metrics]:
+            time.sleep(after_s)
             return [Metrics(worker) for worker in started]
 
         def total(scrapes: list[Metrics], name: str, **labels: str) -> float:
@@ -68,15 +68,19 @@ def gpuvigil(kafka: Kafka, tape: Tape, gpus: int, workers: int, expected_wall_s:
             )
             return total(scrapes, "lag_records", stage="node") if is_settled else 0
 
-        while not 0 < left(first := scrape()) <= (1 - WARM_UP) * records:
+        def read(scrapes: list[Metrics]) -> float:
+            return total(scrapes, "records_read_total", stage="node")
+
+        while not 0 < left(warm := scrape()) <= (1 - WARM_UP) * records:
+            pass
+        # A fetch is counted when it is done. To start in the middle of one would leave out some of its cost.
+        while read(first := scrape(after_s=0)) == read(warm):
             pass
         began_at, sizes = time.monotonic(), 0.0
         while total(last := scrape(), "nodes") or total(last, "lag_records") > 2 * PARTITIONS:
             sizes = max(sizes, total(last, "checkpoint_bytes"))
         wall_s = time.monotonic() - began_at
-        share = (
-            total(last, "records_read_total", stage="node") - total(first, "records_read_total", stage="node")
-        ) / records
+        share = (read(last) - read(first)) / records
         cpu_s = total(last, "process_cpu_seconds_total") - total(first, "process_cpu_seconds_total")
         manifests = [
             each for each in read_topic(kafka.plain, pipeline.topics.checkpoints) if _is_a_manifest(each.key())
