@@ -5,10 +5,11 @@ have changed are read: fields by pydantic, numbers by msgspec. Whatever is unusu
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import compress
 from operator import ne
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -26,14 +27,27 @@ _VALIDATORS = {name: TypeAdapter[Any](field.rebuild_annotation()).validator for 
 _read_arrays = msgspec.json.Decoder(list[list[float | None]]).decode
 
 
-class _Last(NamedTuple):
+@dataclass(slots=True)
+class _Last:
     fields: Sequence[Raw]
     metrics: Sequence[Raw]
-    record: Telemetry
+    values: dict[str, Any]
     size: int
 
 
-_DEFAULTS = Telemetry.model_construct(gpus=[])  # type: ignore[call-arg]
+_DEFAULTS = vars(Telemetry.model_construct(gpus=[]))  # type: ignore[call-arg]
+_PICKLED = {
+    "__pydantic_fields_set__": set(Telemetry.model_fields),
+    "__pydantic_extra__": None,
+    "__pydantic_private__": None,
+}
+
+
+def _unchecked(values: dict[str, Any]) -> Telemetry:
+    """Builds it as unpickling would. `model_copy` and `model_construct` take several times as long."""
+    record = Telemetry.__new__(Telemetry)
+    record.__setstate__(_PICKLED | {"__dict__": values})
+    return record
 
 
 @cache
@@ -73,24 +87,22 @@ class TelemetryDecoder:
 
     def _decode_changes(self, raw: bytes) -> Telemetry:
         parts = self._split(raw)
-        fields, metrics, node = astuple(parts)[:-1], astuple(parts.metrics), bytes(parts.node)
+        fields, metrics, node = astuple(parts), astuple(parts.metrics), bytes(parts.node)
         last = self._last.get(node, self._empty)
-        changes = {
-            name: _VALIDATORS[name].validate_json(bytes(part)) if part else getattr(_DEFAULTS, name)
-            for name, part in compress(zip(_FIELDS, fields, strict=True), map(ne, fields, last.fields))
-        }
-        gpus = changes.get("gpus", last.record.gpus)
-        if "gpus" in changes:
+        values = last.values.copy()
+        for name in compress(_FIELDS, map(ne, fields, last.fields)):
+            part = getattr(parts, name)
+            values[name] = _VALIDATORS[name].validate_json(bytes(part)) if part else _DEFAULTS[name]
+        gpus, last_gpus = values["gpus"], last.values["gpus"]
+        if gpus is not last_gpus:
             require_distinct_indices(gpus)
-        comparable = last if len(gpus) == len(last.record.gpus) else self._empty
-        changes["metrics"] = self._readings(metrics, len(gpus), comparable)
-        record = last.record.model_copy(update=changes)
+        values["metrics"] = self._readings(metrics, len(gpus), last if len(gpus) == len(last_gpus) else self._empty)
 
-        self._last[node] = _Last(fields, metrics, record, len(raw))
+        self._last[node] = _Last(fields, metrics, values, len(raw))
         self._size += len(raw) - last.size
         if self._size > MAX_CACHED_BYTES:
             self._last, self._size = {}, 0
-        return record
+        return _unchecked(values)
 
     def _readings(self, parts: Sequence[Raw], gpus: int, last: _Last) -> Readings:
         has_changed = list(map(ne, parts, last.metrics))
@@ -101,6 +113,6 @@ class TelemetryDecoder:
         arrays = _read_arrays(b"[%b]" % b",".join(changed))
         if not {gpus}.issuperset(map(len, arrays)):
             raise ValueError("not one value for each GPU")
-        readings = last.record.metrics.copy()
+        readings: Readings = last.values["metrics"].copy()
         readings.update(zip(compress(self._metrics, has_changed), arrays, strict=True))
         return readings

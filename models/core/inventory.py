@@ -1,6 +1,6 @@
 """The GPUs that a node is known to have. A GPU that stops reporting stays in the list."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.alerts import Subject
@@ -15,13 +15,15 @@ BY_ADDRESS = "@"
 Gpus = dict[str, Gpu]
 
 
-class Sample(NamedTuple):
+@dataclass(slots=True)
+class Sample:
     """A telemetry record with one value for every known GPU, in the inventory's order."""
 
     time: float
     gpus: Gpus
     metrics: Readings
     record: Telemetry
+    all_answer: bool = False  # true if the driver and every known GPU answered
     has_readings: bool = True  # false if only its events count
     is_overdue: bool = False  # it is the last sample of a node that has sent nothing for too long
 
@@ -76,6 +78,9 @@ class Inventory:
     # Where each known GPU stands in a record. None while records list just the known GPUs, in order.
     positions: list[int | None] | None = stored("positions", default=None)
 
+    def __post_init__(self) -> None:
+        self._take(self.gpus)
+
     def align(self, record: Telemetry, time: float) -> Sample:
         if record.gpus != self.reported:
             self._update(record.gpus)
@@ -85,13 +90,16 @@ class Inventory:
                 name: [None if position is None else values[position] for position in self.positions]
                 for name, values in metrics.items()
             }
-        return Sample(time, self.gpus, metrics, record)
+        return Sample(time, self.gpus, metrics, record, self._all_answer and not record.driver_status)
 
     def key_of(self, subject: Subject) -> str | None:
         if subject.gpu is None:
             return BY_ADDRESS + subject.pci if subject.pci else WHOLE_NODE
         wanted = Gpu.model_construct(index=subject.gpu, uuid=subject.uuid, pci=subject.pci)
         return next((key for key, gpu in self.gpus.items() if _is_same(gpu, wanted)), None)
+
+    def _take(self, gpus: Gpus) -> None:
+        self.gpus, self._all_answer = gpus, not any(gpu.status for gpu in gpus.values())
 
     def _update(self, reported: list[Gpu]) -> None:
         missing = dict(self.gpus)
@@ -111,7 +119,7 @@ class Inventory:
         room = MAX_GPUS_PER_NODE - len(present)
         absent = {key: gpu.model_copy(update={"status": ABSENT}) for key, gpu in [*missing.items()][:room]}
 
-        self.gpus = dict(sorted((present | absent).items(), key=lambda item: (item[1].index, item[0])))
+        self._take(dict(sorted((present | absent).items(), key=lambda item: (item[1].index, item[0]))))
         self.reported = reported
         position = {gpu.index: place for place, gpu in enumerate(reported)}
         positions = [position[gpu.index] if key in present else None for key, gpu in self.gpus.items()]

@@ -51,7 +51,7 @@ class WindowBuffer:
     is_snapshot: bool = stored("is_snapshot", default=False)
 
     def add(self, sample: Sample, known: Metrics) -> None:
-        time, self.gpus, metrics, record = sample[:4]
+        time, self.gpus, metrics, record = sample.time, sample.gpus, sample.metrics, sample.record
         times, series, one_sample = self.times, self.series, _doubles(len(self.gpus))
         # Only the third sample can tell whether the second came after a gap or at the usual pace.
         if len(times) == 2 and is_gap(times[1] - times[0], time - times[1]):
@@ -61,12 +61,12 @@ class WindowBuffer:
         filled = len(times) * one_sample.size
         for name in known.series:
             if values := metrics.get(name):
-                if name not in series or len(series[name]) != filled:
-                    series[name] = self.samples_of(name)
+                if (packed := series.get(name)) is None or len(packed) != filled:
+                    packed = series[name] = self.samples_of(name)
                 try:
-                    series[name] += one_sample.pack(*values)
+                    packed += one_sample.pack(*values)
                 except struct.error:
-                    series[name] += pack(values)
+                    packed += pack(values)
         times.append(time)
         self.latest.update(metrics)
         if len(self.latest) > len(known.all):

@@ -63,6 +63,10 @@ class FactDetectors(_Fields[FactDetector]):
     ports: Ports = stored("ports", factory=Ports)
     node_silent: NodeSilent = stored("node_silent", factory=NodeSilent)
 
+    def of_readings(self) -> tuple[FactDetector, ...]:
+        """The others find nothing while a node answers, logs nothing and has no open fact."""
+        return self.gpu_lost, self.xids, self.driver_stalled, self.ports
+
 
 # Causes come before their symptoms.
 NODE_DETECTORS: tuple[NodeDetector[Any], ...] = (

@@ -82,8 +82,10 @@ class Node:
     def check_facts(self, sample: Sample, policy: Policy) -> bool:
         """Returns whether they changed."""
         before, self.facts = self.facts, {}
-        for detector in self.fact_detectors:
-            self.facts |= detector.observe(sample, self.facts, policy)
+        is_quiet = sample.all_answer and not (before or sample.record.events)
+        for detector in self.fact_detectors.of_readings() if is_quiet else self.fact_detectors:
+            if found := detector.observe(sample, self.facts, policy):
+                self.facts |= found
         return self.facts != before
 
     def check_events(self, record: Telemetry, time: float, policy: Policy) -> bool:

@@ -37,6 +37,8 @@ class DriverStalled(FactDetector):
     stalls: dict[str, Stall] = stored("stalls", factory=dict)
 
     def observe(self, sample: Sample, earlier: Findings, policy: Policy) -> Findings:
+        if sample.all_answer and not self.stalls:
+            return {}
         if sample.has_readings and sample.record.driver_status != "released":
             self._observe_status(sample, policy)
         if not self.stalls:

@@ -7,7 +7,9 @@ One that waits in a collective is busy and can repeat itself too, so low power n
 """
 
 from operator import eq
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from pydantic import PlainSerializer
 
 from gpuvigil.models.core.diagnosis import Diagnosis, Findings
 from gpuvigil.models.core.inventory import ABSENT, WHOLE_NODE, Sample
@@ -76,6 +78,10 @@ class KeyReadings(NamedTuple):
 NO_READINGS = KeyReadings(*[None] * len(KeyReadings._fields))
 
 
+def _key_metrics(readings: Readings) -> Readings:
+    return {name: readings[name] for name in KeyReadings._fields if name in readings}
+
+
 @state
 class Suspect:
     symptom: str | None = stored("symptom", default=None)
@@ -92,7 +98,7 @@ class Suspect:
 @state
 class GpuLost(FactDetector):
     suspects: dict[str, Suspect] = stored("suspects", factory=dict)
-    previous: Readings = stored("previous", factory=dict)
+    previous: Annotated[Readings, PlainSerializer(_key_metrics)] = stored("previous", factory=dict)
     previous_keys: list[str] = stored("previous_keys", factory=list)
     previous_time: float = stored("previous_time", default=0.0)
     # How long this source repeats a reading when all is well: an exporter may serve from a cache.
@@ -106,7 +112,7 @@ class GpuLost(FactDetector):
             self._observe_reloads(sample, policy)
         for event in sample.record.events:
             self._observe_event(event, sample, policy)
-        if sample.has_readings and not sample.record.driver_status:
+        if sample.all_answer or (sample.has_readings and not sample.record.driver_status):
             self._observe_readings(sample, policy)
         if not self.suspects:
             return {}
@@ -163,8 +169,7 @@ class GpuLost(FactDetector):
         if not self._all_is_well(sample):
             for place, key in enumerate(keys):
                 self._examine(sample, place, key, policy)
-        self.previous = {name: sample.metrics[name] for name in KeyReadings._fields if name in sample.metrics}
-        self.previous_keys, self.previous_time = keys, sample.time
+        self.previous, self.previous_keys, self.previous_time = sample.metrics, keys, sample.time
 
     def _follow_addresses(self, sample: Sample) -> None:
         """A GPU that only the kernel log had named stays lost if its first reading says so too."""
@@ -177,12 +182,11 @@ class GpuLost(FactDetector):
 
     def _all_is_well(self, sample: Sample) -> bool:
         power = sample.metrics.get("power_w", (None,))
-        return not (
+        return sample.all_answer and not (
             self.suspects
             or None in power
             or any(map(eq, power, self.previous.get("power_w", ())))
             or ("memory_used_bytes" in self.previous and None in sample.metrics.get("memory_used_bytes", (None,)))
-            or any(gpu.status for gpu in sample.gpus.values())
         )
 
     def _examine(self, sample: Sample, place: int, key: str, policy: Policy) -> None:

@@ -27,6 +27,13 @@ class PortHistory:
     flaps: float = stored("flaps", default=0.0)  # this count and the next decay within an hour
     symbol_errors: float = stored("symbol_errors", default=0.0)
 
+    def repeats_flawless(self, port: Port, time: float) -> bool:
+        """Takes a report that is the same as the last, if the port is up at its full rate with no errors."""
+        if port is not self.last or self.flaps or self.symbol_errors or self.full_rate_at != self.time or not port.up:
+            return False
+        self.time = self.up_at = self.full_rate_at = time
+        return True
+
     def observe(self, port: Port, time: float) -> None:
         fade = math.exp(-(time - self.time) / HOUR_S)
         downed = _growth(self.last.link_downed_total, port.link_downed_total)
@@ -64,22 +71,25 @@ class Ports(FactDetector):
     troubled_at: float = stored("troubled_at", default=0.0)
 
     def observe(self, sample: Sample, earlier: Findings, policy: Policy) -> Findings:
-        if sample.record.ports and sample.has_readings:
-            self._observe_ports(sample.record.ports, sample, policy.settings(LinkDegradedSettings, sample.record, None))
+        if sample.has_readings and (ports := sample.record.ports):
+            self._observe_ports(ports, sample, policy)
         return {(Kind.LINK_DEGRADED, WHOLE_NODE): self.finding} if self.finding else {}
 
     def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
         if kind == Kind.LINK_DEGRADED and key == WHOLE_NODE and relearn:
             self.histories, self.finding = {}, None
 
-    def _observe_ports(self, ports: list[Port], sample: Sample, settings: LinkDegradedSettings) -> None:
+    def _observe_ports(self, ports: list[Port], sample: Sample, policy: Policy) -> None:
         troubles = {}
         for port in ports:
-            if port.name not in self.histories and len(self.histories) < MAX_PORTS:
-                self.histories[port.name] = PortHistory(port, sample.time)
-            if history := self.histories.get(port.name):
+            history = self.histories.get(port.name)
+            if history and history.repeats_flawless(port, sample.time):
+                continue
+            if not history and len(self.histories) < MAX_PORTS:
+                history = self.histories[port.name] = PortHistory(port, sample.time)
+            if history:
                 history.observe(port, sample.time)
-                if trouble := history.trouble(settings):
+                if trouble := history.trouble(policy.settings(LinkDegradedSettings, sample.record, None)):
                     troubles[port.name] = trouble
         if troubles:
             self.troubled_at = sample.time
