@@ -1,7 +1,7 @@
 """Faust, set up so that it commits nothing by itself. Every use of its private API is in this file."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +21,9 @@ _FAUST_LOG = logging.getLogger("faust")
 
 
 class Bundle(bytes):
-    """All the records of one fetch of a partition, passed as one record's value. Faust spends 200 µs on each record."""
+    """All the records of one fetch, passed as one record's value. Faust spends 200 µs on each record."""
 
-    records: list[Incoming]
+    records: Mapping[TP, Sequence[Incoming]]
 
 
 class _ShortWaitThread(driver.AIOKafkaConsumerThread):
@@ -46,15 +46,19 @@ class _BundlingConsumer(driver.Consumer):
         fetched = await super()._getmany(active_partitions, timeout)
         # Faust would skip offsets that it has seen before, even after a seek. The worker tracks offsets itself.
         self._read_offset.update(dict.fromkeys(fetched))
-        return {tp: _bundled(records) for tp, records in fetched.items()}
+        return _bundled({tp: records for tp, records in fetched.items() if records})
+
+    def on_buffer_full(self, tp: TP) -> None:
+        """Faust would pause only the partition that carries a bundle. A full queue holds back all of them alike."""
 
 
-def _bundled(records: list[Any]) -> list[Any]:
-    if not records:
-        return records
+def _bundled(fetched: Mapping[TP, list[Any]]) -> Mapping[TP, list[Any]]:
+    if not fetched:
+        return {}
     bundle = Bundle(b"bundle")
-    bundle.records = records
-    return [replace(records[-1], value=bundle)]
+    bundle.records = fetched
+    carrier = next(iter(fetched))
+    return {carrier: [replace(fetched[carrier][-1], value=bundle)]}
 
 
 class App(faust.App):
@@ -94,8 +98,8 @@ def build_app(settings: KafkaSettings, partitions: int, datadir: str, session_ti
         broker_heartbeat_interval=min(3, session_timeout_s / 4),
         agent_supervisor=CrashingSupervisor,
         consumer_auto_offset_reset="earliest",
-        # A bundle is up to 1 MiB, compressed.
-        stream_buffer_maxsize=16,
+        # A bundle is up to 1 MiB for each partition, compressed.
+        stream_buffer_maxsize=1,
         stream_recovery_delay=0,
         # There are no tables, but this selects the sticky assignor, which also gives partition N of each topic to one
         # worker.

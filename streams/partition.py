@@ -1,6 +1,5 @@
 """An input partition that a worker owns: its stage and its offsets."""
 
-import asyncio
 import time
 import zlib
 from collections.abc import Mapping
@@ -19,7 +18,6 @@ class Partition:
     slot: int
     generation: int = -1  # of the consumer group
     gap_at: int | None = None
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     # The rest is used only by the metrics and the watchdog.
     end_offset: int = 0
     appended_at: float | None = None  # the time of the last record that was read

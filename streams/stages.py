@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 from pydantic import ValidationError
@@ -92,21 +92,27 @@ class TelemetryToSummaries(Stage):
         super().__init__(place, snapshot)
         self.engine = NodeStage(place.partition, place.partitions, snapshot, place.detectors, place.max_nodes)
         self._decoder = TelemetryDecoder(place.detectors.metrics.site)
+        self._dead_letters: list[Outgoing] = []
 
     def snapshot(self) -> bytes:
         return self.engine.snapshot()
 
     def process(self, records: Sequence[Incoming]) -> list[Outgoing]:
-        outgoing: list[Outgoing] = []
-        outputs = self.engine.process(
+        self.read(records)
+        return self.take_outgoing()
+
+    def read(self, records: Sequence[Incoming]) -> None:
+        self.engine.read(
             Logged(record.offset, entry, record.timestamp / 1000 if record.timestamp_type == LOG_APPEND_TIME else None)
-            for record, entry in self._decoded(records, self._decoder.decode, outgoing)
+            for record, entry in self._decoded(records, self._decoder.decode, self._dead_letters)
         )
-        place = self._place
         if refused := set(self.engine.take_refused()):
-            no_room = f"its node is new, and its partition is at max_nodes_per_partition ({place.max_nodes:,})"
-            outgoing += [self._dead_letter(record, no_room) for record in records if record.offset in refused]
-        for output in outputs:
+            no_room = f"its node is new, and its partition is at max_nodes_per_partition ({self._place.max_nodes:,})"
+            self._dead_letters += [self._dead_letter(record, no_room) for record in records if record.offset in refused]
+
+    def take_outgoing(self) -> list[Outgoing]:
+        place, outgoing, self._dead_letters = self._place, self._dead_letters, []
+        for output in self.engine.take_outputs():
             value = output.encode()
             if len(value) > MAX_RECORD_BYTES:
                 reason = f"it is a summary that was made here, and larger than {MAX_RECORD_BYTES:,} bytes"
@@ -141,6 +147,18 @@ class SummariesToAlerts(Stage):
             beat = Heartbeat(time=utc(engine.judged_until), partition=place.partition, partitions=place.partitions)
             outgoing.append(Outgoing(place.topics.health, beat.encode(), f"heartbeat/{place.partition}"))
         return outgoing
+
+
+def process_together(fetched: Mapping[Stage, Sequence[Incoming]]) -> dict[Stage, list[Outgoing]]:
+    """What `process` gives for each, at less cost."""
+    of_nodes = [stage for stage in fetched if isinstance(stage, TelemetryToSummaries)]
+    for stage in of_nodes:
+        stage.read(fetched[stage])
+    NodeStage.evaluate_together([stage.engine for stage in of_nodes])
+    return {
+        stage: stage.take_outgoing() if isinstance(stage, TelemetryToSummaries) else stage.process(records)
+        for stage, records in fetched.items()
+    }
 
 
 def _cut_to_size(alert: Alert) -> bytes:

@@ -10,9 +10,9 @@ import logging
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any, NamedTuple
 
 from aiokafka.errors import KafkaError
@@ -31,13 +31,15 @@ from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records
 from gpuvigil.streams.faust_app import build_app
 from gpuvigil.streams.metrics import WorkerMetrics
 from gpuvigil.streams.partition import Partition, restore
-from gpuvigil.streams.stages import Incoming, Outgoing, Place, SummariesToAlerts, TelemetryToSummaries
+from gpuvigil.streams.stages import Incoming, Outgoing, Place, SummariesToAlerts, TelemetryToSummaries, process_together
 from gpuvigil.streams.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
 TICK_S = 2.0
 SHUTDOWN_S = 10.0
+
+_Unread = tuple[Partition, Sequence[Incoming]]
 
 
 class WorkerOptions(NamedTuple):
@@ -83,6 +85,7 @@ class _Worker:
         self._owned: dict[TP, Partition] = {}
         self._kept: dict[TP, Partition] = {}  # the state that was owned before the current rebalance
         self._is_assigned = False
+        self._lock = asyncio.Lock()  # held while state is ahead of its offset, or is being saved
         self._metrics = WorkerMetrics(topics, lambda: self._owned.values())
         if options.registry:
             options.registry.register(self._metrics)
@@ -118,24 +121,30 @@ class _Worker:
     async def _consume(self, stream: StreamT[Any]) -> None:
         async for event in stream.events():
             message: Any = event.message
-            partition = self._owned.get(message.tp)
-            if partition and partition.generation == message.generation_id:
-                try:
-                    async with partition.lock:
-                        await self._advance(message.tp, partition, message.value.records)
-                except Exception as error:
-                    # Its state may be ahead of its output now, and must never be saved.
-                    self._owned, self._kept, self._failure = {}, {}, error
+            try:
+                async with self._lock:
+                    await self._advance(await self._unread(message.value.records, message.generation_id))
+            except Exception as error:
+                # State may be ahead of its output now, and must never be saved.
+                self._owned, self._kept, self._failure = {}, {}, error
 
-    async def _advance(self, tp: TP, partition: Partition, records: Sequence[Incoming]) -> None:
-        records = [record for record in records if record.offset >= partition.next_offset]
-        if not records or not await self._continues_at(records[0].offset, tp, partition):
-            return
-        outgoing = partition.stage.process(records)
-        await self._deliver(outgoing)
-        partition.next_offset, partition.appended_at = records[-1].offset + 1, records[-1].timestamp / 1000
-        self._metrics.count(partition, len(records), outgoing)
-        self._options.on_progress()
+    async def _unread(self, fetched: Mapping[TP, Sequence[Incoming]], generation: int) -> list[_Unread]:
+        unread: list[_Unread] = []
+        for tp, records in fetched.items():
+            partition = self._owned.get(tp)
+            if partition and partition.generation == generation:
+                new = [record for record in records if record.offset >= partition.next_offset]
+                if new and await self._continues_at(new[0].offset, tp, partition):
+                    unread.append((partition, new))
+        return unread
+
+    async def _advance(self, unread: Sequence[_Unread]) -> None:
+        outgoing = process_together({partition.stage: records for partition, records in unread})
+        await self._deliver(chain.from_iterable(outgoing.values()))
+        for partition, records in unread:
+            partition.next_offset, partition.appended_at = records[-1].offset + 1, records[-1].timestamp / 1000
+            self._metrics.count(partition, len(records), outgoing[partition.stage])
+            self._options.on_progress()
 
     async def _continues_at(self, offset: int, tp: TP, partition: Partition) -> bool:
         """Checks for a gap in the offsets.
@@ -178,9 +187,9 @@ class _Worker:
             await self._app.commit_offsets({tp: offset})
 
     async def _save_all(self, interval_s: float | None = None) -> None:
-        for tp, partition in list(self._owned.items()):
-            if not interval_s or partition.is_due(interval_s):
-                async with partition.lock:
+        async with self._lock:
+            for tp, partition in list(self._owned.items()):
+                if not interval_s or partition.is_due(interval_s):
                     await self._save(tp, partition)
 
     async def _save_regularly(self, interval_s: float) -> None:
@@ -241,9 +250,8 @@ class _Worker:
             self._topics, tp.partition, options.partitions, options.detectors, options.max_nodes_per_partition
         )
         stage = TelemetryToSummaries if tp.topic == self._topics.telemetry else SummariesToAlerts
-        kept = self._kept.get(tp)
-        async with kept.lock if kept else nullcontext():
-            return restore(stage, place, self._checkpoints.records(tp.partition), first_offset, kept)
+        async with self._lock:
+            return restore(stage, place, self._checkpoints.records(tp.partition), first_offset, self._kept.get(tp))
 
     async def _tick(self) -> None:
         """Each tick is delivered before the next is made, so that ticks do not pile up during an outage."""

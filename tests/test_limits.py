@@ -14,7 +14,7 @@ from gpuvigil.schemas.base import MAX_RECORD_BYTES
 from gpuvigil.schemas.decoder import TelemetryDecoder
 from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.schemas.telemetry import decode_telemetry
-from gpuvigil.streams.stages import LOG_APPEND_TIME, Place, SummariesToAlerts, TelemetryToSummaries
+from gpuvigil.streams.stages import LOG_APPEND_TIME, Place, SummariesToAlerts, TelemetryToSummaries, process_together
 from tests.support.scenes import at, scene
 
 PLACE = Place(Topics("gpu"), 0, 1, Registry(), max_nodes=4)
@@ -108,6 +108,15 @@ def test_no_log_stops_a_worker_or_comes_out_otherwise_after_a_restart(log, cut):
     assert sorted(resumed) == sorted(whole)
     assert sent_to("dead-letters", fleet.process(incoming(sent_to("summaries", whole)))) == []
     SummariesToAlerts(PLACE, fleet.snapshot())
+
+
+@given(logs, st.integers(0, len(SOUND)))
+def test_partitions_come_out_together_as_they_do_alone(log, cut):
+    def fetched():
+        first, second = (TelemetryToSummaries(PLACE._replace(partition=each, partitions=2), None) for each in (0, 1))
+        return {first: incoming(log), second: incoming(log[cut:])}
+
+    assert [*process_together(fetched()).values()] == [stage.process(records) for stage, records in fetched().items()]
 
 
 def test_one_reading_from_the_future_does_not_blind_its_node():

@@ -4,7 +4,8 @@ Its output is a function of its input log alone, however that is cut into batche
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from gpuvigil.models.core.diagnosis import Findings
@@ -31,6 +32,9 @@ LATENESS_S = 5.0
 RECORDS_PER_WINDOW = 4
 # A recording within either of these may end before a hold time has passed.
 SNAPSHOT_S, SNAPSHOT_RECORDS = 300.0, 12
+READ_AHEAD = 64
+# More windows than this gain nothing from sharing arrays, which then no longer fit the cache.
+WINDOWS_AT_ONCE = 128
 
 
 class Logged(NamedTuple):
@@ -55,6 +59,13 @@ class NodeStageState(NodeTable):
 
 
 _CODEC = SnapshotCodec(NodeStageState, MIGRATIONS)
+
+
+def _in_runs(batch: Iterable[Logged]) -> Iterator[Logged]:
+    """Reads ahead. Decoding some records and then checking them is quicker than to switch with each one."""
+    entries = iter(batch)
+    while run := list(islice(entries, READ_AHEAD)):
+        yield from run
 
 
 class NodeStage:
@@ -92,10 +103,14 @@ class NodeStage:
         return _CODEC.dump(self._state)
 
     def process(self, batch: Iterable[Logged]) -> list[NodeOutput]:
-        waiting = self._state.waiting
-        for self._offset, entry, appended_at in batch:
+        self.read(batch)
+        return self.take_outputs()
+
+    def read(self, batch: Iterable[Logged]) -> None:
+        state, waiting = self._state, self._state.waiting
+        for self._offset, entry, appended_at in _in_runs(batch):
             self._sequence = 0
-            if appended_at is not None:
+            if appended_at is not None and appended_at > state.live_time:
                 self._pass_live_time(appended_at)
             if isinstance(entry, Telemetry):
                 self._take_telemetry(entry, appended_at)
@@ -105,8 +120,22 @@ class NodeStage:
                 self._pass_recorded_time(entry)
             elif appended_at is None:
                 self._pass_live_time(entry.time.timestamp())
-            if waiting and (self._offset % RECORDS_PER_WINDOW == 0 or len(waiting) > len(self._state.nodes)):
+            if waiting and (self._offset % RECORDS_PER_WINDOW == 0 or len(waiting) > len(state.nodes)):
                 self._release(1)
+
+    @staticmethod
+    def evaluate_together(stages: Sequence["NodeStage"]) -> None:
+        """Lets partitions with one registry share the cost of each numpy call. It changes no output."""
+        by_partition = {stage._partition: stage for stage in stages}
+        closed = [window for stage in stages for window in stage._closed]
+        for stage in stages:
+            stage._closed = []
+        for start in range(0, len(closed), WINDOWS_AT_ONCE):
+            for summary in stages[0]._evaluator.evaluate(closed[start : start + WINDOWS_AT_ONCE]):
+                by_partition[summary.origin.partition]._outputs.append(summary)
+
+    def take_outputs(self) -> list[NodeOutput]:
+        """All that follows from what has been read since the last call."""
         self._evaluate_closed()
         outputs, self._outputs = self._outputs, []
         return sorted(outputs, key=lambda output: (output.origin.offset, output.origin.sequence))

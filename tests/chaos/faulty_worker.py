@@ -35,7 +35,7 @@ match sys.argv.pop(1):
         die_before_the_commit(with_manifest=True)
     case "hang":
         # No other thread gets a turn during a match.
-        stages.TelemetryToSummaries.process = lambda *_: re.match(r"(a+)+$", "a" * 99 + "b")
+        stages.TelemetryToSummaries.read = lambda *_: re.match(r"(a+)+$", "a" * 99 + "b")
     case "deaf":
         faust_app._BundlingConsumer._getmany = fetch_nothing
 sys.argv.append("process")
