@@ -11,6 +11,7 @@ from gpuvigil.logs import printable
 
 CSV_FIELDS = ("cluster", "unit", "factor", "group", "measure", "age_days", "value", "low", "high")
 GROUPS_SHOWN = 8
+NOT_ENOUGH = "not enough data"
 
 _NOUNS = {"gpu": "GPU", "node": "node"}
 _SOURCES = {"history": "its history", "repair_log": "its repair log"}
@@ -47,8 +48,9 @@ def csv_rows(survival: Survival) -> Iterator[tuple[object, ...]]:
 
 def _rates(survival: Survival, noun: str) -> Table:
     def add(name: str, group: Group) -> None:
-        counts = f"{group.units:,}", _number(group.years), f"{group.faults:,}"
-        table.add_row(Text(printable(name)), *counts, _interval(group.rate), _interval(group.ratio))
+        counts = f"{group.units:,}", _number(round(group.years, 2)), f"{group.faults:,}"
+        rate = _interval(group.rate) if group.rate else NOT_ENOUGH
+        table.add_row(Text(printable(name)), *counts, rate, _interval(group.ratio))
 
     table = _table("Hard faults", f"{noun}s", "Years", "Faults", "Per 100 years", "Against all, same age")
     add("all", survival.all)
@@ -74,7 +76,7 @@ def _curves(survival: Survival) -> Table | None:
 def _spares(survival: Survival) -> Table:
     def forecast(spares: Spares) -> str:
         if spares.high is None:
-            return "not enough data"
+            return NOT_ENOUGH
         if spares.expected is None:
             return f"at most {spares.high:,}"
         return f"{_number(spares.expected)} ({spares.low:,} to {spares.high:,})"

@@ -27,7 +27,7 @@ _ROLES = {
 }
 # These are known only once a stay is over. As labels they would seem to predict its outcome.
 _HINDSIGHT = re.compile(
-    r"(duration|downtime|lifetime|age)(days|hours|s)?|days|status|notes?|comments?|(ticket|rma)(id)?"
+    r"(duration|downtime|lifetime|age)(days|hours|s)?|days|status|(note|comment|remark)s?|(ticket|rma)(id)?"
 )
 _PART = re.compile(r"\{([^{}]+)\}")
 

@@ -24,6 +24,8 @@ _NO_FAULT = {*_NO, "ok", "healthy", "censored", "in service", "no failure", "no 
 _TIMES = ("start", "end", "failed_at")
 _SHOWS_DATE_ORDER = re.compile(r"(1[3-9]|[23]\d)[-./]\d\d?[-./]|\d\d?[-./](1[3-9]|[23]\d)[-./]")
 _ROUNDED_SERIAL = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
+# What a spreadsheet makes of a serial number: 1,650,423,001 or 1650423001.0.
+_SERIAL_AS_NUMBER = re.compile(r"(\d{1,3}(?:[., ']\d{3}){2,})|(\d+)[.,]00?")
 _INDEX = re.compile(r"(?:gpu ?)?0*(\d+)(?:[.,]0+)?")
 
 
@@ -79,7 +81,7 @@ class RowReader:
             raise BadLineError(f"it ends before its start, {cells['start'][:40]}")
         if name:
             if not (failed_at := failed_at or end):
-                raise BadLineError(f"its failure {name[:40]!r} has no time. If that is no failure, pass --not-fault")
+                raise BadLineError(f"its failure has no time. If {name[:40]!r} is no failure, pass --not-fault")
             if end and failed_at > end:
                 raise BadLineError(f"its failure comes after its end, {cells['end'][:40]}")
             # A failure on the first day needs a stay of its own, and two stays cannot share a start.
@@ -112,11 +114,13 @@ class RowReader:
 
 
 def _text(cell: str) -> str | None:
-    return read_label(cell.strip("[]"))
+    return read_label(cell.strip("[]\0"))
 
 
 def _gpu(name: str | None) -> str | None:
     """A UUID is written as the driver does, so that it meets the same GPU in telemetry."""
+    if name and (number := _SERIAL_AS_NUMBER.fullmatch(name)):
+        return re.sub(r"\D", "", number[1] or number[2])
     if name and _ROUNDED_SERIAL.fullmatch(name):
         raise BadLineError(f"a spreadsheet has rounded the serial number {name}. Format it as text")
     return f"GPU-{match[1].lower()}" if name and (match := UUID.fullmatch(name)) else name

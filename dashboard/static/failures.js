@@ -3,6 +3,7 @@
 
 const CURVE_COLOURS = ["#0b62b0", "#b87500", "#8f1d62", "#00805f", "#1c2430", "#5aa5dc", "#d55e00", "#7d8794"];
 const CURVE_DASHES = [[], [8, 4], [2, 3]];
+const NOT_ENOUGH = "not enough data";
 const SOURCES = { history: "the history", repair_log: "the repair log" };
 
 function failuresPage({ forecasts, predictor, survival }) {
@@ -11,17 +12,18 @@ function failuresPage({ forecasts, predictor, survival }) {
     forecastSection(forecasts, predictor),
     trackRecordSection(predictor),
     survival.map(survivalSections),
-    !survival.length && section("Survival", note("No time in service is on record yet. `gpuvigil import-repairs` starts from a repair log.")),
+    !survival.length && section("Survival", note("No time in service is on record yet. A repair log can be imported with gpuvigil import-repairs.")),
   ];
 }
 
 function survivalSections({ unit, time, sources, all, factors, spares }) {
   const noun = unit === "gpu" ? "GPU" : "node";
   const spare = (each) => [each.model ?? "All", number(each.in_service), sparesToExpect(each), `${plural(each.replaced, "replacement")} in ${duration(each.days * 86400)}`];
-  const row = (group) => [group.name, number(group.units), number(group.years), number(group.faults), interval(group.rate), comparison(group.ratio)];
   const figures = (title, groups) => {
-    const headings = [title, `${noun}s`, "Years", "Faults", "Per 100 years", ...(groups.length > 1 ? ["Against all, same age"] : [])];
-    return h("div.charts", curveChart(groups), table(headings, groups.map((group) => row(group).slice(0, headings.length))));
+    const isCompared = groups.length > 1;
+    const row = (group) => [group.name, group.rate ? interval(group.rate) : NOT_ENOUGH, ...(isCompared ? [comparison(group.ratio)] : []), number(group.faults), number(group.units), number(+group.years.toFixed(2))];
+    const headings = [title, "Faults in 100 years", ...(isCompared ? ["Against all, same age"] : []), "Faults", `${noun}s`, "Years"];
+    return h("div.survival", curveChart(groups), table(headings, groups.map(row)));
   };
   const basis = `From ${sources.map((each) => SOURCES[each]).join(" and ")}, until ${time.slice(0, 10)}, whatever the time range. Brackets and bands are 95 % intervals.`;
   return [
@@ -32,14 +34,14 @@ function survivalSections({ unit, time, sources, all, factors, spares }) {
 }
 
 function sparesToExpect({ expected, low, high }) {
-  if (high === null) return "not enough data";
-  return expected === null ? `at most ${number(high)}` : [h("strong", number(expected)), ` (${number(low)} to ${number(high)})`];
+  if (high === null) return NOT_ENOUGH;
+  return expected === null ? `at most ${number(high)}` : interval({ value: expected, low, high });
 }
 
 function interval(estimate) {
   if (!estimate) return "–";
   const { value, low, high } = estimate;
-  return value ? `${number(value)} (${number(low)}\u00a0to\u00a0${number(high)})` : `at most ${number(high)}`;
+  return value ? [`${number(value)} `, h("span.note", `(${number(low)}\u00a0to\u00a0${number(high)})`)] : `at most ${number(high)}`;
 }
 
 const comparison = (ratio) => (ratio?.low > 1 ? h("strong", interval(ratio)) : interval(ratio));
@@ -68,7 +70,7 @@ function curveOptions({ lines }) {
     scales: { x: { time: false }, y: { range: (_, least) => [Math.max(least - (100 - least) / 20 - 0.01, 0), 100] } },
     legend: { markers: { dash: (plot, at) => (plot.series[at].dash?.length ? (plot.series[at].dash[0] > 4 ? "dashed" : "dotted") : "solid") } },
     cursor: { drag: { x: false }, y: false },
-    axes: [axis, { ...axis, size: 50 }],
+    axes: [{ ...axis, size: 30 }, { ...axis, size: 50 }],
     series: [{ label: "Age", class: "edge" }, ...lines.map(series)],
     bands: lines.flatMap((line, at) => (line.part === "high" ? [{ series: [at + 1, at + 2], fill: `${CURVE_COLOURS[line.place]}1f` }] : [])),
   };

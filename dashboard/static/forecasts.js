@@ -9,7 +9,7 @@ function percent(share) {
 
 function forecastSection(forecasts, predictor) {
   const row = ({ subject, probability, reasons }) => [subjectLink(subject), percent(probability), reasons.join("; ") || "Nothing stands out."];
-  return section("Likeliest to fail", note(predictor.verdict), table(["GPU", "Hard fault in 72 h", "Why"], forecasts.map(row), "No GPU that reports has a forecast yet."));
+  return section("Likeliest to fail", forecasts.length > 0 && note(predictor.verdict), table(["GPU", "Hard fault in 72 h", "Why"], forecasts.map(row), "No GPU that reports has a forecast yet."));
 }
 
 function trackRecordSection({ track_record: record, too_short: tooShort }) {
@@ -19,7 +19,7 @@ function trackRecordSection({ track_record: record, too_short: tooShort }) {
     "How forecasts have turned out",
     note(`Each was scored before it was learned from. A warning is a forecast of ${percent(record.warns_from)} or more.`, tooShort && " So few outcomes say little."),
     facts({
-      Precision: [h("strong", percent(record.precision)), note(`of ${plural(record.warnings, "warning")} came true`, record.precision_low !== null && `; surely ${percent(record.precision_low)}`)],
+      Precision: [h("strong", percent(record.precision)), note(`of ${plural(record.warnings, "warning")} came true`, record.precision_low !== null && `; its lower bound is ${percent(record.precision_low)}`)],
       Recall: [h("strong", percent(record.recall)), note(`of ${plural(record.faults, "hard fault")} had a warning`)],
       Lift: [h("strong", number(record.lift)), note(`times the base rate of ${percent(record.base_rate)}`)],
     }),

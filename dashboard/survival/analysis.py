@@ -82,7 +82,11 @@ def _factors(spells: Sequence[Spell]) -> dict[str, dict[str, list[int]]]:
         values = zip(built_in, (spell.model, spell.service.place[1], str(spell.first_year)), strict=True)
         for name, value in (spell.service.labels | {name: value for name, value in values if value}).items():
             members[name][value].append(place)
-    useful = [name for name, values in members.items() if (name == "model" or 1 < len(values) <= MAX_VALUES)]
+    useful = [
+        name
+        for name, values in members.items()
+        if len(values) <= MAX_VALUES and max(map(len, values.values())) < len(spells)
+    ]
     labels = sorted(set(useful) - set(built_in), key=lambda name: (len(members[name]), name))[:MAX_LABELS]
     return {name: members[name] for name in (*built_in, *sorted(labels)) if name in useful}
 

@@ -21,7 +21,7 @@ MAX_POINTS = 80
 ENOUGH_AT_RISK = 10
 # Rates change as a fleet ages, so spares rest on the shortest of these periods that has enough replacements.
 SPARES_PERIODS_DAYS, ENOUGH_REPLACED = (90, 180, 365, 730, math.inf), 20
-SPARES_NEED_DAYS = 7
+RATES_NEED_DAYS, SPARES_NEED_DAYS = 100, 7
 DRIFT_PERIODS = 8
 
 _STEPS_DAYS = (1 / 1440, 1 / 288, 1 / 96, 1 / 24, 0.25, 1, 2, 5, 10, 15, 30, 60, 365, 3650)
@@ -51,13 +51,14 @@ class Estimator:
         own = np.array(members)
         years, faults = (self._end - self._start)[own] / YEAR_S, self._faults[own]
         first_faults = self._is_sound[own] & (faults > 0)
+        is_enough = years.sum() * YEAR_S >= RATES_NEED_DAYS * DAY_S
         return Group(
             name=name,
             units=len(np.unique(self._life[own])),
             years=_rounded(years.sum()),
             faults=int(faults.sum()),
-            rate=_ratio(faults, years / 100, self._node[own]),
-            ratio=_ratio(first_faults, self._expected[own], self._node[own]),
+            rate=_ratio(faults, years / 100, self._node[own]) if is_enough else None,
+            ratio=_ratio(first_faults, self._expected[own], self._node[own]) if is_enough else None,
             curve=[],
         )
 

@@ -29,7 +29,7 @@ class Group(Model):
     units: int
     years: float = Field(description="Their time in service on record.")
     faults: int
-    rate: Estimate | None = Field(description="Hard faults in 100 years of service. Null with no time on record.")
+    rate: Estimate | None = Field(description="Hard faults in 100 years of service. Null with under 100 days in all.")
     ratio: Estimate | None = Field(description="First faults, over those that all would have had at the same ages.")
     curve: list[Point] = Field(description="Kaplan-Meier. If it begins above age 0, it is of those that got that far.")
 

@@ -50,6 +50,11 @@ the bus; twice";Zoë
     assert log.notes[0].endswith("Labels: Rack. Left out: Notes, Technician.")
 
 
+@pytest.mark.parametrize("serial", ["1650423001", "1650423001.0", "1,650,423,001", "1 650 423 001"])
+def test_a_serial_number_is_the_same_however_a_spreadsheet_formats_it(log_of, serial):
+    assert log_of(f"serial;start;failure\n{serial};2024-01-05;\n").stays[0].gpu == "1650423001"
+
+
 def test_a_node_stays_in_service_after_its_failures(log_of):
     log = log_of(
         "node,installed,failed at\nn1,2024-01-01,2024-03-01\nn1,2024-01-01,2024-02-01\nn2,2024-01-01,\n",
@@ -104,7 +109,7 @@ def test_flags_name_and_split_columns_and_say_what_is_no_failure(log_of):
         ("a,n1,2,H100,soon,,,,r1", "'soon' is no date"),
         ("a,n1,2,H100,2024-01-05,2023-01-05,,,r1", "it ends before its start"),
         ("a,n1,2,H100,2024-01-05,2400-01-01,,,r1", "'2400-01-01' is in the future"),
-        ("a,n1,2,H100,2024-01-05,,DBE,,r1", "its failure 'DBE' has no time"),
+        ("a,n1,2,H100,2024-01-05,,DBE,,r1", "its failure has no time. If 'DBE' is no failure"),
         ("a,n1,2,H100,2024-01-05,2024-02-05,DBE,maybe,r1", "'maybe' under replaced is neither yes nor no"),
         ("3.20117E+11,n1,2,H100,2024-01-05,,,,r1", "a spreadsheet has rounded the serial number"),
         ("a,n1,2,H100,01/02/2024,,,,r1", "the date 01/02/2024 could be day or month first"),

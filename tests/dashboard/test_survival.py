@@ -133,13 +133,14 @@ def test_spares_follow_the_latest_rate_and_a_rate_that_has_moved_widens_them():
     assert moving.low < 50 < 70 < steady.low < steady.high < 135 < 200 < moving.high
 
 
-def test_no_fault_gives_an_upper_bound_and_little_service_gives_no_spares():
+def test_no_fault_gives_an_upper_bound_and_little_service_gives_no_figure():
     small, large = (survival(log(30, [stay(f"g{n}") for n in range(count)])) for count in (8, 800))
 
     assert (small.all.rate.value, small.all.rate.high) == pytest.approx((0, 3.689 * YEAR * 100 / (8 * 30)), rel=1e-3)
     assert small.all.curve[-1].low == pytest.approx(0.63, abs=0.01)
     assert [(each.spares[0].expected, each.spares[0].high) for each in (small, large)] == [(None, None), (None, 12)]
-    assert survival(log(2, [stay("a", 0, 1, "DBE"), stay("b")])).spares[0].high is None
+    brief = survival(log(2, [stay("a", 0, 1, "DBE"), stay("b")]))
+    assert (brief.all.faults, brief.all.rate, brief.spares[0].high) == (1, None, None)
 
 
 def test_a_log_counts_once_and_a_newer_one_holds_whenever_it_comes():
