@@ -52,7 +52,7 @@ def test_the_pipeline_runs_over_mutual_tls(kafka, pipeline, start, fake_nvml):
     assert_an_xid_gets_through(start, fake_nvml, lambda _: pipeline | mutual_tls(kafka))
 
 
-def test_the_printed_acls_are_enough_for_sasl_plain_users(kafka, pipeline, start, fake_nvml, inbox):
+def test_the_printed_acls_are_enough_for_sasl_plain_users(kafka, pipeline, start, fake_nvml, inbox, tmp_path):
     run("topics", env=pipeline)
     assert "topics --print" in error_of("process", env=pipeline | sasl(kafka, "process"), status=1)
     assert "topics --print" in run("alerts", env=pipeline | sasl(kafka, "alerts"), status=1).stderr
@@ -86,6 +86,8 @@ def test_the_printed_acls_are_enough_for_sasl_plain_users(kafka, pipeline, start
     assert_an_xid_gets_through(start, fake_nvml, lambda command: pipeline | sasl(kafka, command))
     notify.wait_for(lambda: len(inbox.bodies()) == 2)
     assert notify.interrupt() == 0
+    (tmp_path / "repairs.csv").write_text("node,start,failure\nn1,2024-01-05,\n")
+    run("import-repairs", tmp_path / "repairs.csv", env=pipeline | sasl(kafka, "import-repairs"))
 
 
 def test_each_security_mistake_is_named_and_leaks_nothing(kafka):

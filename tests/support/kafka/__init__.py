@@ -25,6 +25,7 @@ PASSWORDS = {
     "alerts": "alerts-s3cret",
     "notify": "notify-s3cret",
     "resolve": "resolve-s3cret",
+    "import-repairs": "import-s3cret",
 }
 KEY_PASSWORD = "key-s3cret"
 
