@@ -8,7 +8,7 @@ from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.fleet.stage import FleetStage
 from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.schemas.alerts import Alert
-from gpuvigil.schemas.health import Risk
+from gpuvigil.schemas.health import Forecast, Risk, TrackRecord
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.telemetry import TelemetryEntry
 
@@ -27,6 +27,8 @@ class Engine:
         # By node, the kinds that no window so far could evaluate, and why.
         self.blind: dict[str, dict[str, str]] = {}
         self.riskiest: list[Risk] = []
+        self.forecasts: list[Forecast] = []  # the latest of every GPU, the likeliest first
+        self.track_record: TrackRecord | None = None
         self.summaries: list[Summary] = []  # those of the last call
 
     def process(self, entries: Iterable[TelemetryEntry]) -> list[Alert]:
@@ -40,5 +42,7 @@ class Engine:
             self.blind[summary.node] = {kind: why for kind, why in summary.blind.items() if kind in so_far}
         alerts = self._fleet_stage.process(outputs)
         for ranking in self._fleet_stage.take_rankings():
-            self.riskiest = ranking.gpus
+            self.riskiest, self.track_record = ranking.gpus, ranking.track_record
+            if page := ranking.forecasts:
+                self.forecasts = [*self.forecasts, *page.gpus] if page.page else page.gpus
         return alerts

@@ -24,6 +24,7 @@ from gpuvigil.simulator.load import Load
 from gpuvigil.simulator.physics import Physics
 from gpuvigil.simulator.sampling import Sampling
 from gpuvigil.simulator.scenarios import SCENARIOS
+from gpuvigil.simulator.wear import Defect
 from gpuvigil.simulator.workloads import Span, desktop_schedule, schedule
 
 CLUSTER = "simulated"
@@ -101,6 +102,7 @@ class Fleet:
         ]
         self._physics = Physics(self.hardware, self.sampling, rng, step_s)
         self._counters = Counters(self.hardware, rng, step_s)
+        self.defects: Sequence[Defect] = ()  # set them before `records`; they need `hardware` to be drawn
         self._previous: dict[str, Floats] = {}
         self._booted_at = [start - timedelta(days=30)] * nodes
         self._described: dict[int, tuple[object, list[Gpu]]] = {}
@@ -128,6 +130,8 @@ class Fleet:
         condition = Condition(self.hardware.shape)
         for fault in self.faults:
             fault.apply(condition, now_s, self.step_s)
+        for defect in self.defects:
+            defect.apply(condition, now_s, self.step_s)
         self._gangs.propagate_stalls(condition)
         readings = self._physics.step(now_s, self._load, condition, self._gangs)
         readings |= self._counters.step(readings["utilization_pct"], condition)
@@ -139,8 +143,9 @@ class Fleet:
             if condition.off[node, 0]:
                 self._booted_at[node] = time
                 continue
-            for gpu in (gpu for at, gpu in condition.swaps if at == node):
-                self._gpus[node][gpu] = self._gpus[node][gpu].model_copy(update={"uuid": f"GPU-new-{node}-{now_s:.0f}"})
+            for place, gpu in enumerate(gpu for at, gpu in condition.swaps if at == node):
+                spare = f"GPU-new-{node}-{now_s:.0f}" + f"-{place}" * bool(place)
+                self._gpus[node][gpu] = self._gpus[node][gpu].model_copy(update={"uuid": spare})
                 self._described.pop(node, None)
             if "absent" in statuses[node]:
                 kept = [status != "absent" for status in statuses[node]]

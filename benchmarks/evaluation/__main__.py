@@ -19,10 +19,12 @@ from benchmarks.evaluation import (
     held_out,
     injected,
     large_fleets,
+    precursors,
     real,
     repeat_faults,
     sampling,
     simulated,
+    titan,
     workload_report,
 )
 from benchmarks.evaluation.contenders import ANOMALY_ALONE, EVERYONE, GPUVIGIL, run
@@ -69,8 +71,11 @@ def main() -> None:
                 _run_all(large_fleets.trials(arguments.seed) + eight_nodes.trials(traces, arguments.seed))
             )
         )
-    if "risk" in parts and traces:
-        _show(repeat_faults.report(traces))
+    if "risk" in parts:
+        if traces:
+            _show(repeat_faults.report(traces))
+            _show(titan.report(traces, arguments.seed))
+        _show(precursors.report(_run_all(precursors.trials(arguments.seed))))
     if "cost" in parts:
         _show(fleet_cost.report())
 

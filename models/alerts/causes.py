@@ -39,7 +39,7 @@ _CAUSES: dict[str, Causes] = {
     Kind.IDLE_ALLOCATED: Causes(
         on_the_node=_STOPS_A_JOB | {Kind.JOB_HUNG}, in_the_job=_STOPS | {Kind.JOB_HUNG, Kind.LOAD_IMBALANCE}
     ),
-    Kind.FAILURE_RISK: Causes(_THERMAL | {Kind.MEMORY_ERRORS}),
+    Kind.FAILURE_RISK: Causes(_THERMAL | _STOPS_A_JOB | {Kind.MEMORY_ERRORS}),
     # Whoever was paged for the fault is probably rebooting the node.
     Kind.NODE_SILENT: Causes(on_the_node=frozenset({Kind.GPU_LOST, Kind.DRIVER_STALLED})),
     Kind.ANOMALY: Causes(frozenset(Kind) - {Kind.ANOMALY}),

@@ -8,7 +8,7 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -122,6 +122,7 @@ class FleetWindow(NamedTuple):
     facts: ByNode
     node_findings: ByNode
     compared: ByNode
+    booting: Collection[str] = ()  # the nodes within `boot_grace_s` of a boot
 
     def current_groups(self, node: str) -> list[GpuGroup]:
         return [group for group in self.groups[node] if group.until >= self.start]

@@ -43,10 +43,12 @@ class Cluster:
     traits: NodeTraits = stored("census", factory=NodeTraits)
     detectors: FleetDetectors = stored("detectors", factory=FleetDetectors)
     inhibitor: Inhibitor = stored("folding", factory=Inhibitor)
+    booting: dict[str, float] = stored("booting", factory=dict)  # by node, when its grace ends
+    forecasts_sent_at: float = stored("forecasts_sent_at", default=0.0)
 
     def is_empty(self) -> bool:
-        parts = (self.traits.nodes, self.waiting, self.waiting_facts, self.facts, self.detectors.failure_risk.histories)
-        return not (any(parts) or self.lifecycle.episodes or self.lifecycle.closed)
+        parts = (self.traits.nodes, self.waiting, self.waiting_facts, self.facts, self.lifecycle.episodes)
+        return not (any(parts) or self.lifecycle.closed) and self.detectors.failure_risk.is_empty()
 
     def take_summary(self, summary: Summary, marks: Marks) -> None:
         self.waiting.setdefault(_window_for(summary, marks), []).append(summary)
@@ -69,6 +71,7 @@ class Cluster:
         # A node that catches up has many summaries in one window. Each is decided in its turn.
         rounds = _rounds([each for each in summaries if each.time.timestamp() >= self.decided_until.get(each.node, 0)])
         latest = {summary.node: summary for summary in chain.from_iterable(rounds)}
+        self._note_boots([*facts, *latest.values()], fleet_window_start(number), policy)
         window = self._compare_nodes(list(latest.values()), fleet_window_start(number), policy)
 
         across = self._fleet_findings(facts, window)
@@ -100,7 +103,7 @@ class Cluster:
             self.groups[node] = groups_of(summary, self.groups.get(node, ())) if is_timely else []
         fleet = Fleet(group for _, own in sorted(self.groups.items()) for group in own if group.until >= start)
         window = FleetWindow(
-            start, summaries, self.groups, fleet, self.traits, policy, self.facts, self.node_findings, compared={}
+            start, summaries, self.groups, fleet, self.traits, policy, self.facts, self.node_findings, {}, self.booting
         )
         for detector in self.detectors:
             detector.observe_window(window)
@@ -131,6 +134,14 @@ class Cluster:
             if facts.retired:
                 self._forget(facts.node)
         return [facts for _, facts in sorted({facts.node: facts for facts in reports}.items())]
+
+    def _note_boots(self, reports: Sequence[NodeReport], now: float, policy: Policy) -> None:
+        self.booting = {node: until for node, until in self.booting.items() if now < until}
+        for report in reports:
+            if report.booted_at:
+                up_s = (report.time - report.booted_at).total_seconds()
+                if 0 <= up_s < policy.config.boot_grace_s:
+                    self.booting[report.node] = now + policy.config.boot_grace_s - up_s
 
     def _forget(self, node: str) -> None:
         for by_node in (self.node_findings, self.decided_until, self.groups):

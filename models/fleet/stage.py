@@ -15,6 +15,7 @@ from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.fleet.cluster import Cluster, Marks
 from gpuvigil.models.fleet.migrations import MIGRATIONS
+from gpuvigil.models.fleet.rankings import with_forecasts
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.health import Ranking
@@ -57,8 +58,13 @@ class FleetStage:
         return fleet_window_start(self._state.live_window) if self._state.live_window else 0.0
 
     def process(self, batch: Iterable[SummaryEntry]) -> list[Alert]:
-        outputs = (entry for entry in batch if not isinstance(entry, RepairLog))
-        return [alert for entry in outputs if self._is_new(entry) for alert in self._take(entry)]
+        alerts = []
+        for entry in batch:
+            if isinstance(entry, RepairLog):
+                self._cluster(entry.cluster, None).detectors.failure_risk.take_repair_log(entry)
+            elif self._is_new(entry):
+                alerts += self._take(entry)
+        return alerts
 
     def take_rankings(self) -> list[Ranking]:
         """Those made since the last call: for each cluster, one every five minutes, and one at a recording's end."""
@@ -92,6 +98,8 @@ class FleetStage:
                 alert = max(alert, latest, key=lambda each: each.revision)
                 for detector, subject in product(cluster.detectors, alert.subjects):
                     detector.dismiss(alert.kind, subject, relearn=command.relearn)
+            if name == alert.cluster and command.false_alarm:
+                cluster.detectors.failure_risk.retract(alert, command.time.timestamp())
         return resolved(alert, command.time, Resolution.FALSE_ALARM if command.false_alarm else Resolution.BY_HAND)
 
     def _cluster(self, name: str, recording: str | None) -> Cluster:
@@ -107,15 +115,28 @@ class FleetStage:
         before, passed = min(cluster.marks.values(), default=None), _passed_by_all(cluster.marks, mark)
         alerts = [] if passed is None else cluster.decide_before(passed, self._policy)
         if passed == ENDED:
-            self._rank(name, mark.recording, mark.time.timestamp())
+            self._rank(name, mark.recording, mark.time.timestamp(), is_last=True)
             del self._state.clusters[name, mark.recording]
         elif before is not None and passed is not None and _is_time_to_rank(before, passed):
             self._rank(name, mark.recording, fleet_window_start(passed))
         return alerts
 
-    def _rank(self, name: str, recording: str | None, time: float) -> None:
-        gpus = self._state.clusters[name, recording].detectors.failure_risk.ranking(time)
-        self._rankings.append(Ranking(cluster=name, recording=recording, time=utc(time), gpus=gpus))
+    def _rank(self, name: str, recording: str | None, time: float, *, is_last: bool = False) -> None:
+        cluster = self._state.clusters[name, recording]
+        risks = cluster.detectors.failure_risk
+        ranking = Ranking(
+            cluster=name,
+            recording=recording,
+            time=utc(time),
+            gpus=risks.ranking(time),
+            track_record=risks.track_record(),
+        )
+        is_due = is_last or risks.forecast_at > cluster.forecasts_sent_at
+        if is_due and (forecasts := risks.forecasts()):
+            cluster.forecasts_sent_at = risks.forecast_at
+            self._rankings += with_forecasts(ranking, forecasts)
+        else:
+            self._rankings.append(ranking)
 
     def _advance_live(self, mark: Watermark) -> list[Alert]:
         state = self._state

@@ -1,19 +1,16 @@
-"""A GPU's history of faults and trends, and the score that ranks it.
-
-It is only a ranking. Faults do cluster in time, but no public data supports a claim to predict a sudden one.
-"""
+"""A GPU's history of faults and trends, and the fixed formula that ranks it."""
 
 from collections import Counter
 
 from gpuvigil.models.core.diagnosis import duration
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.features.trends import BOUNDS
-from gpuvigil.models.online.hazard import FITTED
+from gpuvigil.models.online.hazard import DAY_S, FITTED, HOUR_S
 from gpuvigil.schemas.alerts import Subject
 from gpuvigil.schemas.health import Trend
+from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.summaries import Finding
 
-HOUR_S, DAY_S = 3600.0, 86_400.0
 RECENT_S = 30 * DAY_S
 # Judgement, not a fit: the public record has no telemetry. A trend that is due counts as a fresh fault.
 PER_REMAPPED_ROW = 1.0
@@ -38,6 +35,13 @@ class History:
     def recent(self, now: float) -> list[str]:
         return [name for time, name in self.faults if now - time < RECENT_S]
 
+    def retract(self, kind: str, start: float, end: float) -> None:
+        name = "Xid" if kind == Kind.XID else kind
+        kept = [each for each in self.faults if not (start <= each[0] <= end and each[1].startswith((name, kind)))]
+        if kept[-1:] != self.faults[-1:]:
+            self.faulty_at = kept[-1][0] if kept else 0.0
+        self.faults = kept
+
     def trends(self, now: float) -> list[Trend]:
         return [
             Trend(
@@ -60,9 +64,8 @@ class History:
             names = Counter(name for _, name in self.faults).most_common(4)
             listed = ", ".join(f"{name}{f' {count} times' * (count > 1)}" for name, count in names)
             sound_s = now - self.faulty_at
-            reasons.append(
-                f"it has had {listed}, " + (f"until {duration(sound_s)} ago" if sound_s > HOUR_S else "until now")
-            )
+            when = f"{duration(sound_s)} ago" if sound_s > HOUR_S else "within the past hour"
+            reasons.append(f"it has had {listed}, last seen {when}")
         for trend in self.trends(now):
             what, limit = _TREND_WORDS[trend.signal]
             span = f"{duration(trend.soonest_h * HOUR_S)} to {duration(trend.latest_h * HOUR_S)}"

@@ -180,7 +180,7 @@ class TestFailureRisk:
 
         alerts_of(scene(2 * DAY, step=600, xids={t: [(0, 48)] for t in range(0, 2 * DAY, 2 * HOUR)}), engine=engine)
 
-        assert engine.riskiest[0].reasons[0].startswith("it has had Xid 48, until")
+        assert engine.riskiest[0].reasons[0].startswith("it has had Xid 48, last seen")
 
     def test_a_slow_gpu_that_is_then_lost_ranks_above_one_that_is_only_slow(self):
         def script(t, gpu):
@@ -190,8 +190,8 @@ class TestFailureRisk:
         alerts_of(scene(2 * DAY, script, step=600), engine=engine)
 
         assert [(each.subject.gpu, *each.reasons) for each in engine.riskiest] == [
-            (1, "it has had slow_gpu, gpu_lost, until now"),
-            (0, "it has had slow_gpu, until now"),
+            (1, "it has had slow_gpu, gpu_lost, last seen within the past hour"),
+            (0, "it has had slow_gpu, last seen within the past hour"),
         ]
 
     def test_a_thermal_drift_comes_with_a_range_that_holds_the_true_time(self):

@@ -1,7 +1,11 @@
-"""Keeps each GPU's history, which follows its UUID from node to node, and reports those that stand out."""
+"""Keeps each GPU's history, which follows its UUID from node to node, and reports those that stand out.
+
+A GPU stands out by fixed rules from the first day, and by the failure predictor's forecast once that has earned it.
+"""
 
 from collections.abc import Iterable, Sequence
 from heapq import nsmallest
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -9,17 +13,22 @@ from gpuvigil.models.core.diagnosis import Diagnosis, measured
 from gpuvigil.models.core.inventory import subject_of
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.base import FleetDetector, FleetWindow
+from gpuvigil.models.detectors.fleet.failure_forecast import FailureForecast
+from gpuvigil.models.detectors.fleet.false_alarms import FalseAlarms
 from gpuvigil.models.features.trends import BOUNDS, TRENDS
-from gpuvigil.models.online.risk import DAY_S, HOUR_S, History
+from gpuvigil.models.online.hazard import DAY_S, HOUR_S
+from gpuvigil.models.online.past import REMEMBERED_FAULTS, REMEMBERED_S, SAME_FAULT_S
+from gpuvigil.models.online.risk import History
+from gpuvigil.models.online.roster import key_of
+from gpuvigil.models.online.scorecard import NEEDS_PRECISION, WARNS_FROM
 from gpuvigil.models.settings import DetectorSettings, Positive
-from gpuvigil.schemas.alerts import Evidence, Subject
-from gpuvigil.schemas.health import Risk
+from gpuvigil.schemas.alerts import Alert, Evidence, Subject
+from gpuvigil.schemas.health import Forecast, Risk, TrackRecord
 from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.summaries import Finding, NodeReport, Summary
+from gpuvigil.schemas.timeline import WINDOW_S
 
-# One fault shows in several ways, and comes and goes with the load until it is mended.
-SAME_FAULT_S = 6 * HOUR_S
-REMEMBERED_S, REMEMBERED_FAULTS = 365 * DAY_S, 16
 RANKED = 100
 
 
@@ -28,15 +37,51 @@ class FailureRiskSettings(DetectorSettings):
 
     faults_in_30_days: int = Field(3, ge=2, le=REMEMBERED_FAULTS)
     trend_within_days: Positive = 14
+    # These two hold for a whole cluster, since it has one track record.
+    warns_from: float = Field(WARNS_FROM, ge=0.01, lt=1)
+    needs_precision: float = Field(NEEDS_PRECISION, gt=0, le=1)
+
+
+class WholeCluster(NamedTuple):
+    """A place that a rule selects only by its cluster."""
+
+    cluster: str
+    node: str = ""
+    labels: None = None
 
 
 @state
 class FailureRisk(FleetDetector):
     histories: dict[str, History] = stored("histories", factory=dict)
+    forecast: FailureForecast = stored("forecast", factory=FailureForecast)
+    false_alarms: FalseAlarms = stored("false_alarms", factory=FalseAlarms)
+    cluster: str = stored("cluster", default="")
+
+    def is_empty(self) -> bool:
+        """What the predictor has learned outlasts the nodes that taught it."""
+        return not (self.histories or self.forecast.predictor.model.weights or self.forecast.repair_logs.pages)
 
     def observe_window(self, window: FleetWindow) -> None:
-        now = window.start
-        for finding in window.all_findings():
+        findings = self.false_alarms.others(window.all_findings(), window.start)
+        self._note_faults(findings, window.start)
+        self._forecast(findings, window)
+
+    def _forecast(self, findings: list[Finding], window: FleetWindow) -> None:
+        now, predictor = window.start, self.forecast.predictor
+        if window.summaries:
+            self.cluster = window.summaries[0].cluster
+            predictor.roster.observe(window.summaries, now)
+        self.forecast.observe_faults(findings, window, self.cluster)
+        if predictor.is_due(now):
+            settings = window.policy.settings(FailureRiskSettings, WholeCluster(self.cluster), None)
+            predictor.scorecard.set_standard(settings.warns_from, settings.needs_precision)
+            self.forecast.revise(predictor.forecast(now, self._trends_due()), now)
+
+    def _trends_due(self) -> dict[str, float]:
+        return {key: min(due[1] for due in each.due.values()) for key, each in self.histories.items() if each.due}
+
+    def _note_faults(self, findings: list[Finding], now: float) -> None:
+        for finding in findings:
             if not _is_a_fault(finding):
                 continue
             history, since = self._history_of(finding.subject, now), finding.since.timestamp()
@@ -59,7 +104,7 @@ class FailureRisk(FleetDetector):
         has_trends = any(f"trend.{name}.likely_h" in features for name in TRENDS)
         for place, gpu in enumerate(summary.gpus):
             due = _due(summary, place) if has_trends else None
-            if gpu.status or not (due or rows[place] or _key(summary.node, gpu.uuid, gpu.index) in self.histories):
+            if gpu.status or not (due or rows[place] or key_of(summary.node, gpu.uuid, gpu.index) in self.histories):
                 continue
             subject = subject_of(summary.node, gpu)
             history = self._history_of(subject, now)
@@ -76,15 +121,31 @@ class FailureRisk(FleetDetector):
                 history.finding = _diagnose(history, now).as_finding(Kind.FAILURE_RISK, summary.node, gpu, now)
 
     def findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> Iterable[Finding]:
-        for report in reports if self.histories else ():
-            histories = (self.histories.get(_key(report.node, gpu.uuid, gpu.index)) for gpu in report.gpus)
-            yield from (
-                each.finding for each in histories if each and each.finding and each.subject.node == report.node
-            )
+        for report in reports if self.histories or self.forecast.findings else ():
+            for gpu in report.gpus:
+                history = self.histories.get(key := key_of(report.node, gpu.uuid, gpu.index))
+                finding = self.forecast.findings.get(key) or (history and history.finding)
+                if finding and finding.subject.node == report.node:
+                    yield finding
 
     def dismiss(self, kind: str, subject: Subject, *, relearn: bool) -> None:
         if kind == Kind.FAILURE_RISK and relearn:
-            self.histories.pop(_key(subject.node, subject.uuid, subject.gpu), None)
+            self.histories.pop(key_of(subject.node, subject.uuid, subject.gpu), None)
+
+    def retract(self, alert: Alert, now: float) -> None:
+        """A false alarm is neither a past fault nor a label."""
+        start, end = alert.started_at.timestamp(), alert.time.timestamp() if alert.resolution else now
+        for subject in alert.subjects:
+            self.false_alarms.add(alert.kind, subject, start, end)
+            if history := self.histories.get(key_of(subject.node, subject.uuid, subject.gpu)):
+                history.retract(alert.kind, start, end)
+            keys = {seat.key for seat in self.forecast.seats_of(subject)}
+            for key in keys | {key_of(subject.node, subject.uuid, subject.gpu)}:
+                # The predictor dates a fault by the start of its window.
+                self.forecast.predictor.past.retract(key, alert.kind, start - WINDOW_S, end)
+
+    def take_repair_log(self, log: RepairLog) -> None:
+        self.forecast.repair_logs.take(log, self.forecast.predictor)
 
     def drop_expired(self, now: float) -> None:
         self.histories = {
@@ -100,18 +161,31 @@ class FailureRisk(FleetDetector):
             for key, each in self.histories.items()
             if now - max(each.seen_at, each.faulty_at) < 7 * DAY_S and (score := each.score(now)) > 1
         ]
-        worst = [(self.histories[key], -score) for score, key in nsmallest(RANKED, present)]
+        worst = [(key, self.histories[key], -score) for score, key in nsmallest(RANKED, present)]
+        probabilities = self.forecast.probabilities([key for key, *_ in worst], self._trends_due())
         return [
-            Risk(subject=each.subject, score=score, reasons=each.reasons(now), trends=each.trends(now))
-            for each, score in worst
+            Risk(
+                subject=each.subject,
+                score=score,
+                reasons=each.reasons(now),
+                trends=each.trends(now),
+                probability=probabilities.get(key),
+            )
+            for key, each, score in worst
         ]
 
+    @property
+    def forecast_at(self) -> float:
+        return self.forecast.predictor.forecast_at
+
+    def forecasts(self) -> list[Forecast]:
+        return self.forecast.all_gpus(self._trends_due())
+
+    def track_record(self) -> TrackRecord:
+        return self.forecast.predictor.scorecard.track_record()
+
     def _history_of(self, subject: Subject, now: float) -> History:
-        return self.histories.setdefault(_key(subject.node, subject.uuid, subject.gpu), History(subject, now))
-
-
-def _key(node: str, uuid: str | None, index: int | None) -> str:
-    return uuid or f"{node}/{index}"
+        return self.histories.setdefault(key_of(subject.node, subject.uuid, subject.gpu), History(subject, now))
 
 
 def _is_a_fault(finding: Finding) -> bool:
