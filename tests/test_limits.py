@@ -1,5 +1,6 @@
 """What a worker makes of records that no sound collector would send."""
 
+import gc
 import json
 from functools import partial
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from gpuvigil.broker.topics import Topics
+from gpuvigil.models.core.window_buffer import WindowBuffer
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.schemas.base import MAX_RECORD_BYTES
 from gpuvigil.schemas.decoder import TelemetryDecoder
@@ -117,6 +119,21 @@ def test_partitions_come_out_together_as_they_do_alone(log, cut):
         return {first: incoming(log), second: incoming(log[cut:])}
 
     assert [*process_together(fetched()).values()] == [stage.process(records) for stage, records in fetched().items()]
+
+
+def test_closed_windows_do_not_wait_for_the_garbage_collector():
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(isinstance(each, WindowBuffer) for each in gc.get_objects())
+        stage = TelemetryToSummaries(PLACE, None)
+        summaries = sent_to("summaries", stage.process(incoming([json.dumps(each).encode() for each in SOUND])))
+        kept = sum(isinstance(each, WindowBuffer) for each in gc.get_objects()) - before
+    finally:
+        gc.enable()
+
+    assert len(summaries) > 10
+    assert kept <= 2
 
 
 def test_one_reading_from_the_future_does_not_blind_its_node():

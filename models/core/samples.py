@@ -4,6 +4,7 @@ These need no state, so they are computed for a node's successive windows at onc
 `(windows, gpus)`; series add an axis of samples, and peer masks one of GPUs.
 """
 
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Generic, TypeVar
@@ -54,8 +55,10 @@ class Samples:
         interval = arrays.quantile(np.diff(self.times), 0.5) if self.count > 1 else np.array(LONE_SAMPLE_S)
         self.interval: Floats = np.broadcast_to(interval, self.shape)
 
-        self.series = ByMetric(self._read_series)
-        self.latest = ByMetric(self._read_latest)
+        # With a strong reference in each feature, the arrays and buffers would live until the garbage collector runs.
+        self = weakref.proxy(self)
+        self.series = ByMetric(lambda metric: self._read_series(metric))
+        self.latest = ByMetric(lambda metric: self._read_latest(metric))
         self.mean = ByMetric(lambda metric: arrays.mean(self.series[metric]))
         self.spread = ByMetric(lambda metric: arrays.spread(self.series[metric]))
         self.slope = ByMetric(lambda metric: arrays.slope(self.series[metric], self.times))
@@ -66,7 +69,7 @@ class Samples:
         self.has = Computed[str, Mask](
             lambda name: known((self.highest if name in metrics.series else self.latest)[name])
         )
-        self.share_with = Computed(self._share_with)
+        self.share_with = Computed[ClockEvent, Floats](lambda events: self._share_with(events))
         self.derived = Computed[Callable[[Samples], Floats], Floats](lambda feature: feature(self))
 
     @cached_property

@@ -32,7 +32,7 @@ LATENESS_S = 5.0
 RECORDS_PER_WINDOW = 4
 # A recording within either of these may end before a hold time has passed.
 SNAPSHOT_S, SNAPSHOT_RECORDS = 300.0, 12
-READ_AHEAD = 64
+READ_AHEAD = 16
 # More windows than this gain nothing from sharing arrays, which then no longer fit the cache.
 WINDOWS_AT_ONCE = 128
 
