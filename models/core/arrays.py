@@ -15,7 +15,7 @@ Mask = NDArray[np.bool_]
 
 
 def _pack(array: Floats) -> tuple[tuple[int, ...], bytes]:
-    return array.shape, array.astype("<f8").tobytes()
+    return array.shape, array.astype("<f8", copy=False).tobytes()
 
 
 def _unpack(packed: Any) -> Floats:

@@ -167,8 +167,9 @@ class GpuLost(FactDetector):
             if watts and watts > self.peak_w and is_plausible("power_w", watts):
                 self.peak_w = watts
         if not self._all_is_well(sample):
+            now, before = _key_readings(sample.metrics, len(keys)), _key_readings(self.previous, len(keys))
             for place, key in enumerate(keys):
-                self._examine(sample, place, key, policy)
+                self._examine(sample, place, key, now[place], before[place], policy)
         self.previous, self.previous_keys, self.previous_time = sample.metrics, keys, sample.time
 
     def _follow_addresses(self, sample: Sample) -> None:
@@ -189,11 +190,12 @@ class GpuLost(FactDetector):
             or ("memory_used_bytes" in self.previous and None in sample.metrics.get("memory_used_bytes", (None,)))
         )
 
-    def _examine(self, sample: Sample, place: int, key: str, policy: Policy) -> None:
+    def _examine(
+        self, sample: Sample, place: int, key: str, now: KeyReadings, before: KeyReadings, policy: Policy
+    ) -> None:
         gpu = sample.gpus[key]
         if gpu.status == "stalled":
             return
-        now, before = _key_readings(sample.metrics, place), _key_readings(self.previous, place)
         suspect = self.suspects.pop(key, None) or Suspect()
         suspect.memory_vanished = now.memory_used_bytes is None and (
             suspect.memory_vanished or before.memory_used_bytes is not None
@@ -269,15 +271,16 @@ class GpuLost(FactDetector):
 def _answers(sample: Sample, key: str) -> bool:
     if key not in sample.gpus or sample.gpus[key].status or sample.record.driver_status:
         return False
-    return _key_readings(sample.metrics, list(sample.gpus).index(key)) != NO_READINGS
+    return _key_readings(sample.metrics, len(sample.gpus))[list(sample.gpus).index(key)] != NO_READINGS
 
 
 def _reading(readings: Readings, metric: str, place: int) -> float | None:
     return readings[metric][place] if metric in readings else None
 
 
-def _key_readings(readings: Readings, place: int) -> KeyReadings:
-    return KeyReadings(*(_reading(readings, name, place) for name in KeyReadings._fields))
+def _key_readings(readings: Readings, gpus: int) -> list[KeyReadings]:
+    """Those of each GPU."""
+    return list(map(KeyReadings, *(readings.get(name) or [None] * gpus for name in KeyReadings._fields)))
 
 
 def _recover(suspect: Suspect, time: float, settings: GpuLostSettings) -> None:
