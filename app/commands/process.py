@@ -18,6 +18,7 @@ def process(
     )
     stop, monitor = stop_on_signal(), new_monitor("process", settings)
 
+    from gpuvigil.models.online.river_model import check_model
     from gpuvigil.plugins import load_detectors
     from gpuvigil.streams.worker import WorkerOptions, run_worker
 
@@ -31,5 +32,7 @@ def process(
         registry=monitor.registry,
         on_progress=monitor.note_progress,
     )
+    # This loads River, which takes a second or two. Later, Xids would wait for that.
+    check_model(settings.anomaly)
     listen(monitor, settings, PROCESS_PORT)
     run_worker(settings, worker_options, stop)
