@@ -72,6 +72,6 @@ function curveOptions({ lines }) {
     cursor: { drag: { x: false }, y: false },
     axes: [{ ...axis, size: 30 }, { ...axis, size: 50 }],
     series: [{ label: "Age", class: "edge" }, ...lines.map(series)],
-    bands: lines.flatMap((line, at) => (line.part === "high" ? [{ series: [at + 1, at + 2], fill: `${CURVE_COLOURS[line.place]}1f` }] : [])),
+    bands: lines.flatMap((line, at) => (line.part === "high" ? [{ series: [at + 1, at + 2], fill: `${CURVE_COLOURS[line.place]}${lines.length > 12 ? "0d" : "1f"}` }] : [])),
   };
 }

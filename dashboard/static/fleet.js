@@ -8,7 +8,7 @@ function fleetPage(fleet, { freshness, cluster, clusters }) {
     elsewhere.length > 0 && note("Open alerts in other clusters: ", withCommas(elsewhere.map(({ name, alerts }) => link("fleet", { cluster: name }, `${name} (${alerts})`)))),
     fleet.alerts.length > 0 && section("Open alerts", alertList(fleet.alerts), fleet.more_alerts > 0 && note(`And ${number(fleet.more_alerts)} more.`)),
     fleet.gpus > 0 && section("Every GPU", heatMap(fleet.racks)),
-    section("Riskiest GPUs", table(["GPU", "Score", "Hard fault in 72 h", "Why"], (fleet.risks ?? []).map(risk), fleet.risks ? "No GPU's history shows a raised risk." : "The first ranking comes within five minutes."), fleet.risks?.length > 0 && note(fleet.predictor, " ", link("failures", {}, "See all forecasts"))),
+    section("Riskiest GPUs", table(["GPU", "Score", "Hard fault in 72 h", "Why"], (fleet.risks ?? []).map(risk), fleet.risks ? "No GPU's history shows a raised risk." : "The first ranking comes within five minutes."), fleet.risks?.length > 0 && note(fleet.predictor, " ", link("failures", {}, "More on failures"))),
     section("Resolved lately", alertList(fleet.resolved, "None in this range.")),
   ];
 }

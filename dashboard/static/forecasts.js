@@ -8,8 +8,8 @@ function percent(share) {
 }
 
 function forecastSection(forecasts, predictor) {
-  const row = ({ subject, probability, reasons }) => [subjectLink(subject), percent(probability), reasons.join("; ") || "Nothing stands out."];
-  return section("Likeliest to fail", forecasts.length > 0 && note(predictor.verdict), table(["GPU", "Hard fault in 72 h", "Why"], forecasts.map(row), "No GPU that reports has a forecast yet."));
+  const row = ({ subject, health, probability, reasons }) => [subjectLink(subject), badge(health), percent(probability), reasons.join("; ") || "Nothing stands out."];
+  return section("Likeliest to fail", forecasts.length > 0 && note(predictor.verdict), table(["GPU", "Now", "Hard fault in 72 h", "Why"], forecasts.map(row), "No GPU that reports has a forecast yet."));
 }
 
 function trackRecordSection({ track_record: record, too_short: tooShort }) {

@@ -192,11 +192,22 @@ def test_an_imported_log_joins_the_history_once_and_report_and_the_page_show_sur
 
     page.set_viewport_size({"width": 375, "height": 800})
     page.goto(served.url)
-    page.get_by_role("link", name="Failures").click()
+    page.get_by_role("link", name="Failures", exact=True).click()
+    likeliest = page.locator("section", has_text="Likeliest to fail")
+    expect(likeliest).to_contain_text("unproven")
+    expect(likeliest).to_contain_text(re.compile(r"GPU 6 on sim-004✕critical[\d.]+\s%"))
     by_batch = page.locator("section", has_text="GPUs by =batch")
     expect(by_batch.locator(".u-legend")).to_contain_text(HOSTILE)
     expect(by_batch.locator(".scrolls tbody tr").first).to_contain_text(re.compile(r"11\.\d \(1\.\d+\sto\s4\d"))
     assert fits(page)
+
+
+def test_every_gpu_has_a_forecast_and_those_that_failed_have_the_highest(served):
+    gpus = sorted(served.get("/api/v1/gpus").json()["gpus"], key=lambda each: each["failure_probability"])
+
+    failed = {("sim-004", 6), *(("sim-000", index) for index in range(4, 8))}
+    assert {(each["node"], each["gpu"]) for each in gpus[-5:] if each["failure_reasons"]} == failed
+    assert gpus[0]["failure_probability"] > 0
 
 
 def test_a_worker_does_not_load_the_survival_library(served):
