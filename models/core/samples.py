@@ -7,6 +7,7 @@ These need no state, so they are computed for a node's successive windows at onc
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -44,7 +45,7 @@ class Samples:
 
     def __init__(self, buffers: Sequence[WindowBuffer], lost: Mask, metrics: Metrics) -> None:
         self.buffers = buffers
-        self._lost, self._ranges = lost, metrics.all
+        self._lost, self._ranges, self._sampled = lost, metrics.all, metrics.series
         self.metrics = set[str]().union(*(buffer.latest for buffer in buffers)) & metrics.all.keys()
         self.shape = lost.shape
         self.count = len(buffers[0].times)
@@ -112,11 +113,16 @@ class Samples:
         agree: Mask = coded[:, :, None] == coded[:, None, :]
         return agree
 
+    @cached_property
+    def _rows(self) -> Floats:
+        """By window, time, metric and GPU."""
+        packed = b"".join(chain.from_iterable(buffer.rows_of(self._sampled) for buffer in self.buffers))
+        return np.frombuffer(packed, "<f8").reshape(len(self.buffers), self.count, -1, self.shape[1])
+
     def _read_series(self, metric: str) -> Floats:
-        if metric not in self.metrics:
+        if metric not in self.metrics or metric not in self._sampled:
             return np.full((*self.shape, self.count), np.nan)
-        packed = np.frombuffer(b"".join(buffer.samples_of(metric) for buffer in self.buffers), "<f8")
-        values = np.ascontiguousarray(packed.reshape(-1, self.count, self.shape[1]).transpose(0, 2, 1))
+        values = np.ascontiguousarray(self._rows[:, :, self._sampled.index(metric)].transpose(0, 2, 1))
         return only(_in_range(self._ranges[metric], values) & ~self._lost[..., None], values)
 
     def _read_latest(self, metric: str) -> Floats:

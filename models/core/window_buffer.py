@@ -4,9 +4,6 @@ import math
 import struct
 from collections.abc import Sequence
 from functools import cache
-from typing import Annotated
-
-from pydantic import PlainSerializer, PlainValidator
 
 from gpuvigil.models.core.inventory import Gpus, Sample
 from gpuvigil.models.core.metrics import Metrics
@@ -21,9 +18,6 @@ MAX_SAMPLES = 4096
 GAP_S = 120.0
 GAP_INTERVALS = 5
 
-# Little-endian doubles, sample after sample. As Python's floats they would be four times as large, and slow to free.
-Packed = Annotated[bytearray, PlainValidator(lambda stored: bytearray(stored)), PlainSerializer(bytes)]
-
 
 @cache
 def _doubles(count: int) -> struct.Struct:
@@ -31,17 +25,21 @@ def _doubles(count: int) -> struct.Struct:
 
 
 def pack(values: Sequence[float | None]) -> bytes:
-    return _doubles(len(values)).pack(*(math.nan if value is None else value for value in values))
-
-
-_MISSING = pack([None])
+    """As little-endian doubles. Python's floats would be four times as large, and slow to free."""
+    doubles = _doubles(len(values))
+    try:
+        return doubles.pack(*values)
+    except struct.error:
+        return doubles.pack(*[math.nan if value is None else value for value in values])
 
 
 @state
 class WindowBuffer:
     gpus: Gpus = stored("gpus", factory=dict)
     times: list[float] = stored("times", factory=list)
-    series: dict[str, Packed] = stored("series", factory=dict)
+    # A row for each time. It holds each of these metrics in turn, with a value for every GPU.
+    sampled: tuple[str, ...] = stored("sampled", default=())
+    rows: list[bytes] = stored("rows", factory=list)
     latest: Readings = stored("latest", factory=dict)
     host: Host | None = stored("host", default=None)
     ports: list[Port] | None = stored("ports", default=None)
@@ -52,21 +50,17 @@ class WindowBuffer:
 
     def add(self, sample: Sample, known: Metrics) -> None:
         time, self.gpus, metrics, record = sample.time, sample.gpus, sample.metrics, sample.record
-        times, series, one_sample = self.times, self.series, _doubles(len(self.gpus))
+        if self.sampled != known.series:
+            self.sampled, self.rows = known.series, self.rows_of(known.series)
+        times = self.times
         # Only the third sample can tell whether the second came after a gap or at the usual pace.
         if len(times) == 2 and is_gap(times[1] - times[0], time - times[1]):
-            del times[0]
-            for column in series.values():
-                del column[: one_sample.size]
-        filled = len(times) * one_sample.size
-        for name in known.series:
-            if values := metrics.get(name):
-                if (packed := series.get(name)) is None or len(packed) != filled:
-                    packed = series[name] = self.samples_of(name)
-                try:
-                    packed += one_sample.pack(*values)
-                except struct.error:
-                    packed += pack(values)
+            del times[0], self.rows[0]
+        row: list[float | None] = []
+        missing = [math.nan] * len(self.gpus)
+        for name in self.sampled:
+            row += metrics.get(name, missing)
+        self.rows.append(pack(row))
         times.append(time)
         self.latest.update(metrics)
         if len(self.latest) > len(known.all):
@@ -76,10 +70,13 @@ class WindowBuffer:
         if record.steps and len(self.steps) < MAX_DETAILS:
             self.steps += record.steps
 
-    def samples_of(self, metric: str) -> bytearray:
-        """One value for each time and GPU."""
-        column = self.series.get(metric, bytearray())
-        return column + _MISSING * (len(self.times) * len(self.gpus) - len(column) // len(_MISSING))
+    def rows_of(self, metrics: tuple[str, ...]) -> list[bytes]:
+        """They need rearranging only if a checkpoint was written with other metrics."""
+        if metrics == self.sampled or not self.rows:
+            return self.rows
+        missing = pack([None] * len(self.gpus))
+        spans = {name: slice(n * len(missing), (n + 1) * len(missing)) for n, name in enumerate(self.sampled)}
+        return [b"".join(row[spans[name]] if name in spans else missing for name in metrics) for row in self.rows]
 
     def closes_before(self, sample: Sample) -> bool:
         times = self.times

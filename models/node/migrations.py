@@ -38,4 +38,14 @@ def _from_2(state: Any) -> None:
         node["activity"].pop("finding", None)
 
 
-MIGRATIONS = {1: _from_1, 2: _from_2}
+def _from_3(state: Any) -> None:
+    """A window was one series for each metric, which could end early, and is now one row for each sample."""
+    open_windows = [node["buffer"] for node in state["nodes"].values()]
+    for buffer in open_windows + [waiting[1] for waiting in state.get("waiting", ())]:
+        series, missing = buffer.pop("series"), pack([None] * len(buffer["gpus"]))
+        spans = [slice(n * len(missing), (n + 1) * len(missing)) for n in range(len(buffer["times"]))]
+        buffer["sampled"] = list(series)
+        buffer["rows"] = [b"".join(each[span] or missing for each in series.values()) for span in spans]
+
+
+MIGRATIONS = {1: _from_1, 2: _from_2, 3: _from_3}

@@ -124,3 +124,18 @@ def test_a_fleet_stage_that_does_not_know_the_kind_passes_it_on():
 def test_a_wrong_threshold_is_refused(change, problem):
     with pytest.raises(ValidationError, match=problem):
         DetectionSettings(**site(LOW | change))
+
+
+def test_a_window_keeps_its_samples_when_a_restart_adds_a_metric():
+    log = list(log_of(flow(lambda t: 3.0 if t < 10 else 2.0, seconds=40)))
+    before = NodeStage()
+    before.process(log[:15])
+    after = NodeStage(snapshot=before.snapshot(), registry=Registry(DetectionSettings(**site())))
+
+    resumed, unbroken = (
+        next(each.features for each in outputs if each.type == "summary")
+        for outputs in (after.process(log[15:]), NodeStage().process(log))
+    )
+
+    assert resumed["power_w.mean"] == unbroken["power_w.mean"]
+    assert resumed["flow_lpm.mean"] == [3.0, 3.0, 2.0, 3.0]
