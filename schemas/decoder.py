@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import compress
 from operator import ne
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Raw
@@ -24,7 +24,6 @@ MAX_CACHED_BYTES = 8 << 20
 _ABSENT = Raw()
 _FIELDS = {name: field for name, field in Telemetry.model_fields.items() if name != "metrics"}
 _VALIDATORS = {name: TypeAdapter[Any](field.rebuild_annotation()).validator for name, field in _FIELDS.items()}
-_read_arrays = msgspec.json.Decoder(list[list[float | None]]).decode
 
 
 @dataclass(slots=True)
@@ -63,6 +62,11 @@ def _splitter(metrics: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
         gc=False,
     )
     return msgspec.json.Decoder(parts)
+
+
+@cache
+def _array_reader(gpus: int) -> msgspec.json.Decoder[list[list[float | None]]]:
+    return msgspec.json.Decoder(list[Annotated[list[float | None], msgspec.Meta(min_length=gpus, max_length=gpus)]])
 
 
 class TelemetryDecoder:
@@ -110,9 +114,7 @@ class TelemetryDecoder:
         if not all(changed):
             # A metric of the previous record is missing from this one.
             return self._readings(parts, gpus, self._empty)
-        arrays = _read_arrays(b"[%b]" % b",".join(changed))
-        if not {gpus}.issuperset(map(len, arrays)):
-            raise ValueError("not one value for each GPU")
+        arrays = _array_reader(gpus).decode(b"[%b]" % b",".join(changed))
         readings: Readings = last.values["metrics"].copy()
         readings.update(zip(compress(self._metrics, has_changed), arrays, strict=True))
         return readings

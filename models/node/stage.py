@@ -4,8 +4,7 @@ Its output is a function of its input log alone, however that is cut into batche
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpuvigil.models.core.diagnosis import Findings
@@ -32,7 +31,6 @@ LATENESS_S = 5.0
 RECORDS_PER_WINDOW = 4
 # A recording within either of these may end before a hold time has passed.
 SNAPSHOT_S, SNAPSHOT_RECORDS = 300.0, 12
-READ_AHEAD = 16
 # More windows than this gain nothing from sharing arrays, which then no longer fit the cache.
 WINDOWS_AT_ONCE = 128
 
@@ -59,13 +57,6 @@ class NodeStageState(NodeTable):
 
 
 _CODEC = SnapshotCodec(NodeStageState, MIGRATIONS)
-
-
-def _in_runs(batch: Iterable[Logged]) -> Iterator[Logged]:
-    """Reads ahead. Decoding some records and then checking them is quicker than to switch with each one."""
-    entries = iter(batch)
-    while run := list(islice(entries, READ_AHEAD)):
-        yield from run
 
 
 class NodeStage:
@@ -108,7 +99,7 @@ class NodeStage:
 
     def read(self, batch: Iterable[Logged]) -> None:
         state, waiting = self._state, self._state.waiting
-        for self._offset, entry, appended_at in _in_runs(batch):
+        for self._offset, entry, appended_at in batch:
             self._sequence = 0
             if appended_at is not None and appended_at > state.live_time:
                 self._pass_live_time(appended_at)
