@@ -1,4 +1,4 @@
-"""gpuvigil's speed and memory, on real Kafka. It prints Markdown, and takes about 90 minutes, or 3 with --quick."""
+"""gpuvigil's speed and memory, on real Kafka. It prints Markdown, and takes about 90 minutes, or 4 with --quick."""
 
 import argparse
 from collections import defaultdict
