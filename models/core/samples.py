@@ -5,12 +5,13 @@ These need no state, so they are computed for a node's successive windows at onc
 """
 
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuvigil.models.core import arrays
 from gpuvigil.models.core.arrays import Floats, Mask, known, only, otherwise
@@ -22,6 +23,7 @@ from gpuvigil.schemas.telemetry import Gpu
 BUSY_PCT = 80.0
 LONE_SAMPLE_S = 1.0  # the time that a single report is taken to cover
 
+Places = NDArray[np.intp]
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
@@ -87,19 +89,23 @@ class Samples:
 
     @cached_property
     def same_model(self) -> Mask:
-        return self._pairs_agree(lambda gpu: gpu.model) & self.others
+        return _pairs_agree(self._models[1]) & self.others
 
     @cached_property
     def same_job(self) -> Mask:
         """Where jobs are not reported, GPUs that hold about the same memory are taken to be ranks of one job."""
-        named = self.per_gpu(lambda gpu: bool(gpu.jobs)) > 0
+        jobs, places = self._distinct(lambda gpu: tuple(gpu.jobs or ()))
+        named = np.array([bool(each) for each in jobs])[places]
         unlike_memory = np.abs(arrays.ratios(self.mean["memory_used_bytes"]) - 1) > 0.1
-        same_names = self._pairs_agree(lambda gpu: tuple(gpu.jobs or ()))
-        agree: Mask = same_names & (named[..., None] | ~unlike_memory) & self.same_model
+        agree: Mask = _pairs_agree(places) & (named[..., None] | ~unlike_memory) & self.same_model
         return agree
 
     def per_gpu(self, lookup: Callable[[Gpu], float]) -> Floats:
         return np.array([[lookup(gpu) for gpu in buffer.gpus.values()] for buffer in self.buffers], dtype=float)
+
+    def per_model(self, lookup: Callable[[str | None], float]) -> Floats:
+        models, places = self._models
+        return np.array([lookup(model) for model in models], dtype=float)[places]
 
     def _share_with(self, events: ClockEvent) -> Floats:
         """The share of samples in which any of these held the clock down."""
@@ -107,11 +113,15 @@ class Samples:
         flagged = (otherwise(reasons, 0).astype(int) & int(events)) > 0
         return arrays.mean(only(known(reasons), flagged.astype(float)))
 
-    def _pairs_agree(self, trait: Callable[[Gpu], Collection[str] | None]) -> Mask:
-        codes: dict[Collection[str] | None, int] = {}
-        coded = self.per_gpu(lambda gpu: codes.setdefault(trait(gpu), len(codes)))
-        agree: Mask = coded[:, :, None] == coded[:, None, :]
-        return agree
+    @cached_property
+    def _models(self) -> tuple[list[str | None], Places]:
+        return self._distinct(lambda gpu: gpu.model)
+
+    def _distinct(self, trait: Callable[[Gpu], Key]) -> tuple[list[Key], Places]:
+        """The values that a trait takes, and for each GPU the place of its own among them."""
+        places: dict[Key, int] = {}
+        own = self.per_gpu(lambda gpu: places.setdefault(trait(gpu), len(places)))
+        return list(places), own.astype(np.intp)
 
     @cached_property
     def _rows(self) -> Floats:
@@ -131,6 +141,11 @@ class Samples:
         blank = [np.nan] * self.shape[1]
         values = np.array([buffer.latest.get(metric, blank) for buffer in self.buffers], dtype=float)
         return only(_in_range(self._ranges[metric], values) & ~self._lost, values)
+
+
+def _pairs_agree(places: Places) -> Mask:
+    agree: Mask = places[:, :, None] == places[:, None, :]
+    return agree
 
 
 def _in_range(metric: Metric, values: Floats) -> Mask:

@@ -7,7 +7,6 @@ import numpy as np
 
 from gpuvigil.models.core.arrays import Floats, otherwise
 from gpuvigil.models.core.samples import Samples
-from gpuvigil.schemas.telemetry import Gpu
 
 # Corrected memory errors at a rate that calls for a reset.
 STORM_PER_HOUR = 1000
@@ -40,18 +39,18 @@ def _family(model: str | None) -> str:
 
 
 def memory_limit(samples: Samples) -> Floats:
-    typical = samples.per_gpu(lambda gpu: _MEMORY_LIMIT_C.get(_family(gpu.model), np.nan))
+    typical = samples.per_model(lambda model: _MEMORY_LIMIT_C.get(_family(model), np.nan))
     return otherwise(samples.latest["max_memory_temperature_c"], typical)
 
 
 def operating_limit(samples: Samples) -> Floats:
     reported = otherwise(_limit_from_headroom(samples), samples.latest["max_operating_temperature_c"])
-    return otherwise(reported, samples.per_gpu(lambda gpu: _typical_limits(gpu).operating))
+    return otherwise(reported, samples.per_model(lambda model: _typical_limits(model).operating))
 
 
 def slowdown_limit(samples: Samples) -> Floats:
     from_headroom = _limit_from_headroom(samples) - samples.latest["slowdown_margin_c"]
-    typical_gap = samples.per_gpu(lambda gpu: _typical_limits(gpu).slowdown - _typical_limits(gpu).operating)
+    typical_gap = samples.per_model(lambda model: _typical_limits(model).slowdown - _typical_limits(model).operating)
     reported = otherwise(from_headroom, samples.latest["slowdown_temperature_c"])
     return otherwise(reported, samples.derived[operating_limit] + typical_gap)
 
@@ -61,8 +60,8 @@ def _limit_from_headroom(samples: Samples) -> Floats:
     return samples.mean["temperature_c"] + samples.mean["temperature_margin_c"]
 
 
-def _typical_limits(gpu: Gpu) -> Limits:
-    return _LIMITS_BY_MODEL.get(_family(gpu.model), _UNKNOWN_MODEL)
+def _typical_limits(model: str | None) -> Limits:
+    return _LIMITS_BY_MODEL.get(_family(model), _UNKNOWN_MODEL)
 
 
 class Ratings(NamedTuple):
@@ -98,12 +97,12 @@ def _ratings(model: str | None) -> Ratings:
 
 
 def power_limit(samples: Samples) -> Floats:
-    return otherwise(samples.latest["power_limit_w"], samples.per_gpu(lambda gpu: _ratings(gpu.model).power_w))
+    return otherwise(samples.latest["power_limit_w"], samples.per_model(lambda model: _ratings(model).power_w))
 
 
 def max_clock(samples: Samples) -> Floats:
-    return otherwise(samples.latest["max_sm_clock_mhz"], samples.per_gpu(lambda gpu: _ratings(gpu.model).max_clock_mhz))
+    return otherwise(samples.latest["max_sm_clock_mhz"], samples.per_model(lambda model: _ratings(model).max_clock_mhz))
 
 
 def base_clock(samples: Samples) -> Floats:
-    return samples.per_gpu(lambda gpu: _ratings(gpu.model).base_clock_mhz)
+    return samples.per_model(lambda model: _ratings(model).base_clock_mhz)

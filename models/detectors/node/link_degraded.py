@@ -158,7 +158,7 @@ class LinkDegraded(NodeDetector[LinkDegradedSettings]):
 
 
 def _model_as_a_number(samples: Samples) -> Floats:
-    return samples.per_gpu(lambda gpu: zlib.crc32((gpu.model or "").encode()))
+    return samples.per_model(lambda model: zlib.crc32((model or "").encode()))
 
 
 def _ahead(window: Window, own: Floats, theirs: Floats) -> Mask:
