@@ -21,6 +21,7 @@ from benchmarks.evaluation import (
     large_fleets,
     precursors,
     real,
+    real_signs,
     repeat_faults,
     sampling,
     simulated,
@@ -75,6 +76,7 @@ def main() -> None:
         if traces:
             _show(repeat_faults.report(traces))
             _show(titan.report(traces, arguments.seed))
+            _show(real_signs.report(traces))
         _show(precursors.report(_run_all(precursors.trials(arguments.seed))))
     if "cost" in parts:
         _show(fleet_cost.report())

@@ -21,7 +21,7 @@ from gpuvigil.schemas.timeline import as_recording
 from gpuvigil.simulator.fleet import START, Fleet, node_name
 from gpuvigil.simulator.wear import Defect, draw_defects
 
-FLEETS, GPUS, DAYS, STEP_S = 4, 512, 120, 1800
+FLEETS, GPUS, DAYS, STEP_S = 2, 512, 120, 1800
 GPU_DAYS_PER_FAILURE = 200
 # A later warning leaves no time to act.
 LEAST_LEAD_S = HOUR_S

@@ -4,7 +4,8 @@ Each input is cut into steps, and each step that a GPU has reached adds a weight
 the model learns the shape of an effect, and one wild reading counts no more than the highest step.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,13 @@ from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Kind
 
 MAX_LABELS = 8
+# A label with more values than this, such as a ticket's number, names no group that could be learned from.
+MAX_VALUES = 2000
 MONTH_S = 30 * DAY_S
+# The last hour's errors over those of the last four. Below this range they have levelled off, and above it is a burst.
+STEADY_RISE = 1.1, 1.7
+# The share by which a GPU heats up more than it did over the last day, from which that counts as rising.
+WARMING = 0.04
 
 Values = dict[str, Floats]  # by input, with NaN where it does not apply
 
@@ -55,8 +62,12 @@ def _error_words(of: Mapping[str, float]) -> str:
 
 
 def _heat_words(of: Mapping[str, float]) -> str:
-    rising = ", and rising" * (of["warming_pct"] >= 5)
-    return f"it heats up {of['heat_pct']:.0f} % more than its load explains{rising}"
+    rising = ", and rising" * (of["warming_pct"] >= 100 * WARMING)
+    return f"it heats up {of['heat_pct']:.0f} % more than it used to, beside the others of its node{rising}"
+
+
+def _residual_words(of: Mapping[str, float]) -> str:
+    return f"it heats up {of['residual_pct']:.0f} % more than its load explains"
 
 
 def _remap_words(of: Mapping[str, float]) -> str:
@@ -90,13 +101,16 @@ INPUTS: dict[str, Input] = {
     "sound_s": Input(_hours(720, 240, 72, 24, 6), fault_words),
     "faults_in_month": Input((2, 3, 5), fault_words),
     "neighbours": Input((1, 3), lambda of: f"{_count(of['neighbours'], 'other GPU')} of its node failed this week"),
-    "errors_per_hour": Input((10, 20, 40, 60, 90, 130, 200, 300, 600, 1200), _error_words, 0.3),
-    "error_surge": Input((0.8, 1.1, 1.7), _error_words),
+    "errors_per_hour": Input((10, 30, 100, 300, 1000), _error_words, 0.3),
+    "error_surge": Input((0.8, *STEADY_RISE), _error_words),
+    "rising_errors_per_hour": Input((40, 70, 100, 150, 220, 330, 500, 1000), _error_words, 0.4),
     "error_growth": Input((1.3, 1.7, 2.2, 3.3), _error_words),
     "remapped_rows": Input((1, 4, 16), _remap_words, 0.5),
     "remapped_s": Input(_hours(336, 72), _remap_words, 0.5),
-    "heat_pct": Input((10, 15, 20, 25, 30, 35, 40, 50), _heat_words, 0.3),
-    "warming_pct": Input((5, 10, 15, 20), _heat_words, 0.1),
+    "residual_pct": Input((15, 30, 50), _residual_words, 0.3),
+    "heat_pct": Input((10, 20, 30, 40, 50), _heat_words, 0.3),
+    "rising_heat_pct": Input((20, 25, 30, 35, 40, 50), _heat_words, 0.4),
+    "warming_pct": Input((4, 8, 12, 16), _heat_words, 0.1),
     "due_s": Input(_hours(336, 168, 72), lambda of: f"a trend would meet its limit in {duration(of['due_s'])}", 0.5),
     **{kind.value: _lesser_fault(kind) for kind in LESSER_KINDS},
     AGE: Input(
@@ -113,11 +127,14 @@ class Traits(NamedTuple):
     ids: Rows
 
     @classmethod
-    def of(cls, gpus: Iterable[Sequence[str]]) -> "Traits":
-        numbers, width = {"": 0}, MAX_LABELS + 3
-        ids = [[numbers.setdefault(name, len(numbers)) for name in own] + [0] * (width - len(own)) for own in gpus]
-        ids_array = np.array(ids, np.intp).reshape(-1, width)
-        return cls(list(numbers), ids_array[:, ids_array.any(0)])
+    def of(cls, gpus: Sequence[Sequence[str]]) -> "Traits":
+        names = dict.fromkeys(name for own in gpus for name in own)
+        values = Counter(name.partition("=")[0] for name in names)
+        kept = ["", *(name for name in names if values[name.partition("=")[0]] <= MAX_VALUES)]
+        numbers, width = {name: number for number, name in enumerate(kept)}, MAX_LABELS + 3
+        rows = [[numbers.get(name, 0) for name in own] + [0] * (width - len(own)) for own in gpus]
+        ids = np.array(rows, np.intp).reshape(-1, width)
+        return cls(kept, ids[:, ids.any(0)])
 
 
 def traits_of(model: str | None, slot: object, since: float, labels: Mapping[str, str]) -> list[str]:

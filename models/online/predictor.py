@@ -83,6 +83,8 @@ class Predictor:
     def observe_faults(self, now: float, hard: Mapping[str, list[str]], lesser: Iterable[tuple[str, str]] = ()) -> None:
         """Takes the kinds of all faults that hold now, by the keys of GPUs in the roster."""
         self.observed_at = now
+        if hard:
+            self.roster.forget_symptoms(hard)
         for key, fault in self.past.hold(now, hard).items():
             row = self.roster.rows[key]
             fault.node = self.roster.seats[row].node

@@ -9,13 +9,13 @@ from gpuvigil.models.core.arrays import Floats
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.online.hazard import DAY_S, GPUS_PER_SERVER, HORIZON_S
 from gpuvigil.models.online.inputs import AGE, Cases, Traits, from_faults, levels_of, traits_of
-from gpuvigil.models.online.past import FaultTable, HardFault, Rows
+from gpuvigil.models.online.past import REMEMBERED_S, FaultTable, HardFault, Rows
 from gpuvigil.models.online.predictor import Predictor
 from gpuvigil.models.online.roster import SINCE, Roster
 from gpuvigil.schemas.repairs import RepairLog, Stay
 
-# It bounds the time for which an import holds up the worker.
-LEARNED_S = 6 * 365 * DAY_S
+# These bound the time for which an import holds up the worker. The second counts the stays of all lessons.
+LEARNED_S, MAX_CASES = 6 * 365 * DAY_S, 15_000_000
 # An import that was cut short leaves its pages behind.
 MAX_INCOMPLETE = 2
 # The GPUs and nodes of which it remembers what they have taught.
@@ -42,10 +42,11 @@ class RepairLogs:
 
     def _learn(self, log: "StayTable", predictor: Predictor) -> None:
         """Its lessons lie a whole horizon apart, on a grid that all logs share. They earn no alerts."""
-        first, end = max(log.start.min(), log.time - LEARNED_S), log.time // HORIZON_S * HORIZON_S
+        times, end = log.lesson_times(), log.time // HORIZON_S * HORIZON_S
+        first = min(times, default=end)
         before = np.array([self.taught.get(stay.unit, (0, 0)) for stay in log.stays]).T
         watched_from = _watched_from(log.stays, predictor.roster)
-        for now in np.arange(np.ceil(first / HORIZON_S) * HORIZON_S, end, HORIZON_S).tolist():
+        for now in times:
             is_new = ((now < before[0]) | (now >= before[1])) & (now + HORIZON_S <= watched_from)
             if (rows := np.flatnonzero(is_new & (log.start <= now) & (now < log.end))).size:
                 left_s = log.end[rows] - now
@@ -85,11 +86,18 @@ class StayTable:
         self._faults = FaultTable.of((numbers[unit], each) for unit, own in self.faults.items() for each in own)
         self._since = np.array([self.since[each.unit] for each in self.stays])
         self._traits = Traits.of(
-            traits_of(each.model, each.slot, self.since[each.unit], each.labels) for each in self.stays
+            [traits_of(each.model, each.slot, self.since[each.unit], each.labels) for each in self.stays]
         )
         self._nodes = np.unique([each.node or each.unit for each in self.stays], return_inverse=True)[1]
         per_node = len(roster.seats) / len(roster.layout.rows_of) if roster.seats else GPUS_PER_SERVER
         self._gpus = np.array([per_node if each.is_of_a_node else 1 for each in self.stays])
+
+    def lesson_times(self) -> list[float]:
+        """The latest that the limits allow, of those whose whole horizon lies in the log."""
+        first = max(self.start[0], self.time - LEARNED_S)
+        times = np.arange(np.ceil(first / HORIZON_S), self.time // HORIZON_S) * HORIZON_S
+        in_service = np.searchsorted(self.start, times, "right") - np.searchsorted(np.sort(self.end), times, "right")
+        return list(times[np.cumsum(in_service[::-1])[::-1] <= MAX_CASES].tolist())
 
     def cases(self, rows: Rows, now: float) -> Cases:
         """These stays as they looked at the time."""
@@ -121,6 +129,6 @@ def _remember(log: StayTable, predictor: Predictor) -> None:
     roster = predictor.roster
     for unit in dict.fromkeys(stay.unit for stay in log.stays if not stay.is_of_a_node):
         roster.logged_since[unit] = min(log.since[unit], roster.logged_since.get(unit, np.inf))
-        if unit in log.faults:
-            predictor.past.add_logged(unit, log.faults[unit])
+        if recent := [each for each in log.faults.get(unit, ()) if log.time - each.end < REMEMBERED_S]:
+            predictor.past.add_logged(unit, recent)
     roster.forget_layout()

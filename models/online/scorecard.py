@@ -15,7 +15,7 @@ LATEST_WARNINGS = 200
 # The bound is looked at again after each warning, and one node can fail again and again.
 MIN_NODES = 10
 Z_95 = 1.96
-WARNS_FROM, NEEDS_PRECISION = 0.8, 0.5
+WARNS_FROM, NEEDS_PRECISION = 0.9, 0.5
 
 
 class Outcome(NamedTuple):

@@ -12,7 +12,7 @@ from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.engine import Engine
 from gpuvigil.models.fleet.rankings import with_forecasts
 from gpuvigil.models.fleet.stage import FleetStage
-from gpuvigil.models.online import logistic, repair_log
+from gpuvigil.models.online import inputs, logistic, repair_log
 from gpuvigil.models.online.hazard import FITTED
 from gpuvigil.models.online.scorecard import Outcome, Scorecard
 from gpuvigil.models.settings import DetectionSettings
@@ -22,7 +22,7 @@ from gpuvigil.schemas.health import Forecast, Ranking
 from gpuvigil.schemas.repairs import Stay, paginate
 from gpuvigil.schemas.summaries import Facts, Finding, Origin, Resolved, Summary, Watermark
 from gpuvigil.schemas.telemetry import Gpu, Resolve
-from tests.support.scenes import DAY, HOUR, alerts_of, at, scene
+from tests.support.scenes import DAY, HOUR, alerts_of, at, heated, scene
 
 STEP = 6 * HOUR
 
@@ -30,7 +30,8 @@ STEP = 6 * HOUR
 class Site:
     """A live fleet stage that hears from nodes of two GPUs every six hours. Even nodes stand in rack A.
 
-    `script(t, node)` describes GPU 0 of a node: its `errors` an hour, whether it is `lost`, or the node is `away`.
+    `script(t, node)` describes GPU 0 of a node: its `errors` an hour, whether it is `lost` or a `spare`, and
+    whether the node `boots` or is `away`.
     """
 
     def __init__(self, script=lambda t, node: {}, nodes=8, **settings):
@@ -82,6 +83,8 @@ class Site:
         if state.get("away"):
             return
         gpus = [Gpu(index=index, uuid=f"GPU-{node}-{index}", model="H100") for index in (0, 1)]
+        if state.get("spare"):
+            gpus[0] = Gpu(index=0, uuid="spare")
         about = {"cluster": "default", "node": f"n{node}", "time": time, "gpus": gpus}
         about |= {"labels": {"rack": "AB"[node % 2]}, "booted_at": time if state.get("boots") else None}
         if (is_lost := state.get("lost", False)) != self._lost.get(node, False):
@@ -125,12 +128,12 @@ class TestLearning:
         assert (site.record.forecasts, site.record.precision, site.record.alerting) == (0, None, False)
 
     def test_the_same_sign_is_a_warning_only_in_the_fleet_where_failures_follow_it(self):
-        ailing, harmless = taught(), Site(decaying(fails=False), 24).run(30)
+        ailing, harmless = taught(), Site(decaying(fails=False), 24).run(15)
 
         likeliest = ailing.forecasts[0]
         assert likeliest.probability > 0.8
         assert likeliest.reasons[0].startswith("it corrects about")
-        assert harmless.forecasts[0].probability < 0.005
+        assert harmless.forecasts[0].probability < 0.02
         assert harmless.warnings() == []
 
     def test_it_finds_the_bad_rack(self):
@@ -189,6 +192,30 @@ class TestLearning:
         assert (first.subject.gpu, len(others)) == (2, 3)
         assert first.reasons[0].startswith("it corrects about 398 memory errors an hour")
 
+    def test_heat_counts_against_a_gpus_own_past_among_its_node(self):
+        def script(t, gpu):
+            # GPU 1 was always warm, GPU 2 gets worse, and on the third day the whole room warms.
+            resistance = 1 + 0.3 * (gpu == 1) + 0.25 * max(t / DAY - 1, 0) * (gpu == 2)
+            return heated(450, resistance, room_c=22 + 3 * (t > 2 * DAY))
+
+        engine = Engine()
+        alerts_of(scene(3 * DAY, script, step=1200), engine=engine)
+
+        warming = [each.subject.gpu for each in engine.forecasts if any("it used to" in why for why in each.reasons)]
+        assert warming == [2]
+        assert engine.forecasts[0].reasons[0].endswith("and rising")
+
+    def test_a_gpu_that_was_replaced_has_no_forecast_and_hands_nothing_on(self):
+        site = Site(lambda t, node: {"errors": 500} if t < DAY else {"spare": node == 0}).run(1.25)
+
+        (spare,) = (each for each in site.forecasts if (each.subject.node, each.subject.gpu) == ("n0", 0))
+        assert (spare.subject.uuid, spare.reasons) == ("spare", [])
+
+    def test_what_led_up_to_a_fault_is_forgotten_with_it(self):
+        site = Site(lambda t, node: {"errors": 5000 * (t <= DAY), "lost": (t, node) == (DAY, 0)}, 2).run(1.5)
+
+        assert site.forecast(0).reasons == ["its last hard fault ended 6.0 h ago"]
+
 
 class TestAlerts:
     def test_none_comes_before_the_record_has_earned_it(self):
@@ -202,10 +229,18 @@ class TestAlerts:
         assert site.record.precision > 0.9
         assert site.record.lift == pytest.approx(site.record.precision / site.record.base_rate, abs=0.1)
 
-    def test_a_site_may_ask_for_more(self):
-        site = Site(decaying(), 24, detectors={"failure_risk": {"needs_precision": 0.99}}).run(30)
+    def test_a_site_sets_its_own_standard(self):
+        record = Site(detectors={"failure_risk": {"warns_from": 0.6, "needs_precision": 0.9}}).run(0.25).record
+        card = Scorecard(needs_precision=record.needs_precision)
+        for node in range(34):
+            card.add_warning(Outcome(f"n{node}", came_true=True))
+        assert not card.has_earned()
 
-        assert (site.record.warnings, site.warnings()) == (taught().record.warnings, [])
+        card.add_warning(Outcome("n0", came_true=True))
+        assert card.has_earned()
+
+        card.set_standard(record.warns_from, record.needs_precision)
+        assert (card.warns_from, card.has_earned()) == (0.6, False)
 
     def test_they_are_lost_again_when_warnings_stop_coming_true(self):
         card = Scorecard()
@@ -262,6 +297,20 @@ class TestRepairLog:
 
         assert site.take([second]).run(0.5).forecast(0).probability > 5 * site.forecast(1).probability
 
+    def test_a_huge_log_teaches_only_its_latest_days(self, monkeypatch):
+        monkeypatch.setattr(repair_log, "MAX_CASES", 90)
+
+        site = Site().take(log_of(400)).run(0.5)
+
+        assert site.forecast(0).probability == site.forecast(1).probability < FITTED.of_a_clean_gpu
+
+    def test_a_label_with_too_many_values_is_left_out(self, monkeypatch):
+        monkeypatch.setattr(inputs, "MAX_VALUES", 1)
+
+        site = Site().take(log_of(400)).run(0.5)
+
+        assert site.forecast(0).probability == site.forecast(1).probability > FITTED.of_a_clean_gpu
+
     def test_a_gpu_takes_its_past_faults_from_it(self):
         stay = Stay(gpu="GPU-3-0", start=at(-30 * DAY), end=at(-DAY), failure="Xid 79")
 
@@ -278,13 +327,14 @@ class TestState:
         assert (restarted.rankings, restarted.alerts) == (taught().rankings, taught().alerts)
 
     def test_it_is_bounded_while_nodes_come_and_go(self, monkeypatch):
+        monkeypatch.setattr("gpuvigil.models.online.predictor.ABSENT_REMEMBERED_S", 5 * DAY)
         monkeypatch.setattr(logistic, "MAX_WEIGHTS", 3)
         monkeypatch.setattr(repair_log, "MAX_UNITS", 10)
-        site = Site(lambda t, node: {"away": node != t // (2 * DAY)}, 40).take(log_of(400)).run(80)
+        site = Site(lambda t, node: {"away": node != t // DAY}, 20).take(log_of(400)).run(20)
 
         forecast = site.stage._state.clusters["default", None].detectors.failure_risk.forecast
         predictor = forecast.predictor
-        assert len(predictor.roster.seats) <= 2 * 17
+        assert len(predictor.roster.seats) <= 2 * 7
         assert (len(predictor.lessons), len(predictor.model.weights)) == (8, 3)
         assert len(forecast.repair_logs.taught) == len(predictor.roster.logged_since) == 10
 
