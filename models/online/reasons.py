@@ -27,7 +27,10 @@ def reasons_for(rows: Sequence[int], outlook: Outlook, model: Logistic) -> dict[
     """By row, the strongest first. An ordinary GPU is left out."""
     cases = outlook.cases.pick(np.array(rows, np.intp))
     effects = model.effects(outlook.cases)
-    effects = effects[rows] - effects.mean(0)
+    usual = effects.mean(0)
+    # A GPU that lacks a symptom is not given it as a reason, even where that symptom has proved a good sign.
+    usual[: len(INPUTS)] = np.maximum(usual[: len(INPUTS)], 0)
+    effects = effects[rows] - usual
     effects[:, : len(INPUTS)] = effects[:, : len(INPUTS)] @ _SHARED.T
     effects[:, list(INPUTS).index("faulty_s")] += np.log(model.hazard_ratios(cases))
 

@@ -136,6 +136,13 @@ class TestLearning:
         assert harmless.forecasts[0].probability < 0.02
         assert harmless.warnings() == []
 
+    def test_a_symptom_that_most_gpus_have_is_no_reason_against_one_that_lacks_it(self):
+        site = Site(lambda t, node: {"errors": 500 * (node > 0)}).run(1)
+        predictor = site.stage._state.clusters["default", None].detectors.failure_risk.forecast.predictor
+        predictor.model.weights["errors_per_hour:10"] = -10
+
+        assert site.run(0.25).forecast(0).reasons == []
+
     def test_it_finds_the_bad_rack(self):
         def script(t, node):
             return {"lost": node % 2 == 0 and (t + node * DAY) % (40 * DAY) == 0}
