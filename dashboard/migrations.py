@@ -31,8 +31,11 @@ MIGRATIONS = {
         CREATE TABLE expired (cluster VARCHAR, time DOUBLE);  -- windows before this time have been deleted
         CREATE TABLE positions (topic VARCHAR, part INTEGER, next_offset BIGINT);
     """,
-    # What survival is computed from. The older tables give the past, though without UUIDs.
+    # What survival is computed from, and what `anomaly` saw. The older tables give the past, though without UUIDs.
     2: """
+        CREATE TABLE departures (
+            cluster VARCHAR, node VARCHAR, gpu SMALLINT, time DOUBLE, signal VARCHAR, observed FLOAT, expected FLOAT
+        );
         CREATE TABLE sightings (
             cluster VARCHAR, node VARCHAR, gpu SMALLINT, uuid VARCHAR, model VARCHAR, labels VARCHAR,
             first_at DOUBLE, last_at DOUBLE

@@ -60,6 +60,18 @@ def _use(readings: dict[str, float | None], kinds: Collection[str]) -> str:
     return STARVED if Kind.INPUT_BOUND in kinds else USED
 
 
+def departure_rows(summary: Summary) -> Iterator[Row]:
+    """One for each signal of `anomaly` that is far from zero, which few are."""
+    where = {"cluster": summary.cluster, "node": summary.node, "time": summary.start.timestamp()}
+    for name, values in summary.features.items():
+        if name.startswith("observed."):
+            signal = name.removeprefix("observed.")
+            expectations = summary.features.get(f"expected.{signal}", ())
+            for gpu, observed, expected in zip(summary.gpus, values, expectations, strict=False):
+                if observed is not None:
+                    yield where | {"gpu": gpu.index, "signal": signal, "observed": observed, "expected": expected}
+
+
 def step_rows(summary: Summary) -> Iterator[Row]:
     """One for each job on the node."""
     by_job: dict[str, list[Steps]] = defaultdict(list)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from gpuvigil.dashboard.database import Database, as_json, mean
 from gpuvigil.dashboard.present import FleetState, ReceivedSummary
-from gpuvigil.dashboard.rows import READINGS, alert_row, step_rows, window_rows
+from gpuvigil.dashboard.rows import READINGS, alert_row, departure_rows, step_rows, window_rows
 from gpuvigil.dashboard.settings import DashboardSettings
 from gpuvigil.dashboard.survival.analysis import SurvivalCache
 from gpuvigil.dashboard.survival.tables import add_faults, add_repair_log, add_sightings
@@ -91,9 +91,10 @@ class Store:
             short, long = ((newest - each * DAY_S) // HOUR_S * HOUR_S for each in days)
             with self.db.transaction() as change:
                 old = "WHERE cluster = $cluster AND time < $before"
+                kept_from = {"windows": short, "steps": short, "departures": short, "hours": long, "alerts": long}
                 gone = {
                     table: change.row(f"DELETE FROM {table} {old}", cluster=cluster, before=before)["Count"]
-                    for table, before in (("windows", short), ("steps", short), ("hours", long), ("alerts", long))
+                    for table, before in kept_from.items()
                 }
                 if gone["windows"]:
                     change.replace("expired", [{"cluster": cluster, "time": short}], "cluster")
@@ -112,6 +113,7 @@ class Store:
         fresh = [seen.summary for (cluster, _, start), seen in by_key.items() if start >= self.expired.get(cluster, 0)]
         change.insert("windows", [row for summary in fresh for row in window_rows(summary)])
         change.insert("steps", [row for summary in fresh for row in step_rows(summary)])
+        change.insert("departures", [row for summary in fresh for row in departure_rows(summary)])
         add_sightings(change, fresh)
         hours = {(summary.cluster, summary.start.timestamp() // HOUR_S * HOUR_S) for summary in fresh}
         change.insert("unrolled", [{"cluster": cluster, "time": hour} for cluster, hour in hours])

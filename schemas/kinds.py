@@ -175,7 +175,7 @@ class Kind(StrEnum):
     ANOMALY = (
         "anomaly",
         "anomaly",
-        "No named fault explains this. Compare the features in the evidence with the GPU's peers, "
+        "No named fault explains this. Compare the reading with that of the job's other GPUs, "
         "and run dcgmi diag -r 3 when it is next free.",
     )
 

@@ -8,7 +8,7 @@ import pytest
 from gpuvigil import GpuWindow
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.models.detectors.registry import Registry
-from gpuvigil.models.features.signals import SIGNALS
+from gpuvigil.models.features.readings import READINGS
 from gpuvigil.models.settings import Rule, Threshold
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Action, Kind, Resolution
@@ -46,7 +46,7 @@ def test_each_kind_has_a_section_with_the_runbook_that_its_alerts_carry(kind):
         ("tuning.md", Rule.model_fields),
         ("extending.md", [*Threshold.model_fields, *GpuWindow.__annotations__.keys() - {"samples"}]),
         ("alerts.md", [*Action, *Resolution]),
-        ("detectors.md", [name.removeprefix("signal.") for name in SIGNALS]),
+        ("anomalies.md", [each.name for each in READINGS]),
     ],
 )
 def test_catalogues_are_complete(name, terms):

@@ -26,12 +26,13 @@ from benchmarks.evaluation import (
     sampling,
     simulated,
     titan,
+    unnamed,
     workload_report,
 )
 from benchmarks.evaluation.contenders import ANOMALY_ALONE, EVERYONE, GPUVIGIL, run
 from benchmarks.evaluation.report import report
 
-PARTS = ("workloads", "held-out", "real", "injected", "simulated", "sampling", "fleet", "risk", "cost")
+PARTS = ("workloads", "held-out", "real", "injected", "unnamed", "simulated", "sampling", "fleet", "risk", "cost")
 
 
 def main() -> None:
@@ -64,6 +65,8 @@ def main() -> None:
         {outcome.part for outcome in outcomes}, key=lambda part: (PARTS.index(part.split(",")[0]), part)
     ):
         _show(report(part, [outcome for outcome in outcomes if outcome.part == part], contenders))
+    if "unnamed" in parts and traces:
+        _show(unnamed.report(traces, arguments.seed, _run_all, with_ablation=not arguments.no_baselines))
     if "sampling" in parts:
         _show(sampling.report(arguments.seed, _run_all))
     if "fleet" in parts:

@@ -5,7 +5,7 @@ Where a fault may be laid depends only on the recording, and never on what a det
 
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -104,7 +104,7 @@ class Fault(NamedTuple):
     fits: Callable[[Series, int], bool] = lambda after, gpu: True
 
 
-def _has_other_ranks(after: Series, gpu: int) -> bool:
+def has_other_ranks(after: Series, gpu: int) -> bool:
     return bool((np.nanmean(after["utilization_pct"], 0) >= 2 * WORKING_PCT).sum() > 1)
 
 
@@ -114,18 +114,20 @@ FAULTS = {
     "frozen readings": Fault(Kind.GPU_LOST, (10, 10), _frozen),
     "hang": Fault(Kind.JOB_HUNG, (25, 25), _hang),
     "hang, one rank dead": Fault(
-        Kind.JOB_HUNG, (25, 25), lambda onset: _hang(onset, one_is_dead=True), (), _has_other_ranks
+        Kind.JOB_HUNG, (25, 25), lambda onset: _hang(onset, one_is_dead=True), (), has_other_ranks
     ),
     "leak, full in 25 to 55 min": Fault(Kind.OOM_RISK, (15, 45), _leak, ("memory_total_bytes",), _has_room),
 }
 
 
-def lay_over(run: Run, name: str, seed: int) -> tuple[list[Telemetry], Label] | None:
+def lay_over(
+    run: Run, name: str, seed: int, faults: Mapping[str, Fault] = FAULTS
+) -> tuple[list[Telemetry], Label] | None:
     """The run up to the deadline, with the fault at a random place that suits it. None if it has no such place."""
-    fault, rng = FAULTS[name], random.Random(f"{run.name} {name} {seed}")
+    fault, rng = faults[name], random.Random(f"{run.name} {name} {seed}")
     within_s = rng.uniform(*fault.within_min) * MINUTE
     times = np.array([record.time.timestamp() for record in run.records])
-    series = _series_of(run.records)
+    series = series_of(run.records)
     if run.faults or run.unclear or not series.keys() >= {*fault.needs}:
         return None
     for place, gpu in _places(series, rng):
@@ -137,7 +139,7 @@ def lay_over(run: Run, name: str, seed: int) -> tuple[list[Telemetry], Label] | 
         if all(_works(part, gpu) for part in (before, after)) and fault.fits(after, gpu):
             start = float(times[place])
             gpus = fault.effect(Onset(before, after, times[place : stop + 1] - start, gpu, within_s, rng))
-            faulty = [_with_readings(record, after, row) for row, record in enumerate(run.records[place : stop + 1])]
+            faulty = [with_readings(record, after, row) for row, record in enumerate(run.records[place : stop + 1])]
             label = Label(name, fault.kind, faulty[0].node, frozenset(gpus), start, start + within_s, start + within_s)
             return run.records[:place] + faulty, label
     return None
@@ -157,7 +159,7 @@ def _works(series: Series, gpu: int) -> bool:
     return len(works) > 0 and works.mean() >= WORKING_SHARE
 
 
-def _series_of(records: list[Telemetry]) -> Series:
+def series_of(records: list[Telemetry]) -> Series:
     gpus = 1 + max(gpu.index for record in records for gpu in record.gpus)
     series = {
         metric: np.full((len(records), gpus), np.nan)
@@ -169,7 +171,7 @@ def _series_of(records: list[Telemetry]) -> Series:
     return series
 
 
-def _with_readings(record: Telemetry, series: Series, row: int) -> Telemetry:
+def with_readings(record: Telemetry, series: Series, row: int) -> Telemetry:
     readings = {metric: values[row, [gpu.index for gpu in record.gpus]].tolist() for metric, values in series.items()}
     metrics = {metric: [None if math.isnan(each) else each for each in values] for metric, values in readings.items()}
     return record.model_copy(update={"metrics": metrics})

@@ -64,7 +64,11 @@ def alert_page(view: View, alert: Alert) -> Row:
         ],
         "more_subjects": len(alert.subjects[SUBJECTS_SHOWN:]),
         "jobs": sorted(set(map(workload_of, alert.jobs))),
-        "charts": _step_time_chart(grid, alert, main, marks) + _signal_charts(view.store, grid, alert, main, marks),
+        "charts": [
+            *_departure_chart(grid, alert, main, marks),
+            *_step_time_chart(grid, alert, main, marks),
+            *_signal_charts(view.store, grid, alert, main, marks),
+        ],
     }
 
 
@@ -143,6 +147,22 @@ def _peer_nodes(store: Store, alert: Alert, main: Subject) -> tuple[str, list[st
         if any(workload_of(job) in jobs for gpu in summaries[node].gpus for job in gpu.jobs or ())
     ]
     return ("Other nodes of its job", ranks[:PEER_NODES]) if ranks else ("Nodes of the same model", alike[:PEER_NODES])
+
+
+def _departure_chart(grid: Grid, alert: Alert, main: Subject, marks: list[Row]) -> list[Row]:
+    """The reading that an `anomaly` tells of first. It is stored only while it departs from what was expected."""
+    signals, reading = alert.evidence.get("features"), alert.evidence.get("reading")
+    if not (alert.kind == Kind.ANOMALY and isinstance(signals, list) and isinstance(reading, str)):
+        return []
+    means, where = {"observed": "avg(observed)", "expected": "avg(expected)"}, "node = $node AND gpu = $gpu"
+    own = grid.lines(
+        means, f"{where} AND signal = $signal", "departures", node=main.node, gpu=main.gpu, signal=signals[0]
+    )
+    lines: list[tuple[str, Role, Values]] = [
+        (f"GPU {main.gpu}", "subject", own["observed"]),
+        ("Expected", "expected", own["expected"]),
+    ]
+    return grid.chart(Signal(reading[:1].upper() + reading[1:], str(alert.evidence.get("unit", "")), ""), lines, marks)
 
 
 def _step_time_chart(grid: Grid, alert: Alert, main: Subject, marks: list[Row]) -> list[Row]:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gpuvigil.models.features.signals import NOT_EXPLAINED_BY
 from gpuvigil.schemas.kinds import Kind
 
 
@@ -42,7 +43,7 @@ _CAUSES: dict[str, Causes] = {
     Kind.FAILURE_RISK: Causes(_THERMAL | _STOPS_A_JOB | {Kind.MEMORY_ERRORS}),
     # Whoever was paged for the fault is probably rebooting the node.
     Kind.NODE_SILENT: Causes(on_the_node=frozenset({Kind.GPU_LOST, Kind.DRIVER_STALLED})),
-    Kind.ANOMALY: Causes(frozenset(Kind) - {Kind.ANOMALY}),
+    Kind.ANOMALY: Causes(frozenset(Kind) - NOT_EXPLAINED_BY - {Kind.ANOMALY}),
 }
 
 

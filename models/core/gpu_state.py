@@ -4,7 +4,7 @@ A column is stored as `owner.name`. Changing either part of that name needs a mi
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -38,7 +38,18 @@ class Layout:
                 start, stop = self.spans[f"{owner}.{name}"] = len(initial), len(initial) + column.width
                 self.indices[owner][name] = ..., start if column.width == 1 else slice(start, stop)
                 initial += [column.initial] * column.width
-        self._blank_row = np.array(initial)
+        self._blank_row, self._owners = np.array(initial), owners
+        self._alone: dict[str, Layout] = {}
+
+    def stacked(self, rows: Floats, owners: Sequence[str]) -> "GpuState":
+        """Of owners that lie side by side and have the same columns. Each column gains a first axis of owners."""
+        first = owners[0]
+        if first not in self._alone:
+            self._alone[first] = Layout({first: self._owners[first]})
+        layout = self._alone[first]
+        start, _ = self.spans[next(iter(layout.spans))]
+        columns = rows[..., start : start + len(owners) * len(layout._blank_row)]
+        return GpuState(layout, columns.reshape(*rows.shape[:2], len(owners), -1).transpose(2, 0, 1, 3), first)
 
     def blank(self, gpus: int) -> Floats:
         return np.tile(self._blank_row, (gpus, 1))
@@ -67,7 +78,10 @@ class GpuState:
     def __setitem__(self, name: str, values: Floats | Mask) -> None:
         self._rows[self._indices[name]] = values
 
-    def reset(self) -> None:
-        blank = self._layout.blank(1)[0]
-        for index in self._indices.values():
-            self._rows[index] = blank[index]
+    def reset(self, where: Mask | None = None) -> None:
+        """All GPUs, or only some."""
+        if where is None or where.any():
+            chosen = ... if where is None else np.broadcast_to(where, self._rows.shape[:-1])
+            blank = self._layout.blank(1)[0]
+            for index in self._indices.values():
+                self._rows[index][chosen] = blank[index]

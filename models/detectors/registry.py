@@ -36,6 +36,7 @@ from gpuvigil.models.detectors.node.plugin import Plugin
 from gpuvigil.models.detectors.node.power_unstable import PowerUnstable
 from gpuvigil.models.detectors.node.slow_gpu import SlowGpu
 from gpuvigil.models.detectors.node.threshold import Thresholds
+from gpuvigil.models.features.readings import READINGS
 from gpuvigil.models.online.river_model import check_model
 from gpuvigil.models.policy import KindInfo, Policy
 from gpuvigil.models.settings import AnomalySettings, DetectionSettings, DetectorSettings
@@ -123,7 +124,8 @@ class Registry:
         by_kind = groupby(sorted(config.thresholds, key=attrgetter("kind")), attrgetter("kind"))
         site: list[NodeDetector[Any]] = [*(Thresholds(list(own)) for _, own in by_kind), *plugins]
         self.node_detectors, self.broken = (*NODE_DETECTORS, *site), broken
-        self.metrics = Metrics(config.metrics, (name for each in site for need in each.choices() for name in need))
+        needed = [name for each in site for need in each.choices() for name in need]
+        self.metrics = Metrics(config.metrics, needed + [each.metric for each in READINGS])
 
         settings = {each.kind: each for each in _OTHER_SETTINGS} | {each.kind: each.settings for each in NODE_DETECTORS}
         kinds = {kind.value: KindInfo(kind.category, settings.get(kind, DetectorSettings)) for kind in Kind}

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from gpuvigil.models.core.arrays import Floats
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.features.baselines import Baselines
+from gpuvigil.models.features.readings import ACROSS_NODES
+from gpuvigil.schemas.summaries import Summary
 
 # 1 for a GPU that a node detector suspects. The name is part of the summaries' format.
 IS_SUSPECT = "spoken_for"
@@ -17,6 +19,7 @@ _MEANS = (
     "power_w",
     "sm_clock_mhz",
     "fan_pct",
+    *(each.metric for each in ACROSS_NODES),
 )
 _SPREADS = ("utilization_pct", "temperature_c", "power_w", "sm_clock_mhz")
 _SLOPES = ("memory_used_bytes", "temperature_c", "power_w")
@@ -44,3 +47,7 @@ def rolling_features(window: Window, baselines: Baselines, site_metrics: Iterabl
         "temperature_c.expected": baselines.thermal.temperature,
         "sm_clock_mhz.expected": baselines.clock.expected,
     }
+
+
+def feature_of(summary: Summary, name: str, place: int) -> float | None:
+    return values[place] if (values := summary.features.get(name)) else None

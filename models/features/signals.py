@@ -1,35 +1,65 @@
-"""Load-adjusted features: zero for a GPU that does as expected, whatever its job.
+"""The signals that `anomaly` scores. Each is zero for a GPU that does as expected, whatever its job.
 
-Each is scaled so that sound GPUs scatter by about 1, or less where the samples are noisy. The node stage computes
-them, and they travel in the window's summary.
+They are scaled so that sound GPUs scatter by 1 at most. The node stage computes them, and they travel in the window's
+summary as `signal.NAME`. One that is far from zero brings `observed.NAME` and `expected.NAME`, in its unit.
 """
 
-import numpy as np
+from functools import cache
+from typing import NamedTuple
 
-from gpuvigil.models.core.arrays import Floats, known, only
-from gpuvigil.models.core.window import Window
-from gpuvigil.models.features.baselines import Baselines
+from gpuvigil.models.features.readings import Reading, all_readings
+from gpuvigil.schemas.kinds import Kind
 
-# What a high value means, and what a low one does.
-SIGNALS = {
-    "signal.heat": ("warmer than its power explains", "cooler than its power explains"),
-    "signal.heat_among_peers": ("warmer than its peers", "cooler than its peers"),
-    "signal.clock": ("a slower clock than expected", "a faster clock than expected"),
-    "signal.power": ("more power than its peers", "less power than its peers"),
-    "signal.wobble": ("less steady power than its peers", "steadier power than its peers"),
+SIGNAL, OBSERVED, EXPECTED = "signal.", "observed.", "expected."
+SWING, STUCK = "_swing", "_stuck"
+# A signal this large brings its readings, for an alert to quote and the dashboard to draw.
+NOTABLE = 2.0
+# These say how a job uses its GPUs. Any other built-in finding on a GPU explains its signals.
+NOT_EXPLAINED_BY = frozenset({Kind.OOM_RISK, Kind.INPUT_BOUND, Kind.IDLE_ALLOCATED})
+
+
+class Signal(NamedTuple):
+    title: str
+    unit: str
+    group: str
+    metric: str
+    wording: str = "its {title} is {observed}, where {expected} was expected"
+
+    def describe(self, observed: float | None, expected: float | None) -> str:
+        if observed is None or expected is None:
+            return f"its {self.title} is unusual"
+        return self.wording.format(title=self.title, observed=self._amount(observed), expected=self._amount(expected))
+
+    def _amount(self, value: float) -> str:
+        return f"{value:,.0f} {self.unit}".strip() if abs(value) >= 10 else f"{value:.2g} {self.unit}".strip()
+
+
+# These come from the baselines that the named detectors use.
+_OF_BASELINES = {
+    "heat": Signal(
+        "temperature", "°C", "heat", "temperature_c", "it runs at {observed}, where its power explains {expected}"
+    ),
+    "heat_among_peers": Signal(
+        "temperature", "°C", "heat", "temperature_c", "it runs at {observed}, where its peers would run at {expected}"
+    ),
+    "clock": Signal("clock under load", "MHz", "clocks", "sm_clock_mhz"),
+    "wobble": Signal("range of power under load", "W", "load", "power_w"),
 }
 
 
-def load_adjusted_signals(window: Window, baselines: Baselines) -> dict[str, Floats]:
-    power, thermal, clock = baselines.power, baselines.thermal, baselines.clock
-    signals = {
-        # A GPU that is much cooler than it used to be has been repaired.
-        "signal.heat": np.maximum(4 * thermal.excess / thermal.margin, -2),
-        "signal.heat_among_peers": (window.mean["temperature_c"] - thermal.like_peers) / 7,
-        "signal.clock": clock.shortfall / np.hypot(0.035, 2 * clock.shortfall_error),
-        "signal.power": np.log(window.mean["power_w"] / power.peers_draw) / 0.08,
-        "signal.wobble": 3 * power.recent_excess_swing,
+@cache
+def all_signals(site_metrics: tuple[str, ...] = ()) -> dict[str, Signal]:
+    return _OF_BASELINES | {
+        name: signal for reading in all_readings(site_metrics) for name, signal in _signals_of(reading).items()
     }
-    return {
-        name: only(power.steady & (power.loaded | known(power.peers_draw)), values) for name, values in signals.items()
-    }
+
+
+def _signals_of(reading: Reading) -> dict[str, Signal]:
+    level = Signal(reading.words, reading.unit, reading.group, reading.metric)
+    signals = {reading.name: level}
+    if reading.can_swing:
+        signals[reading.name + SWING] = level._replace(title=f"swing of {reading.words}")
+    if reading.is_restless:
+        wording = f"its {reading.words} is stuck, though it should have moved by {{expected}} in all"
+        signals[reading.name + STUCK] = level._replace(title=f"movement of {reading.words}", wording=wording)
+    return signals

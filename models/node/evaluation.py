@@ -14,7 +14,7 @@ from gpuvigil.models.core.window import Window
 from gpuvigil.models.detectors.registry import NODE_DETECTORS, Registry
 from gpuvigil.models.features.baselines import update_baselines
 from gpuvigil.models.features.rolling import IS_SUSPECT, rolling_features
-from gpuvigil.models.features.signals import load_adjusted_signals
+from gpuvigil.models.features.signals import NOT_EXPLAINED_BY
 from gpuvigil.models.features.trends import update_trends
 from gpuvigil.models.node.blindness import Blindness
 from gpuvigil.models.node.findings import update_findings
@@ -29,10 +29,12 @@ from gpuvigil.schemas.telemetry import Readings
 
 Shape = tuple[int, int]  # GPUs and samples
 
+_EXPLAINING = [place for place, each in enumerate(NODE_DETECTORS) if each.kind not in NOT_EXPLAINED_BY]
+
 
 class Evaluator:
     def __init__(self, registry: Registry) -> None:
-        self.layout, self._metrics = Rows(registry.node_detectors), registry.metrics
+        self.layout, self._metrics = Rows(registry.node_detectors, registry.metrics.site), registry.metrics
         self._scorer, self._blindness = Scorer(self.layout, registry.policy), Blindness(registry)
 
     def evaluate(self, closed: Sequence[ClosedWindow]) -> list[Summary]:
@@ -66,15 +68,16 @@ class Evaluator:
         blind = self._blindness.by_node(window, verdicts)
 
         # A GPU that a built-in detector suspects, or whose fault an operator has accepted, is not also an anomaly.
-        is_suspect = any_of((outcome.is_accepted | (known(outcome.since) & known(scores)))[: len(NODE_DETECTORS)], 0)
-        signals = {name: only(~is_suspect, each) for name, each in load_adjusted_signals(window, baselines).items()}
+        suspected = (outcome.is_accepted | (known(outcome.since) & known(scores)))[: len(NODE_DETECTORS)]
+        is_suspect, is_explained = any_of(suspected, 0), any_of(suspected[_EXPLAINING], 0)
+        signals = self.layout.departures.update(window, baselines, is_explained, partial(self.layout.stacked, rows))
         rolling = rolling_features(window, baselines, self._metrics.site)
         trends = update_trends(window, baselines, state_of("trends"))
         features = _per_node(rolling | signals | trends | {IS_SUSPECT: only(is_suspect, 1.0)})
         for place, each in enumerate(batch):
             each.owner.windows.rows = rows[place].copy()
             if features[place].keys().isdisjoint(signals):
-                blind[place][Kind.ANOMALY] = "has no steady load to judge"
+                blind[place][Kind.ANOMALY] = "has no load to judge"
         return [
             _summarise(each, float(window.seconds[place, 0]), features[place], blind[place])
             for place, each in enumerate(batch)

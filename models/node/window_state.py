@@ -12,35 +12,37 @@ from gpuvigil.models.core.gpu_state import SITE, GpuState, Layout, Spans
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.base import NodeDetector
 from gpuvigil.models.features import baselines, trends
+from gpuvigil.models.features.departures import Departures
 from gpuvigil.models.node import debouncing
 from gpuvigil.schemas.kinds import BUILT_IN_KINDS, Kind
-
-_DEBOUNCER = Layout({"debouncer": debouncing.COLUMNS})
-# What `resolve --relearn` resets for the kinds that the fleet stage finds.
-_RELEARNED: dict[str, tuple[str, ...]] = {Kind.ANOMALY: ("thermal", "level", "clock"), Kind.FAILURE_RISK: ("trends",)}
 
 
 class Rows(Layout):
     """The layout of a GPU's row: the features' columns, then each detector's, then each detector's debouncer."""
 
-    def __init__(self, detectors: Sequence[NodeDetector[Any]]) -> None:
+    def __init__(self, detectors: Sequence[NodeDetector[Any]], site_metrics: Sequence[str] = ()) -> None:
         self.detectors = {detector.kind: detector for detector in detectors}
+        self.departures = Departures(site_metrics)
+        self._debouncers = [f"{owner_of(detector.kind)}.debouncer" for detector in detectors]
         super().__init__(
             {
                 "window": window.COLUMNS,
                 **baselines.COLUMNS,
                 "trends": trends.COLUMNS,
+                **self.departures.columns,
                 **{owner_of(detector.kind): detector.columns for detector in detectors},
-                **{f"{owner_of(detector.kind)}.debouncer": debouncing.COLUMNS for detector in detectors},
+                **dict.fromkeys(self._debouncers, debouncing.COLUMNS),
             }
         )
         self.of_the_slot = [self.spans[f"{each.kind}.{name}"][0] for each in detectors for name in each.of_the_slot]
+        # What `resolve --relearn` resets for the kinds that the fleet stage finds.
+        self.relearned: dict[str, tuple[str, ...]] = {
+            Kind.ANOMALY: ("thermal", "level", "clock", *self.departures.columns),
+            Kind.FAILURE_RISK: ("trends",),
+        }
 
     def debouncers(self, rows: Floats) -> GpuState:
-        """A view in which each column has a first axis of detectors."""
-        count = len(self.detectors)
-        columns = rows[..., -count * len(debouncing.COLUMNS) :].reshape(*rows.shape[:2], count, -1)
-        return GpuState(_DEBOUNCER, columns.transpose(2, 0, 1, 3), "debouncer")
+        return self.stacked(rows, self._debouncers)
 
 
 def owner_of(kind: str) -> str:
@@ -77,7 +79,7 @@ class WindowState:
     def dismiss(self, kind: str, key: str, layout: Rows, *, relearn: bool) -> None:
         if key not in self.keys:
             return
-        row, owners = self.rows[self.keys.index(key)], _RELEARNED.get(kind, ())
+        row, owners = self.rows[self.keys.index(key)], layout.relearned.get(kind, ())
         if detector := layout.detectors.get(kind):
             self.findings.pop((kind, key), None)
             # A fault that shows only under load is tested again by the next load. Any other would

@@ -1,65 +1,56 @@
 """What is normal for one model of GPU in one cluster, learned from a moving sample of its sound GPUs."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, Mask, StoredFloats
+from gpuvigil.models.core.arrays import Floats, Mask, StoredFloats, any_of, known, otherwise
 from gpuvigil.models.core.stored import state, stored
-from gpuvigil.models.features.signals import SIGNALS
-from gpuvigil.models.online.river_model import WINDOW, RiverModel
+from gpuvigil.models.features.signals import SIGNAL, Signal
+from gpuvigil.models.online.ensemble import Ensemble
+from gpuvigil.models.online.river_model import WINDOW
 from gpuvigil.models.settings import AnomalySettings
 
 # A fixed number, so that a large fleet, or a faulty one, cannot overwrite the model at once.
 LEARNED_PER_WINDOW = 2
+FURTHEST = 100.0
 
 FIRST_THRESHOLD = 4.0
 LOWEST_THRESHOLD = 3.5
 THRESHOLD_STEP = 1.08
 
 
-def _prior() -> Floats:
-    """Signals are scaled to the scatter of sound GPUs, so the models can score before they have learned."""
-    return np.random.RandomState(0).standard_normal((WINDOW, len(SIGNALS))) * 0.7
-
-
-class _Components:
-    """A PCA's reconstruction error, plus the distance along its components, each in its own scatter."""
-
-    def __init__(self, reference: Floats) -> None:
-        variances, directions = np.linalg.eigh(reference.T @ reference / len(reference))
-        # A signal that has been flat so far must not make its first movement look enormous.
-        principal = variances > 1
-        self._directions, self._variances = directions[:, principal], variances[principal]
-
-    def distance(self, points: Floats) -> Floats:
-        along = points @ self._directions
-        error = points - along @ self._directions.T
-        distance: Floats = np.sqrt((error**2).sum(-1) + (along**2 / self._variances).sum(-1))
-        return distance
-
-
 @state
 class Cohort:
-    signals: list[str] = stored("signals", factory=lambda: list(SIGNALS))
-    reference: StoredFloats = stored("reference", factory=_prior)
+    signals: list[str] = stored("signals", factory=list)  # those that its GPUs have shown
+    reference: StoredFloats = stored("reference", factory=lambda: np.zeros((WINDOW, 0)))
     upcoming: list[list[float]] = stored("upcoming", factory=list)
     turn: int = stored("turn", default=0)
-    # The distance that counts as anomalous. Each alert raises it and GPU time lowers it, so it settles
+    # The score that counts as anomalous. Each incident raises it and GPU time lowers it, so it settles
     # where alerts come at the budgeted rate.
     threshold: float = stored("bar", default=FIRST_THRESHOLD)
 
     def __post_init__(self) -> None:
-        self._components = _Components(self.reference)
-        self._river: RiverModel | None = None
+        self._ensemble: Ensemble | None = None
 
-    def score(self, points: Floats) -> Floats:
-        return self._components.distance(points) / self.threshold
+    def points_of(self, signals: Sequence[str], values: Floats, possible: Iterable[str]) -> Floats:
+        """From values with a column for each of `signals`. One that a GPU lacks counts as being as expected."""
+        has_any = any_of(known(values), 0).tolist()
+        shown = {name: column for name, column, is_shown in zip(signals, values.T, has_any, strict=True) if is_shown}
+        self._take_signals([name for name in possible if name in shown or name in self.signals])
+        return np.clip(otherwise(_columns(self.signals, shown, len(values)), 0), -FURTHEST, FURTHEST)
 
-    def river_agrees(self, point: Floats, settings: AnomalySettings) -> bool:
-        self._river = self._river or RiverModel(settings, self.reference)
-        return self._river.finds_rare(point)
+    def score(self, points: Floats, settings: AnomalySettings, signals: Mapping[str, Signal]) -> Floats:
+        if not self._ensemble:
+            groups = defaultdict(list)
+            for column, name in enumerate(self.signals):
+                groups[signals[name.removeprefix(SIGNAL)].group].append(column)
+            self._ensemble = Ensemble(settings, self.reference, self.signals, list(groups.values()))
+        return self._ensemble.score(points)
 
-    def adapt_threshold(self, alerts: int, budgeted_alerts: float) -> None:
-        self.threshold = max(self.threshold * THRESHOLD_STEP ** (alerts - budgeted_alerts), LOWEST_THRESHOLD)
+    def adapt_threshold(self, incidents: int, budgeted: float) -> None:
+        self.threshold = max(self.threshold * THRESHOLD_STEP ** (incidents - budgeted), LOWEST_THRESHOLD)
 
     def learn(self, points: Floats, sound: Mask) -> None:
         candidates = points[sound]
@@ -68,5 +59,17 @@ class Cohort:
             self.turn += 1
             self.upcoming.append(candidates[self.turn * 104_729 % len(candidates)].tolist())
         if len(self.upcoming) == WINDOW:
-            self.reference, self.upcoming = np.array(self.upcoming), []
-            self.__post_init__()
+            self.reference, self.upcoming, self._ensemble = np.array(self.upcoming), [], None
+
+    def _take_signals(self, signals: list[str]) -> None:
+        """What it has learned of the others is kept. A new signal is taken to have been as expected."""
+        if signals != self.signals:
+            points = np.array([*self.reference, *self.upcoming])
+            points = _columns(signals, dict(zip(self.signals, points.T, strict=True)), len(points))
+            self.signals, self.reference, self.upcoming = signals, points[:WINDOW], points[WINDOW:].tolist()
+            self._ensemble = None
+
+
+def _columns(names: Sequence[str], by_name: Mapping[str, Floats], rows: int) -> Floats:
+    blank = np.zeros(rows)
+    return np.column_stack([by_name.get(name, blank) for name in names])

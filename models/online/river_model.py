@@ -1,23 +1,27 @@
 """River's half-space trees, or whichever of its detectors the config names."""
 
+from collections.abc import Callable, Sequence
+from functools import cache
 from inspect import signature
 from typing import Any
 
 import numpy as np
 
 from gpuvigil.models.core.arrays import Floats
-from gpuvigil.models.features.signals import SIGNALS
+from gpuvigil.models.online.trees import Forests, Splits
 from gpuvigil.models.settings import AnomalySettings
 from gpuvigil.schemas.errors import InputError
 
 WINDOW = 250
 # The trees split this range of each signal.
 REACH = 6.0
-RARE_QUANTILE = 0.9
+
+# From points to their scores, with a column for each group of signals that is scored apart.
+Scorer = Callable[[Floats], Floats]
 
 
-def build_model(settings: AnomalySettings) -> Any:
-    # River takes a second to load, and many runs never need it.
+def build_model(settings: AnomalySettings, signals: int) -> Any:
+    # River takes a second to load, and a run with no loaded GPU never needs it.
     from river import anomaly, base
 
     models = {name: getattr(anomaly, name) for name in anomaly.__all__}
@@ -27,33 +31,34 @@ def build_model(settings: AnomalySettings) -> Any:
     model = models[settings.model]
     defaults: dict[str, Any] = {"seed": 0} if "seed" in signature(model).parameters else {}
     if model is anomaly.HalfSpaceTrees:
-        defaults |= {"n_trees": 15, "window_size": WINDOW, "limits": dict.fromkeys(SIGNALS, (-REACH, REACH))}
+        defaults |= {"n_trees": 15, "window_size": WINDOW, "limits": dict.fromkeys(range(signals), (-REACH, REACH))}
     return model(**defaults | settings.parameters)
 
 
 def check_model(settings: AnomalySettings) -> None:
-    """So that a wrong setting is refused at the start, not at the first anomalous GPU."""
+    """So that a wrong setting is refused at the start, not at the first loaded GPU."""
+    points = np.eye(3)
     try:
-        RiverModel(settings, np.zeros((3, len(SIGNALS))))
-    except (TypeError, ValueError, ArithmeticError, AttributeError) as error:
+        river_scorer(settings, points, [range(3)])(points)
+    except (TypeError, ValueError, ArithmeticError, AttributeError, IndexError) as error:
         raise InputError(f"Bad setting: anomaly.parameters do not suit {settings.model}: {error}.") from None
 
 
-class RiverModel:
-    """Half-space trees score by their last full window, so the model is rebuilt from it and never stored."""
-
-    def __init__(self, settings: AnomalySettings, reference: Floats) -> None:
-        self._model = build_model(settings)
-        for point in reference:
-            self._model.learn_one(_named(point))
-        self._rare_above = float(np.quantile([self._score(point) for point in reference], RARE_QUANTILE))
-
-    def finds_rare(self, point: Floats) -> bool:
-        return self._score(point) > self._rare_above
-
-    def _score(self, point: Floats) -> float:
-        return float(self._model.score_one(_named(point)))
+def river_scorer(settings: AnomalySettings, reference: Floats, groups: Sequence[Sequence[int]]) -> Scorer:
+    """Half-space trees score by their last full window, so a model is rebuilt from the reference and never stored."""
+    if settings.model == "HalfSpaceTrees":
+        forests = Forests([(group, _splits(settings.model_dump_json(), len(group))) for group in groups], reference)
+        # Scores crowd toward 1. The logarithm of the mass tells the rare from the unseen.
+        return lambda points: -np.log(1 - forests.score(points))
+    model = build_model(settings, reference.shape[1])
+    for point in reference.tolist():
+        model.learn_one(dict(enumerate(point)))
+    return lambda points: np.array([[model.score_one(dict(enumerate(point)))] for point in points.tolist()], float)
 
 
-def _named(point: Floats) -> dict[str, float]:
-    return dict(zip(SIGNALS, point.tolist(), strict=True))
+@cache
+def _splits(settings: str, signals: int) -> Splits:
+    """They are drawn without looking at the data, so all groups of one size can share them."""
+    model = build_model(AnomalySettings.model_validate_json(settings), signals)
+    model.learn_one(dict.fromkeys(range(signals), 0.0))
+    return Splits.of(model)

@@ -80,6 +80,20 @@ def test_a_server_that_stops_answering_is_plainly_marked(served, page):
     expect(page.get_by_role("status")).to_contain_text("out of date")
 
 
+def test_an_anomaly_is_drawn_against_what_was_expected(page, tmp_path):
+    def script(t, gpu):
+        return {"tensor_active_pct": 2 if gpu == 1 and t > 300 else 50}
+
+    log, html = tmp_path / "log.jsonl", tmp_path / "alerts.html"
+    log.write_bytes(b"\n".join(record.encode() for record in scene(900, script, step=10)))
+    run("replay", log, "--html", html)
+    page.goto(html.as_uri())
+
+    expect(page.locator("article h1")).to_contain_text("tensor core activity is 2 %, where 50 % was expected")
+    for line in ("Tensor core activity", "GPU 1", "Expected"):
+        expect(page.locator("figure").first).to_contain_text(line)
+
+
 def test_replay_writes_a_page_that_needs_no_server(page, tmp_path):
     log, html = tmp_path / "log.jsonl", tmp_path / "alerts.html"
     slow = scene(900, lambda t, gpu: {"sm_clock_mhz": 1400} if gpu == 1 and t > 300 else {}, node=HOSTILE)

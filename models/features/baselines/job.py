@@ -20,6 +20,7 @@ WORKING_PCT = 20.0
 COLUMNS = {
     "name": Column(0),
     "memory": Column(),
+    "began_at": Column(),
     "busy_s": Column(0),
     "partly_busy_s": Column(0),
     "working_w": Column(),
@@ -28,7 +29,9 @@ COLUMNS = {
 
 class JobBaseline(NamedTuple):
     present: Mask
+    is_named: Mask
     is_new: Mask
+    began_at: Floats  # when it first held memory
     memory_moved: Mask  # a new job, or a new phase of one
     busy_s: Floats  # time fully busy
     partly_busy_s: Floats  # time active, but not fully busy
@@ -46,6 +49,8 @@ def update(window: Window, power: PowerBaseline, state: GpuState) -> JobBaseline
     memory_moved = is_new | window.after_gap | (np.abs(used / state["memory"] - 1) > 0.1)
     state["name"], state["memory"] = name, held
 
+    state["began_at"] = began_at = only(present, otherwise(only(~is_new, state["began_at"]), window.start))
+
     works = power.steady & power.loaded
     is_partly_busy = ~power.steady & (window.mean["utilization_pct"] >= ACTIVE_PCT)
     state["busy_s"] = busy_s = state["busy_s"] * ~is_new + works * window.seconds
@@ -55,7 +60,7 @@ def update(window: Window, power: PowerBaseline, state: GpuState) -> JobBaseline
     computes = (window.mean["utilization_pct"] >= WORKING_PCT) & ~(window.mean["memory_utilization_pct"] == 0)
     draw = only(computes & ~(window.mean["power_w"] < 0.6 * working_w), window.mean["power_w"])
     state["working_w"] = working_w = ewma(working_w, draw, 0.2)
-    return JobBaseline(present, is_new, memory_moved, busy_s, partly_busy_s, working_w)
+    return JobBaseline(present, name != 0, is_new, began_at, memory_moved, busy_s, partly_busy_s, working_w)
 
 
 def _name_as_a_number(samples: Samples) -> Floats:

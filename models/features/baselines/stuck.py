@@ -1,0 +1,46 @@
+"""How far a reading should have moved since it last did. Every array has a first axis of readings."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuvigil.models.core.arrays import Floats, Mask, known, only, otherwise
+from gpuvigil.models.core.gpu_state import Column, GpuState
+from gpuvigil.models.core.window import Window
+from gpuvigil.models.features.baselines.hot_spot import ROOM_C
+from gpuvigil.models.features.baselines.power import PowerBaseline
+from gpuvigil.models.features.baselines.ranks import Table, of_ranks
+
+COLUMNS = {"latest": Column(), "missed": Column(0), "power_w": Column()}
+
+# A reading on the edge of two values flickers by a step, and its neighbour need not.
+FLICKER_C, FLICKER_OF_POWER = 0.7, 0.01
+SCATTER_C = 1.0
+# A temperature shows at least this share of a lasting change of power within a window.
+FOLLOWS_AT_ONCE = 0.3
+# In scatters, so that one change that a sensor happens to miss is not enough.
+MOST_PER_WINDOW, MOST = 3.0, 16.0
+
+
+class Stuck(NamedTuple):
+    signal: Floats
+    missed: Floats
+
+
+def update(window: Window, table: Table, works: Mask, ranks: Mask, load: PowerBaseline, state: GpuState) -> Stuck:
+    mean, highest, lowest, latest = (
+        only(works, table.stack(feature)) for feature in (window.mean, window.highest, window.lowest, window.latest)
+    )
+    state.reset(~known(mean) | window.after_gap)
+    moved = np.maximum(highest, otherwise(state["latest"], highest)) - np.fmin(lowest, state["latest"])
+    power, theirs = table.place["power"], of_ranks(ranks, moved)
+    per_watt = np.maximum(mean - ROOM_C, 0) / mean[power]
+    # Its ranks' heat says what its own should do only as far as its own power moved too.
+    alone = FOLLOWS_AT_ONCE * per_watt * np.abs(load.smoothed - state["power_w"])
+    of_heat = otherwise(np.minimum(theirs, per_watt * moved[power]), alone) - FLICKER_C
+    due = np.where(table.is_heat, of_heat, theirs - FLICKER_OF_POWER * mean)
+
+    scatter = np.where(table.is_heat, SCATTER_C, table.least_scatter(mean))
+    missed = (state["missed"] + np.clip(otherwise(due, 0), 0, MOST_PER_WINDOW * scatter)) * (moved == 0)
+    state["missed"], state["latest"], state["power_w"] = missed, latest, load.smoothed
+    return Stuck(only(known(due), np.minimum(missed / scatter, MOST)), missed)

@@ -1,0 +1,111 @@
+"""Computes the signals: how far each GPU departs from what its load, its past and its ranks lead one to expect."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuvigil.models.core.arrays import Floats, Mask, any_of, known, only, ratios
+from gpuvigil.models.core.gpu_state import SITE, Column, Columns, GpuState
+from gpuvigil.models.core.window import Window
+from gpuvigil.models.features.baselines import Baselines, ranks, stuck, swings
+from gpuvigil.models.features.baselines.job import WORKING_PCT
+from gpuvigil.models.features.readings import Reading, all_readings
+from gpuvigil.models.features.signals import EXPECTED, NOTABLE, OBSERVED, SIGNAL, STUCK, SWING
+
+BEGAN_TOGETHER_S, SIMILAR_MEMORY = 120.0, 1.4
+
+Stacked = Callable[[Sequence[str]], GpuState]  # gives the state of several owners at once
+
+
+class _Departure(NamedTuple):
+    name: str
+    signal: Floats
+    observed: Floats
+    expected: Floats
+
+
+class _Part:
+    """The readings that one baseline takes, and the owners of their state."""
+
+    def __init__(self, baseline: str, readings: Sequence[Reading], takes: Callable[[Reading], bool]) -> None:
+        self.places = [place for place, each in enumerate(readings) if takes(each)]
+        self.table = ranks.Table([readings[place] for place in self.places])
+        self.owners = [f"{SITE * each.is_site}{baseline}.{each.metric}" for each in self.table.readings]
+
+
+class Departures:
+    def __init__(self, site_metrics: Sequence[str] = ()) -> None:
+        readings = all_readings(site_metrics)
+        self._levels = _Part("ranks", readings, lambda each: True)
+        self._swings = _Part("swings", readings, lambda each: each.can_swing)
+        self._stuck = _Part("stuck", readings, lambda each: each.is_restless)
+        parts = (self._levels, ranks.COLUMNS), (self._swings, swings.COLUMNS), (self._stuck, stuck.COLUMNS)
+        self.columns: dict[str, Columns] = {owner: columns for part, columns in parts for owner in part.owners}
+        self.columns["departures"] = {"is_odd": Column(0)}
+
+    def update(self, window: Window, baselines: Baselines, is_suspect: Mask, stacked: Stacked) -> dict[str, Floats]:
+        """The features, of the GPUs that are under load and that no named detector suspects."""
+        is_loaded = baselines.power.loaded | (window.mean["utilization_pct"] >= WORKING_PCT)
+        # A rank that waits for the others is busy too, but moves no memory.
+        works = is_loaded & ~(window.mean["memory_utilization_pct"] == 0)
+        state = stacked(["departures"])
+        is_odd = is_suspect | (state["is_odd"][0] > 0)
+        departures = (
+            *_of_baselines(window, baselines),
+            *self._of_readings(window, baselines, works, is_odd, stacked),
+        )
+        names, *parts = zip(*departures, strict=True)
+        signals, observed, expected = (only(is_loaded & ~is_suspect, np.array(part)) for part in parts)
+
+        state["is_odd"] = any_of(np.abs(signals) >= ranks.SOUND, 0)
+        features = {SIGNAL + names[at]: signals[at] for at in np.flatnonzero(any_of(known(signals), (1, 2)))}
+        is_notable = np.abs(signals) >= NOTABLE
+        for at in np.flatnonzero(any_of(is_notable, (1, 2))):
+            features[OBSERVED + names[at]] = only(is_notable[at], observed[at])
+            features[EXPECTED + names[at]] = only(is_notable[at], expected[at])
+        return features
+
+    def _of_readings(
+        self, window: Window, baselines: Baselines, works: Mask, is_odd: Mask, stacked: Stacked
+    ) -> Iterator[_Departure]:
+        part, state = self._levels, stacked(self._levels.owners)
+        state.reset(baselines.job.is_new)
+        levels = ranks.update(window, part.table, works, _same_job(window, baselines), is_odd, state)
+        for reading, signal, observed, expected in zip(part.table.readings, *levels[:3], strict=True):
+            yield _Departure(reading.name, signal, observed / reading.per_unit, expected / reading.per_unit)
+
+        part = self._swings
+        found = swings.update(window, part.table, works, levels.ranks[part.places], stacked(part.owners))
+        for reading, *values in zip(part.table.readings, *found, strict=True):
+            yield _Departure(reading.name + SWING, *values)
+
+        part = self._stuck
+        still = stuck.update(
+            window, part.table, works, levels.ranks[part.places], baselines.power, stacked(part.owners)
+        )
+        for reading, signal, missed in zip(part.table.readings, *still, strict=True):
+            yield _Departure(reading.name + STUCK, signal, 0 * missed, missed)
+
+
+def _of_baselines(window: Window, baselines: Baselines) -> Iterator[_Departure]:
+    power, thermal, clock = baselines.power, baselines.thermal, baselines.clock
+    temperature = window.mean["temperature_c"]
+    # A GPU that is much cooler than it used to be has been repaired.
+    heat = np.maximum(4 * thermal.excess / thermal.margin, -2)
+    yield _Departure("heat", heat, temperature, temperature - thermal.excess)
+    # Between bursts, a temperature says little about the power of the moment.
+    among_peers = only(power.steady & power.loaded, (temperature - thermal.like_peers) / 7)
+    yield _Departure("heat_among_peers", among_peers, temperature, thermal.like_peers)
+    slower = clock.shortfall / np.hypot(0.035, 2 * clock.shortfall_error)
+    yield _Departure("clock", only(power.steady, slower), clock.actual, clock.expected)
+    yield _Departure("wobble", 3 * power.recent_excess_swing, power.swing, power.peers_swing)
+
+
+def _same_job(window: Window, baselines: Baselines) -> Mask:
+    """With no job names, a GPU whose memory is like no other's is still a rank of those that began with it."""
+    began_at, is_unnamed = baselines.job.began_at, ~baselines.job.is_named
+    together = np.abs(began_at[:, None, :] - began_at[:, :, None]) <= BEGAN_TOGETHER_S
+    similar = np.abs(np.log(ratios(window.mean["memory_used_bytes"]))) < np.log(SIMILAR_MEMORY)
+    likely = window.same_model & together & similar & is_unnamed[:, None, :] & is_unnamed[:, :, None]
+    return np.where(any_of(window.same_job)[..., None], window.same_job, likely)
