@@ -22,7 +22,7 @@ class Engine:
     def __init__(self, registry: Registry | None = None, partitions: int = 1) -> None:
         registry = registry or Registry()
         self._node_stages = [NodeStage(each, partitions, registry=registry) for each in range(partitions)]
-        self._fleet_stage = FleetStage(registry=registry)
+        self._fleet_stage = FleetStage(registry=registry, ranks_at_end_only=True)
         self._offsets = count()
         # By node, the kinds that no window so far could evaluate, and why.
         self.blind: dict[str, dict[str, str]] = {}

@@ -83,7 +83,16 @@ def test_a_run_that_goes_on_from_a_checkpoint_of_version_2_gives_the_alerts_of_a
 
     alerts, _ = busy_cluster.run(after, NodeStage(snapshot=node), FleetStage(fleet), offset)
 
-    expected = {(each.id, each.revision): each for each in busy_cluster.run(after, *unbroken, offset)[0]}
+    # Version 2 had other anomaly models, so its alert has another onset. It must still end under its own id.
+    assert [(each.revision, each.resolution) for each in alerts if "unlike its cohort" in each.summary] == [
+        (1, "recovered")
+    ]
+    alerts = [each for each in alerts if each.kind != "anomaly"]
+    expected = {
+        (each.id, each.revision): each
+        for each in busy_cluster.run(after, *unbroken, offset)[0]
+        if each.kind != "anomaly"
+    }
     assert {(each.id, each.revision) for each in alerts} == expected.keys()
     for alert in alerts:
         other = expected[alert.id, alert.revision]
@@ -92,7 +101,7 @@ def test_a_run_that_goes_on_from_a_checkpoint_of_version_2_gives_the_alerts_of_a
         # Version 2 told of a leak sooner, and an alert keeps the readings with which it fired.
         differs = {"time", "summary", "evidence"} if alert.kind == "oom_risk" else {"time"}
         assert alert.model_dump(exclude=differs) == other.model_dump(exclude=differs)
-    assert len({alert.kind for alert in alerts}) >= 10
+    assert len({alert.kind for alert in alerts}) >= 9
 
 
 def test_a_spool_of_version_1_gives_its_records_and_its_count_of_losses(tmp_path):

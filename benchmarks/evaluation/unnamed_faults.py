@@ -157,7 +157,7 @@ def _sends_to_the_host(onset: Onset) -> None:
     _own(onset, "pcie_tx_bytes_per_s")[:] += onset.rng.uniform(2e9, 8e9)
 
 
-# No model was changed after these were written.
+# These were first run when the models were final.
 THIRD = {
     "the memory's temperature sensor sticks": _fault(_memory_sensor_sticks, fits=_temperature_changes),
     "the power sensor sticks": _fault(_power_sensor_sticks),

@@ -1,17 +1,17 @@
 """Computes the signals: how far each GPU departs from what its load, its past and its ranks lead one to expect."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, Mask, any_of, known, only, ratios
+from gpuvigil.models.core.arrays import Floats, Mask, any_of, known, only, otherwise, ratios
 from gpuvigil.models.core.gpu_state import SITE, Column, Columns, GpuState
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.features.baselines import Baselines, ranks, stuck, swings
 from gpuvigil.models.features.baselines.job import WORKING_PCT
 from gpuvigil.models.features.readings import Reading, all_readings
-from gpuvigil.models.features.signals import EXPECTED, NOTABLE, OBSERVED, SIGNAL, STUCK, SWING
+from gpuvigil.models.features.signals import EXPECTED, NOTABLE, OBSERVED, SIGNAL, STUCK, SWING, all_signals
 
 BEGAN_TOGETHER_S, SIMILAR_MEMORY = 120.0, 1.4
 
@@ -36,7 +36,7 @@ class _Part:
 
 class Departures:
     def __init__(self, site_metrics: Sequence[str] = ()) -> None:
-        readings = all_readings(site_metrics)
+        readings, self._signals = all_readings(site_metrics), all_signals(tuple(site_metrics))
         self._levels = _Part("ranks", readings, lambda each: True)
         self._swings = _Part("swings", readings, lambda each: each.can_swing)
         self._stuck = _Part("stuck", readings, lambda each: each.is_restless)
@@ -44,8 +44,13 @@ class Departures:
         self.columns: dict[str, Columns] = {owner: columns for part, columns in parts for owner in part.owners}
         self.columns["departures"] = {"is_odd": Column(0)}
 
-    def update(self, window: Window, baselines: Baselines, is_suspect: Mask, stacked: Stacked) -> dict[str, Floats]:
-        """The features, of the GPUs that are under load and that no named detector suspects."""
+    def update(
+        self, window: Window, baselines: Baselines, is_suspect: Mask, suspect_in: Mapping[str, Mask], stacked: Stacked
+    ) -> dict[str, Floats]:
+        """The features, of the GPUs that are under load and that no named detector suspects.
+
+        A site's own detector speaks only for the metrics that it reads, and `suspect_in` has those.
+        """
         is_loaded = baselines.power.loaded | (window.mean["utilization_pct"] >= WORKING_PCT)
         # A rank that waits for the others is busy too, but moves no memory.
         works = is_loaded & ~(window.mean["memory_utilization_pct"] == 0)
@@ -59,9 +64,15 @@ class Departures:
         signals, observed, expected = (only(is_loaded & ~is_suspect, np.array(part)) for part in parts)
 
         state["is_odd"] = any_of(np.abs(signals) >= ranks.SOUND, 0)
+        for at, name in enumerate(names if suspect_in else ()):
+            signals[at] *= ~suspect_in.get(self._signals[name].metric, np.False_)
+        # Most are zero on all of a node's GPUs, and are left out. The first says which GPUs are to be scored.
+        signals = signals.round(1) + 0.0
+        signals[0] = np.where(any_of(known(signals), 0), otherwise(signals[0], 0), np.nan)
+        signals[1:] = only(any_of(np.abs(signals[1:]) > 0)[..., None], signals[1:])
         features = {SIGNAL + names[at]: signals[at] for at in np.flatnonzero(any_of(known(signals), (1, 2)))}
         is_notable = np.abs(signals) >= NOTABLE
-        for at in np.flatnonzero(any_of(is_notable, (1, 2))):
+        for at in np.flatnonzero(any_of(is_notable, (1, 2))).tolist():
             features[OBSERVED + names[at]] = only(is_notable[at], observed[at])
             features[EXPECTED + names[at]] = only(is_notable[at], expected[at])
         return features

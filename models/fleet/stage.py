@@ -44,7 +44,11 @@ _CODEC = SnapshotCodec(FleetStageState, MIGRATIONS)
 
 
 class FleetStage:
-    def __init__(self, snapshot: bytes | None = None, registry: Registry | None = None) -> None:
+    def __init__(
+        self, snapshot: bytes | None = None, registry: Registry | None = None, *, ranks_at_end_only: bool = False
+    ) -> None:
+        """With `ranks_at_end_only`, a recording has one ranking. That changes no alert."""
+        self._ranks_at_end_only = ranks_at_end_only
         self._policy = (registry or Registry()).policy
         self._state = _CODEC.load(snapshot) if snapshot else FleetStageState()
         self._rankings: list[Ranking] = []
@@ -117,7 +121,12 @@ class FleetStage:
         if passed == ENDED:
             self._rank(name, mark.recording, mark.time.timestamp(), is_last=True)
             del self._state.clusters[name, mark.recording]
-        elif before is not None and passed is not None and _is_time_to_rank(before, passed):
+        elif (
+            before is not None
+            and passed is not None
+            and _is_time_to_rank(before, passed)
+            and not self._ranks_at_end_only
+        ):
             self._rank(name, mark.recording, fleet_window_start(passed))
         return alerts
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 
 import numpy as np
 
@@ -30,12 +30,17 @@ from gpuvigil.schemas.telemetry import Readings
 Shape = tuple[int, int]  # GPUs and samples
 
 _EXPLAINING = [place for place, each in enumerate(NODE_DETECTORS) if each.kind not in NOT_EXPLAINED_BY]
+_INPUT_BOUND = [each.kind for each in NODE_DETECTORS].index(Kind.INPUT_BOUND)
 
 
 class Evaluator:
     def __init__(self, registry: Registry) -> None:
         self.layout, self._metrics = Rows(registry.node_detectors, registry.metrics.site), registry.metrics
         self._scorer, self._blindness = Scorer(self.layout, registry.policy), Blindness(registry)
+        self._site_detectors_of: dict[str, list[int]] = defaultdict(list)  # by the metric that they read
+        for place, detector in list(enumerate(registry.node_detectors))[len(NODE_DETECTORS) :]:
+            for metric in chain.from_iterable(detector.choices()):
+                self._site_detectors_of[metric].append(place)
 
     def evaluate(self, closed: Sequence[ClosedWindow]) -> list[Summary]:
         """Takes each node's windows in order, and in each round those of one shape together."""
@@ -68,9 +73,13 @@ class Evaluator:
         blind = self._blindness.by_node(window, verdicts)
 
         # A GPU that a built-in detector suspects, or whose fault an operator has accepted, is not also an anomaly.
-        suspected = (outcome.is_accepted | (known(outcome.since) & known(scores)))[: len(NODE_DETECTORS)]
-        is_suspect, is_explained = any_of(suspected, 0), any_of(suspected[_EXPLAINING], 0)
-        signals = self.layout.departures.update(window, baselines, is_explained, partial(self.layout.stacked, rows))
+        suspected = outcome.is_accepted | (known(outcome.since) & known(scores))
+        is_suspect, starved = any_of(suspected[: len(NODE_DETECTORS)], 0), suspected[_INPUT_BOUND]
+        # Waiting for input explains why one rank differs only if the others do not wait too.
+        is_explained = any_of(suspected[_EXPLAINING], 0) | (starved & ~any_of(window.same_job & starved[:, None, :]))
+        suspect_in = {metric: any_of(suspected[places], 0) for metric, places in self._site_detectors_of.items()}
+        stacked = partial(self.layout.stacked, rows)
+        signals = self.layout.departures.update(window, baselines, is_explained, suspect_in, stacked)
         rolling = rolling_features(window, baselines, self._metrics.site)
         trends = update_trends(window, baselines, state_of("trends"))
         features = _per_node(rolling | signals | trends | {IS_SUSPECT: only(is_suspect, 1.0)})

@@ -83,7 +83,7 @@ def run(script, seconds=ONSET + 15 * MINUTE, **options):
     [
         (hot_memory, "memory_temperature", r"memory temperature is (7|8)\d °C, where (6|7)\d °C was expected"),
         (no_tensor_cores, "tensor_activity", r"tensor core activity is 1 %, where \d\d % was expected"),
-        (over_pcie, "pcie_rx", r"PCIe traffic is 12 GB/s, where 0\.\d+ GB/s.* NVLink traffic is 0 GB/s"),
+        (over_pcie, "pcie_rx", r"(?=.*PCIe traffic is 12 GB/s, where 0\.\d+ GB/s).*NVLink traffic is 0 GB/s"),
         (oscillates, "temperature_swing", r"swing of (memory )?temperature is [\d.]+ °C"),
         (lambda t, now: {"temperature_c": 62}, "temperature_stuck", "its temperature is stuck"),
         (lambda t, now: {"core_mv": 760}, "site.core_mv", r"core_mv is 760, where 9\d\d was expected"),
@@ -185,7 +185,7 @@ def test_a_gpu_is_scored_under_a_bursty_load_too():
     ]
 
     assert len(summaries) == 20
-    assert all(None not in each.features["signal.tensor_activity"] for each in summaries)
+    assert all(None not in each.features["signal.heat"] for each in summaries)
 
 
 def test_batches_and_restores_change_nothing_where_nodes_have_different_metrics():

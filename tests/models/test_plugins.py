@@ -37,7 +37,8 @@ def variant(evaluate):
 
 def run(detector, **settings):
     """GPU 1's fan speeds up, and GPU 2 slows down."""
-    engine = Engine(Registry(DetectionSettings(**settings), [Plugin(detector)]))
+    rules = [*settings.pop("rules", []), {"kinds": ["anomaly"], "enabled": False}]
+    engine = Engine(Registry(DetectionSettings(**settings, rules=rules), [Plugin(detector)]))
     fast, slow = between(300, FOREVER, [1], FAULTY), between(300, FOREVER, [2], LOCKED)
     alerts = alerts_of(scene(900, lambda t, gpu: SOUND | fast(t, gpu) | slow(t, gpu), step=5), engine=engine)
     return sorted(alerts, key=lambda alert: alert.kind), engine.blind["n1"]

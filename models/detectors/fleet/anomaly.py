@@ -114,13 +114,14 @@ class Anomaly(FleetDetector):
         self, cohort: Cohort, members: list[_Member], points: Floats, signals: Mapping[str, Signal], policy: Policy
     ) -> None:
         scores, incidents = cohort.score(points, policy.config.anomaly, signals), 0
-        for member, point, score in zip(members, points, scores.tolist(), strict=True):
-            summary, gpu = member.summary, member.gpu
-            score *= policy.tuning(Kind.ANOMALY, summary, gpu).gain
+        for row, (member, score) in enumerate(zip(members, scores.tolist(), strict=True)):
+            summary, _, gpu = member
+            if policy.has_rules:
+                score *= policy.tuning(Kind.ANOMALY, summary, gpu).gain
             if score < cohort.threshold and _key(gpu.uuid, gpu.index) not in self.suspects.get(summary.node, ()):
                 continue
             if suspect := self._debounce(member, score, cohort.threshold, policy):
-                diagnosis = _diagnose(member, dict(zip(cohort.signals, point.tolist(), strict=True)), signals)
+                diagnosis = _diagnose(member, dict(zip(cohort.signals, points[row].tolist(), strict=True)), signals)
                 finding = diagnosis.as_finding(Kind.ANOMALY, summary.node, gpu, suspect.since)
                 incidents += not any(_same_incident(finding, each) for each in self._findings_on(self.suspects))
                 suspect.finding = finding

@@ -28,7 +28,8 @@ COLUMNS = {
 }
 
 TREND_S, AVERAGED_S = 180.0, 160.0
-FIRST_WINDOWS = 6
+# With no ranks, only time can show how much the room itself swings.
+FIRST_WINDOWS, FIRST_ALONE_S = 6, 600.0
 # Sound swings scatter by this much, plus a share of the swing that is expected.
 SCATTER_C, SCATTER_OF_LEVEL, SCATTER_OF_SWING = 0.3, 0.5, 0.25
 # In scatters. A brief dip is caught by one rank's samples and missed by another's, so a swing must recur to count.
@@ -75,8 +76,11 @@ def update(window: Window, table: Table, works: Mask, ranks: Mask, state: GpuSta
 
     state["windows"] = windows = state["windows"] + known(swings)
     learned = ewma(usual, only(~(signal >= SOUND)[..., None], swings), window.seconds[..., None] / LEARNING_S)
+    is_early = (windows <= FIRST_WINDOWS) | (
+        ~known(theirs)[..., None] & (windows * window.seconds[..., None] <= FIRST_ALONE_S)
+    )
     # The averages start from nothing, so at first the latest window's spread stands in.
-    state["usual"] = np.where(windows <= FIRST_WINDOWS, np.fmax(swings, spreads), learned)
+    state["usual"] = np.where(is_early, np.fmax(swings, spreads), learned)
     return Swings(signal, swing, expected)
 
 
@@ -91,7 +95,7 @@ def _from_load(table: Table, mean: Floats, excess: Floats) -> Floats:
 def _apart_from_ranks(window: Window, table: Table, trend: Floats, ranks: Mask) -> tuple[Floats, Floats]:
     """The mean and spread of each temperature less its ranks' median, sample by sample."""
     heat = np.flatnonzero(table.is_heat)
-    series = np.array([window.series[table.readings[at].metric] for at in heat]) - trend[heat, ..., None]
+    series = np.array([window.series[table.readings[at].metric] for at in heat.tolist()]) - trend[heat, ..., None]
     theirs = quantile(only(ranks[heat][..., None, :], series.swapaxes(-1, -2)[:, :, None]), 0.5)
     mean, spread = np.full((2, *trend.shape), np.nan)
     mean[heat], spread[heat] = arrays.mean(series - theirs), arrays.spread(series - theirs)
