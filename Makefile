@@ -16,9 +16,10 @@ demo: install
 install: .venv/installed-$(SOURCES)
 dev: .venv/dev-$(SOURCES)
 
+# Many tests wait for servers, so three run at once.
 # The tests start gpuvigil hundreds of times. Cached bytecode and one BLAS thread make each start cheaper.
 test: dev
-	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .
@@ -34,7 +35,7 @@ evaluate: install
 	@OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.evaluation $(ARGS)
 
 chaos: dev
-	$(BIN)/pytest tests/chaos --full-chaos $(ARGS)
+	$(BIN)/pytest tests/chaos tests/models/test_state_machine.py tests/test_any_record.py --full-chaos $(ARGS)
 
 bench: dev $(if $(filter --quick,$(ARGS)),,.venv/quix/installed)
 	@OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.speed $(ARGS)

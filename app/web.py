@@ -7,10 +7,12 @@ import threading
 import uvicorn
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.responses import PlainTextResponse
+from prometheus_client import generate_latest
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gpuvigil.dashboard.api import BEARER
 from gpuvigil.dashboard.metrics import FleetMetrics
+from gpuvigil.dashboard.parameters import Cluster
 from gpuvigil.dashboard.site import create_app
 from gpuvigil.dashboard.store import Store
 from gpuvigil.listening import CLIENT_TIMEOUT_S, Address, bind, url_of
@@ -74,11 +76,11 @@ class _TimeoutProtocol(H11Protocol):
 def start_dashboard(
     store: Store, monitor: Monitor, address: Address, token: str | None, *, or_any_port: bool
 ) -> WebServer:
-    monitor.registry.register(FleetMetrics(store.present))
-    return WebServer(create_app(store, token, _monitoring_routes(monitor)), bind(address, or_any_port=or_any_port))
+    routes = _monitoring_routes(monitor, store)
+    return WebServer(create_app(store, token, routes), bind(address, or_any_port=or_any_port))
 
 
-def _monitoring_routes(monitor: Monitor) -> APIRouter:
+def _monitoring_routes(monitor: Monitor, store: Store) -> APIRouter:
     router = APIRouter(tags=["Monitoring"], default_response_class=PlainTextResponse)
 
     # Async, so that it never waits for a thread behind slow queries.
@@ -88,9 +90,10 @@ def _monitoring_routes(monitor: Monitor) -> APIRouter:
         return _response(monitor.health())
 
     @router.get("/metrics", summary="Scrape the metrics", dependencies=[BEARER])
-    def get_metrics() -> Response:
-        """Those of each GPU and of the server itself, in Prometheus's text format."""
-        return _response(monitor.metrics())
+    def get_metrics(cluster: Cluster = None, gpus: bool = True) -> Response:
+        """Those of the server and, unless `gpus` is false, of each GPU, in Prometheus's text format."""
+        own, of_fleet = monitor.metrics(), generate_latest(FleetMetrics(store.present, cluster, per_gpu=gpus))
+        return _response(own._replace(body=own.body + of_fleet))
 
     return router
 

@@ -2,14 +2,24 @@
 
 import threading
 
-from confluent_kafka import KafkaError, KafkaException, Message, Producer
+from confluent_kafka import KafkaError, KafkaException, Message, Producer, murmur2
 
 from gpuvigil.broker.connection import Connection, StoppedError
-from gpuvigil.broker.settings import KafkaSettings
+from gpuvigil.broker.settings import REQUEST_TIMEOUT_S, KafkaSettings
 from gpuvigil.schemas.errors import GpuvigilError
 
 QUEUE_KIB = 64 * 1024
 _BY_KEY = -1
+_GONE = (KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.UNKNOWN_TOPIC_OR_PART)
+
+
+class TopicGoneError(GpuvigilError):
+    """The topic has been deleted. A new publisher can write to the one that takes its place."""
+
+
+def partition_of(key: str, partitions: int) -> int:
+    """Where Java, Faust and `Publisher` send a key."""
+    return int(murmur2(key.encode(), partitions))
 
 
 class Publisher:
@@ -25,12 +35,13 @@ class Publisher:
                 # librdkafka's default would send a key to another partition than Java and Faust do.
                 "partitioner": "murmur2_random",
                 "message.timeout.ms": 0,
+                "request.timeout.ms": round(REQUEST_TIMEOUT_S * 1000) - 2000,
                 "queue.buffering.max.kbytes": QUEUE_KIB,
                 "allow.auto.create.topics": False,
             }
         )
         connection.establish(self._producer)
-        self._refusal: str | None = None
+        self._refusal: GpuvigilError | None = None
 
     def offer(self, topic: str, value: bytes, key: str | None = None, partition: int = _BY_KEY) -> bool:
         """Queues a record unless the queue is full."""
@@ -41,7 +52,7 @@ class Publisher:
         except BufferError:
             return False
         except KafkaException as error:
-            raise GpuvigilError(_refused(topic, error.args[0])) from None
+            raise _refused(topic, error.args[0]) from None
         return True
 
     def send(self, topic: str, value: bytes, key: str | None = None, partition: int = _BY_KEY) -> None:
@@ -62,17 +73,21 @@ class Publisher:
         self._raise_refusal()
         return outstanding
 
+    def abandon(self) -> None:
+        """Drops what has not been sent."""
+        self._producer.purge()
+
     def _delivered(self, error: KafkaError | None, message: Message) -> None:
         if error and not self._refusal:
             self._refusal = _refused(str(message.topic()), error)
 
     def _raise_refusal(self) -> None:
         if self._refusal:
-            raise GpuvigilError(self._refusal)
+            raise self._refusal
 
 
-def _refused(topic: str, error: KafkaError) -> str:
-    return (
+def _refused(topic: str, error: KafkaError) -> GpuvigilError:
+    return (TopicGoneError if error.code() in _GONE else GpuvigilError)(
         f"Kafka refused a record for {topic}: {error.str()}. "
         "Compare the topic and its ACLs with `gpuvigil topics --print`."
     )

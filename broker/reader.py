@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from gpuvigil.broker.connection import Connection, StoppedError, raise_if_denied
 from gpuvigil.broker.settings import KafkaSettings
+from gpuvigil.broker.watch import TopicWatch
 from gpuvigil.schemas.base import first_problem
 
 log = logging.getLogger(__name__)
@@ -42,10 +43,13 @@ class Position(NamedTuple):
 
 
 class TopicReader:
-    """Retries through an outage or a missing topic. It joins no group, but can commit offsets under a group's id."""
+    """Retries through an outage or a missing topic. It joins no group, but can commit offsets under a group's id.
+
+    A partition that is added, or a topic that is made anew, is read from its beginning.
+    """
 
     def __init__(self, settings: KafkaSettings, topic: str, stop: threading.Event, group: str | None = None) -> None:
-        self._topic, self._stop, self._has_group = topic, stop, group is not None
+        self.topic, self._stop, self._has_group = topic, stop, group is not None
         self._consumer = Consumer(
             Connection(settings).config()
             | {
@@ -58,9 +62,17 @@ class TopicReader:
                 "fetch.queue.backoff.ms": 20,
             }
         )
-        self.partitions = self._with_retries(self._list_partitions)
+        self._watch = TopicWatch(settings, [topic])
+        self._with_retries(self._find_topic)
+        self.topic_id, count = self._watch.topics[topic]
+        self.partitions = list(range(count))
         self._unread = set(self.partitions)
         self._positions: Offsets = {}
+
+    @property
+    def log(self) -> str:
+        """A name to keep offsets under. They mean nothing in a topic that was made anew."""
+        return f"{self.topic}@{self.topic_id}"
 
     @property
     def has_caught_up(self) -> bool:
@@ -90,17 +102,18 @@ class TopicReader:
         return {each.partition: Position(each.offset, each.metadata or "") for each in found if each.offset >= 0}
 
     def commit(self, positions: Mapping[int, Position]) -> None:
-        offsets = [TopicPartition(self._topic, partition, *position) for partition, position in positions.items()]
+        offsets = [TopicPartition(self.topic, partition, *position) for partition, position in positions.items()]
         self._with_retries(lambda: _checked(self._consumer.commit(offsets=offsets, asynchronous=False)))
 
     def start(self, offsets: Mapping[int, int] | None = None) -> None:
         """A partition that is not named is read from its beginning."""
         self._unread, self._positions = set(self.partitions), {}
         starts = dict.fromkeys(self.partitions, OFFSET_BEGINNING) | dict(offsets or {})
-        self._consumer.assign([TopicPartition(self._topic, each, starts[each]) for each in self.partitions])
+        self._consumer.assign([TopicPartition(self.topic, each, starts[each]) for each in self.partitions])
 
     def read(self, timeout_s: float = 0.2, limit: int = 500) -> list[Stored]:
         """Waits for the first record only."""
+        self._follow_changes()
         first = self._consumer.poll(timeout_s)
         stored = []
         for message in [] if first is None else [first, *self._consumer.consume(limit, 0)]:
@@ -108,7 +121,7 @@ class TopicReader:
             if not error:
                 (kind, milliseconds), value = message.timestamp(), message.value() or b""
                 has_broker_time = kind == TIMESTAMP_LOG_APPEND_TIME
-                stored.append(Stored(self._topic, partition, offset, milliseconds / 1000, value, has_broker_time))
+                stored.append(Stored(self.topic, partition, offset, milliseconds / 1000, value, has_broker_time))
                 self._positions[partition] = offset + 1
             elif error.code() == KafkaError._PARTITION_EOF:
                 self._unread.discard(partition)
@@ -128,16 +141,31 @@ class TopicReader:
         self._consumer.close()
 
     def _topic_partitions(self, offset: int = -1) -> list[TopicPartition]:
-        return [TopicPartition(self._topic, partition, offset) for partition in self.partitions]
+        return [TopicPartition(self.topic, partition, offset) for partition in self.partitions]
 
     def _known_end(self, partition: int) -> int:
-        return int(self._consumer.get_watermark_offsets(TopicPartition(self._topic, partition), cached=True)[1])
+        return int(self._consumer.get_watermark_offsets(TopicPartition(self.topic, partition), cached=True)[1])
 
-    def _list_partitions(self) -> list[int]:
-        metadata = self._consumer.list_topics(self._topic, timeout=TIMEOUT_S).topics[self._topic]
-        if metadata.error or not metadata.partitions:
+    def _find_topic(self) -> None:
+        metadata = self._consumer.list_topics(self.topic, timeout=TIMEOUT_S).topics[self.topic]
+        if metadata.error or not self._watch.refresh():
             raise KafkaException(metadata.error or KafkaError(KafkaError._UNKNOWN_TOPIC))
-        return sorted(metadata.partitions)
+
+    def _follow_changes(self) -> None:
+        self._watch.poll()
+        topic_id, count = self._watch.topics[self.topic]
+        if (topic_id, count) == (self.topic_id, len(self.partitions)):
+            return
+        # The consumer has metadata of its own.
+        self._with_retries(self._find_topic)
+        added, self.partitions = range(len(self.partitions), count), list(range(count))
+        if topic_id != self.topic_id:
+            log.warning("%s was made anew. Reading it from its beginning.", self.topic)
+            self.topic_id = topic_id
+            self.start()
+        else:
+            self._unread.update(added)
+            self._consumer.incremental_assign([TopicPartition(self.topic, each, OFFSET_BEGINNING) for each in added])
 
     def _with_retries(self, ask: Callable[[], Result]) -> Result:
         while True:

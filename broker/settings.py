@@ -10,6 +10,9 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from gpuvigil.schemas.errors import InputError
 
+# A broker that hangs keeps its connections open, so only this tells a client to try another.
+REQUEST_TIMEOUT_S = 12.0
+
 _ADDRESS = re.compile(r"(?P<host>[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(?P<port>\d{1,5}))?")
 
 
@@ -106,6 +109,7 @@ def librdkafka_config(settings: KafkaSettings) -> dict[str, Any]:
     config = {
         "bootstrap.servers": settings.brokers,
         "client.id": "gpuvigil",
+        "socket.timeout.ms": round(REQUEST_TIMEOUT_S * 1000),
         "security.protocol": ("SASL_" if settings.sasl_mechanism else "") + ("SSL" if tls else "PLAINTEXT"),
         "ssl.ca.location": settings.tls_ca_file or ("probe" if tls else None),
         "ssl.certificate.location": settings.tls_cert_file,

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from gpuvigil.broker.connection import Connection, raise_if_denied
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import TopicAdmin, Topics
+from gpuvigil.broker.watch import TopicState, TopicWatch
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import first_problem
 
@@ -69,6 +70,7 @@ def follow(
             "enable.auto.commit": group is not None,
             "enable.auto.offset.store": False,
             "enable.partition.eof": on_caught_up is not None,
+            "topic.metadata.refresh.interval.ms": 10_000,
             "auto.offset.reset": "earliest" if from_beginning else "latest",
         }
     )
@@ -82,15 +84,33 @@ def follow(
         else:
             start = OFFSET_BEGINNING if from_beginning else OFFSET_END
             consumer.assign([TopicPartition(topic, partition, start) for partition in partitions])
+        watch = TopicWatch(settings, [topic])
+        watch.refresh()
         yield None
-        unread = set(partitions)
+        unread, known = set(partitions), watch.topics.get(topic)
 
         def reached_end(partition: int | None) -> None:
             unread.difference_update({partition})
             if on_caught_up and not unread:
                 on_caught_up()
 
-        yield from _poll_alerts(consumer, reached_end, in_group=group is not None)
+        for alert in _poll_alerts(consumer, reached_end, in_group=group is not None):
+            yield alert
+            watch.poll()
+            if (now := watch.topics.get(topic)) != known:
+                if known and now:
+                    _follow_change(consumer, topic, known, now, in_group=group is not None)
+                known = now
+
+
+def _follow_change(consumer: Consumer, topic: str, before: TopicState, now: TopicState, *, in_group: bool) -> None:
+    """All that is in a new topic or partition is new to this subscriber."""
+    if now.id != before.id:
+        own = [each.partition for each in consumer.assignment()] if in_group else range(now.partitions)
+        consumer.assign([TopicPartition(topic, each, OFFSET_BEGINNING) for each in own if each < now.partitions])
+    elif not in_group:
+        added = range(before.partitions, now.partitions)
+        consumer.incremental_assign([TopicPartition(topic, each, OFFSET_BEGINNING) for each in added])
 
 
 def _partitions(consumer: Consumer, topic: str) -> list[int]:

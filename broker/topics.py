@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -83,8 +84,8 @@ class Topics:
         return f"{self.prefix}.process"
 
     @property
-    def copartitioned(self) -> tuple[str, ...]:
-        """A worker owns partition N of each of these, so they need equally many."""
+    def of_stages(self) -> tuple[str, ...]:
+        """Workers both read and write these."""
         return self.telemetry, self.summaries, self.checkpoints
 
     def configs(self) -> dict[str, dict[str, str]]:
@@ -107,8 +108,8 @@ class Topics:
     def grants(self) -> list[Grant]:
         return [
             Grant("collect", ("Write",), "topic", self.telemetry),
-            *(Grant("process", ("Read", "Write"), "topic", topic) for topic in self.copartitioned),
-            Grant("process", ("Write",), "topic", self.alerts),
+            *(Grant("process", ("Read", "Write"), "topic", topic) for topic in self.of_stages),
+            Grant("process", ("Read", "Write"), "topic", self.alerts),
             Grant("process", ("Write",), "topic", self.health),
             Grant("process", ("Write",), "topic", self.dead_letters),
             Grant("process", ("Read",), "group", self.worker_group),
@@ -143,10 +144,15 @@ class TopicAdmin:
         """None if Kafka does not answer for all of them."""
         wanted = {TopicPartition(*each): OffsetSpec.latest() for each in partitions}  # type: ignore[no-untyped-call]
         answers = self._client.list_offsets(wanted, request_timeout=timeout_s)
-        try:
-            return {(each.topic, each.partition): answer.result().offset for each, answer in answers.items()}
-        except KafkaException:
-            return None
+        with suppress(KafkaException):
+            ends = {(each.topic, each.partition): answer.result().offset for each, answer in answers.items()}
+            # A broker that does not answer in time gives a negative one.
+            if min(ends.values()) >= 0:
+                return ends
+        # The client would go on asking a partition's former leader.
+        with suppress(KafkaException):
+            self._client.list_topics(timeout=timeout_s)
+        return None
 
     def create_missing(
         self, names: Sequence[str], partitions: int = DEFAULT_PARTITIONS, replicas: int | None = None
@@ -155,7 +161,7 @@ class TopicAdmin:
         missing = [name for name in names if not self.partitions(name)]
         if not missing:
             return []
-        partitions = next(filter(None, map(self.partitions, self._topics.copartitioned)), partitions)
+        partitions = next(filter(None, map(self.partitions, self._topics.of_stages)), partitions)
         replicas = replicas or min(3, len(self._metadata.brokers))
         configs = self._topics.configs()
         wanted = [NewTopic(name, partitions, replicas, config=configs[name]) for name in missing]
@@ -177,10 +183,6 @@ class TopicAdmin:
                 f"Topics missing, or hidden from this user: {', '.join(missing)}. Create them with "
                 "`gpuvigil topics`, or give the output of `gpuvigil topics --print` to whoever runs Kafka."
             )
-        counts = {name: self.partitions(name) for name in names if name in self._topics.copartitioned}
-        if len(set(counts.values())) > 1:
-            found = ", ".join(f"{name} has {count}" for name, count in counts.items())
-            raise GpuvigilError(f"These topics need equally many partitions, but {found}. Recreate them alike.")
 
     def _await_metadata(self, names: Sequence[str]) -> None:
         deadline = time.monotonic() + self._timeout_s

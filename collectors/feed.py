@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Iterable
 
-from gpuvigil.broker.publisher import Publisher
+from gpuvigil.broker.publisher import Publisher, partition_of
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import Topics
 from gpuvigil.schemas.errors import GpuvigilError
@@ -19,14 +19,14 @@ class RecordingPublisher:
         self._timeout_s = settings.connect_timeout_s
 
     def publish_recording(self, records: Iterable[Telemetry], partitions: int) -> None:
-        """Publishes as fast as the broker accepts the records."""
+        """Publishes as fast as the broker accepts the records, and to the same partitions even if more are added."""
         for entry in as_recording(records, recording=secrets.token_hex(8)):
-            value = entry.encode()
             if isinstance(entry, Tick):
+                value = entry.model_copy(update={"partitions": partitions}).encode()
                 for partition in range(partitions):
                     self._publisher.send(self._topic, value, partition=partition)
             else:
-                self._publisher.send(self._topic, value, entry.node)
+                self._publisher.send(self._topic, entry.encode(), entry.node, partition_of(entry.node, partitions))
 
     def finish(self) -> None:
         """Waits for delivery, for as long as the broker makes progress."""

@@ -101,6 +101,7 @@ class LiveNode:
             booted_at=_booted_at(now),
             driver_version=reading.driver_version,
             driver_status=reading.driver_status,
+            goodbye=False if settings.say_goodbye else None,
             gpus=self._jobs.with_jobs(reading.gpus),
             metrics=reading.metrics,
             host=self._host.poll(),

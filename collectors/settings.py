@@ -22,6 +22,7 @@ class CollectorSettings(MetricSettings):
     node: Name = Field(default_factory=socket.gethostname)
     labels: dict[Name, Label] = Field({}, max_length=64)
     interval_s: float = Field(1.0, ge=0.01, le=600)
+    say_goodbye: bool = False
     sources_off: list[SourceName] = []
     host_root: Path = Path("/")
     state_dir: Path = Field(default_factory=_default_state_dir)

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gpuvigil.broker.connection import UnreachableError
-from gpuvigil.broker.publisher import Publisher
+from gpuvigil.broker.publisher import Publisher, TopicGoneError
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import Topics
 from gpuvigil.collectors.spool import Spool
@@ -88,7 +88,11 @@ class SpoolPublisher(Collector):
             while publisher and not self._closing.is_set():
                 self._has_records.clear()
                 if self._spool.records:
-                    self._send_oldest(publisher)
+                    try:
+                        self._send_oldest(publisher)
+                    except TopicGoneError:
+                        publisher.abandon()
+                        publisher = self._await_kafka()
                 else:
                     self._has_records.wait()
         except Exception as error:

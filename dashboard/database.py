@@ -82,10 +82,16 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator["Database"]:
-        with self._connection.cursor() as cursor:
-            cursor.begin()
-            yield _Transaction(cursor, self._schema, ExitStack())
-            cursor.commit()
+        try:
+            with self._connection.cursor() as cursor:
+                cursor.begin()
+                yield _Transaction(cursor, self._schema, ExitStack())
+                cursor.commit()
+        except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
+            raise GpuvigilError(
+                f"Cannot write the history: {_cause(error)}. "
+                "Make room on its disk and start again. It will go on where it stopped."
+            ) from None
 
     def close(self) -> None:
         self._resources.close()

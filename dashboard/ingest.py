@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import TypeVar
 
@@ -41,9 +41,9 @@ class Ingest:
         with ExitStack() as stack, suppress(StoppedError):
             readers = [stack.enter_context(closing(self._open(topic, stop))) for topic in topics.for_dashboard]
             while not stop.is_set():
-                batches = [reader.read(0, BATCH) for reader in readers]
+                batches = summaries, alerts, health = [reader.read(0, BATCH) for reader in readers]
                 if any(batches):
-                    self._store_batch(*batches)
+                    self._store_batch(summaries, alerts, health, {reader.topic: reader.log for reader in readers})
                 self._lag.set(sum(reader.lag for reader in readers))
                 self._roll_up_and_expire(has_caught_up=all(reader.has_caught_up for reader in readers))
                 on_progress()
@@ -53,10 +53,16 @@ class Ingest:
 
     def _open(self, topic: str, stop: threading.Event) -> TopicReader:
         reader = TopicReader(self._settings, topic, stop)
-        reader.start({part: offset for (name, part), offset in self._store.positions().items() if name == topic})
+        positions = self._store.positions()
+        # A history of format 1 has its offsets under the topic's name alone.
+        log = reader.log if any(name.startswith(f"{topic}@") for name, _ in positions) else topic
+        reader.start({part: offset for (name, part), offset in positions.items() if name == log})
+        self._store.add(positions={(reader.log, part): at for (name, part), at in positions.items() if name == log})
         return reader
 
-    def _store_batch(self, summaries: list[Stored], alerts: list[Stored], health: list[Stored]) -> None:
+    def _store_batch(
+        self, summaries: list[Stored], alerts: list[Stored], health: list[Stored], logs: Mapping[str, str]
+    ) -> None:
         reports = self._decoded(summaries, SUMMARY_ENTRY.validate_json)
         self._store.add(
             windows=[ReceivedSummary(each, stored.written_at) for stored, each in reports if isinstance(each, Summary)],
@@ -64,7 +70,7 @@ class Ingest:
             repair_logs=[each for _, each in reports if isinstance(each, RepairLog)],
             alerts=[each for _, each in self._decoded(alerts, Alert.model_validate_json)],
             health=[each for _, each in self._decoded(health, HEALTH_ENTRY.validate_json)],
-            positions={(each.topic, each.partition): each.offset + 1 for each in (*summaries, *alerts, *health)},
+            positions={(logs[each.topic], each.partition): each.offset + 1 for each in (*summaries, *alerts, *health)},
         )
 
     def _decoded(self, batch: Sequence[Stored], decode: Callable[[bytes], Entry]) -> list[tuple[Stored, Entry]]:

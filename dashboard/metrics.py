@@ -47,8 +47,8 @@ _CALIBRATION = {
 
 
 class FleetMetrics(Collector):
-    def __init__(self, present: FleetState) -> None:
-        self._present = present
+    def __init__(self, present: FleetState, cluster: str | None = None, *, per_gpu: bool = True) -> None:
+        self._present, self._cluster, self._per_gpu = present, cluster, per_gpu
 
     def collect(self) -> Iterator[Metric]:
         present = self._present
@@ -59,12 +59,21 @@ class FleetMetrics(Collector):
         alerts = GaugeMetricFamily(
             "gpuvigil_open_alerts", "Open alerts that are not suppressed.", labels=["cluster", "kind", "severity"]
         )
-        for cluster in present.clusters():
+        clusters = [self._cluster] if self._cluster else present.clusters()
+        for cluster in clusters:
             ranking = present.rankings.get(cluster)
-            risks = {(each.subject.node, each.subject.gpu): each.score for each in ranking.gpus} if ranking else {}
-            for now in present.gpus_of(cluster):
+            risks = (
+                {(each.subject.node, each.subject.gpu, each.subject.uuid): each.score for each in ranking.gpus}
+                if ranking
+                else {}
+            )
+            for now in present.gpus_of(cluster) if self._per_gpu else ():
                 node, index = now.summary.node, now.gpu.index
-                values = {"health": now.health, "stale": now.is_stale, "risk_score": risks.get((node, index))}
+                values = {
+                    "health": now.health,
+                    "stale": now.is_stale,
+                    "risk_score": risks.get((node, index, now.gpu.uuid)),
+                }
                 if not now.is_stale:
                     readings = now.readings
                     values["deviation_score"] = now.deviation
@@ -78,7 +87,8 @@ class FleetMetrics(Collector):
             )
             for labels, count in counts.items():
                 alerts.add_metric([cluster, *labels], count)
-        yield from (*gauges.values(), alerts, *_predictor_metrics([*present.rankings.values()]))
+        rankings = [present.rankings[each] for each in clusters if each in present.rankings]
+        yield from (*gauges.values(), alerts, *_predictor_metrics(rankings))
 
 
 def _predictor_metrics(rankings: Sequence[Ranking]) -> Iterator[Metric]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuvigil.dashboard.forecasts import Forecasts
 from gpuvigil.dashboard.rows import readings_of
-from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.health import Forecast, Heartbeat, Ranking
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.telemetry import Gpu
@@ -96,15 +96,22 @@ class FleetState:
         return min(beat.time.timestamp() for beat in beats) if beats and len(beats) >= beats[0].partitions else None
 
     def gpus_of(self, cluster: str) -> list[LatestGpu]:
-        on: dict[tuple[str, int | None], list[Alert]] = defaultdict(list)
+        on: dict[str, list[tuple[Subject, Alert]]] = defaultdict(list)  # by node and by UUID
         for alert in self.alerts_of(cluster):
             for subject in alert.subjects:
-                on[subject.node, subject.gpu].append(alert)
+                for name in filter(None, (subject.node, subject.uuid)):
+                    on[name].append((subject, alert))
         now, newest, gpus = time.time(), self.newest(cluster), []
         forecasts = self.forecasts.get(cluster) or Forecasts()
         for seen in self.nodes_of(cluster):
             node, is_stale = seen.summary.node, seen.is_stale(now, newest)
             for position, gpu in enumerate(seen.summary.gpus):
-                alerts = [*on.get((node, gpu.index), ()), *on.get((node, None), ())]
+                near = [*on.get(gpu.uuid or "", ()), *on.get(node, ())]
+                alerts = [*{alert.id: alert for subject, alert in near if _concerns(subject, gpu)}.values()]
                 gpus.append(LatestGpu(seen.summary, position, gpu, is_stale, alerts, forecasts.of(seen.summary, gpu)))
         return gpus
+
+
+def _concerns(subject: Subject, gpu: Gpu) -> bool:
+    """A fault stays with its GPU, whichever index and node that has by now."""
+    return subject.uuid == gpu.uuid if subject.uuid and gpu.uuid else subject.gpu in (None, gpu.index)

@@ -1,6 +1,5 @@
 """Both stages in one process, with a counter in place of a log."""
 
-import gc
 from collections.abc import Iterable
 from itertools import count
 
@@ -11,11 +10,6 @@ from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.health import Forecast, Risk, TrackRecord
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.telemetry import TelemetryEntry
-
-
-def collect_garbage_rarely() -> None:
-    """Records hold no reference cycles, so the default thresholds only scan each waiting window again and again."""
-    gc.set_threshold(100_000, 50, 100)
 
 
 class Engine:

@@ -4,17 +4,17 @@ from typing import Literal
 
 from pydantic import Field
 
-from gpuvigil.schemas.base import Model, Record, Time
+from gpuvigil.schemas.base import Integer, Model, Record, Time
 from gpuvigil.schemas.kinds import Severity
 
-Evidence = dict[str, bool | int | float | str | list[int] | list[str]]
+Evidence = dict[str, bool | Integer | float | str | list[Integer] | list[str]]
 
 
 class Subject(Model):
     """A GPU, or a whole node. What is unknown is null."""
 
     node: str
-    gpu: int | None = Field(None, description="The index that nvidia-smi shows.")
+    gpu: Integer | None = Field(None, description="The index that nvidia-smi shows.")
     uuid: str | None = None
     pci: str | None = None
 
@@ -22,8 +22,8 @@ class Subject(Model):
 class Alert(Record):
     """One episode of one fault. Delivery is at least once: keep the highest revision of each id."""
 
-    id: str = Field(description="A hash of cluster, kind, first subject and onset. It never changes.")
-    revision: int = Field(ge=0, description="Rises with each real change.")
+    id: str = Field(description="A hash of cluster, kind, first subject and onset. It is never used again.")
+    revision: int = Field(ge=0, lt=2**62, description="Rises with each real change.")
     state: Literal["firing", "resolved"]
     kind: str = Field(description="Later releases may add kinds.")
     category: str

@@ -1,5 +1,6 @@
 """What every record shares."""
 
+import gc
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -16,6 +17,8 @@ Time = Annotated[AwareDatetime, Field(ge=EARLIEST, lt=LATEST)]
 Name = Annotated[str, Field(min_length=1, max_length=255)]
 # Optional text. Empty counts as absent, which is how some languages write it.
 Label = Annotated[str, Field(max_length=255)]
+# Checkpoints and the history hold whole numbers in 64 bits.
+Integer = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
 def _readable(version: int) -> int:
@@ -49,3 +52,8 @@ def first_problem(error: ValidationError) -> str:
     where = ".".join(str(part)[:60] for part in problem["loc"])
     message = problem["msg"].removeprefix("Value error, ")[:300]
     return f"{where}: {message}" if where else message
+
+
+def collect_garbage_rarely() -> None:
+    """Records hold no reference cycles, so the default thresholds only scan each waiting window again and again."""
+    gc.set_threshold(100_000, 50, 100)

@@ -28,12 +28,17 @@ class Action(StrEnum):
     REPLACE = "replace"
 
 
+# A fault that needs one of these does not go away by itself.
+REPAIRS = (Action.RESET_GPU, Action.REBOOT, Action.REPLACE)
+
+
 class Resolution(StrEnum):
     RECOVERED = "recovered"
     SUPERSEDED = "superseded"
     REPLACED = "replaced"
     MERGED = "merged"
     RETIRED = "retired"
+    FORGOTTEN = "forgotten"
     SWITCHED_OFF = "switched_off"
     BY_HAND = "by_hand"
     FALSE_ALARM = "false_alarm"
@@ -160,6 +165,12 @@ class Kind(StrEnum):
         "fleet",
         "Check that the node is up, that its collector runs and that it reaches Kafka. For many nodes, check what "
         "they share. To retire a node, run gpuvigil resolve --relearn on this alert.",
+    )
+    NAME_CLASH = (
+        "name_clash",
+        "fleet",
+        "Give each machine a name of its own, with gpuvigil collect --node or its host name. "
+        "Until then, alerts tell the others apart by the aliases in the evidence.",
     )
     DRIVER_DRIFT = (
         "driver_drift",

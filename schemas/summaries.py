@@ -4,18 +4,19 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter, model_validator
 
-from gpuvigil.schemas.alerts import Evidence, Subject
-from gpuvigil.schemas.base import Model, Name, Record, Time
+from gpuvigil.schemas.alerts import Alert, Evidence, Subject
+from gpuvigil.schemas.base import Integer, Label, Model, Name, Record, Time
 from gpuvigil.schemas.kinds import Severity, category_of
 from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.surroundings import Host, Job, Port, Process, Steps
-from gpuvigil.schemas.telemetry import Gpu, Readings, Resolve, require_one_value_per_gpu
+from gpuvigil.schemas.telemetry import MAX_PARTITIONS, Gpu, Readings, Resolve, require_one_value_per_gpu
 
 
 class Origin(Model):
     """Where in the telemetry log a record came from. A restart repeats records with the same origin."""
 
-    partition: int = Field(ge=0)
+    log: Label | None = Field(None, description="Changes when the topic is made anew, and its offsets start again.")
+    partition: int = Field(ge=0, lt=MAX_PARTITIONS)
     offset: int = Field(ge=0, lt=2**63)
     sequence: int = Field(ge=0, lt=2**31, description="Orders the records that one input gave.")
 
@@ -45,6 +46,9 @@ class NodeReport(Record):
     recording: Name | None = None
     node: Name
     time: Time = Field(description="Event time of the record that decided it.")
+    known_since: Time | None = Field(
+        None, description="Changes if the node stage has had to start afresh on this node."
+    )
     booted_at: Time | None = None
     labels: dict[str, str] | None = None
     jobs: list[Job] | None = Field(None, description="As the node last described them.")
@@ -65,7 +69,7 @@ class Summary(NodeReport):
     type: Literal["summary"] = "summary"
     start: Time
     seconds: float = Field(ge=0, allow_inf_nan=False, description="The time that the samples cover.")
-    samples: int
+    samples: Integer
     driver_version: str | None = None
     host: Host | None = None
     ports: list[Port] | None = None
@@ -85,7 +89,7 @@ class Watermark(Record):
 
     type: Literal["watermark"] = "watermark"
     origin: Origin
-    partitions: int = Field(ge=1, description="How many telemetry partitions there are.")
+    partitions: int = Field(ge=1, le=MAX_PARTITIONS, description="How many telemetry partitions there are.")
     time: Time
     cluster: Name | None = None
     recording: Name | None = None
@@ -101,7 +105,15 @@ class Resolved(Record):
     command: Resolve
 
 
+class Published(Record):
+    """An alert as subscribers last saw it. A worker writes these when it finds that state has been lost."""
+
+    type: Literal["published"] = "published"
+    cluster: Name
+    alert: Alert
+
+
 NodeOutput = Facts | Summary | Watermark | Resolved
-SummaryEntry = NodeOutput | RepairLog
+SummaryEntry = NodeOutput | RepairLog | Published
 
 SUMMARY_ENTRY = TypeAdapter[SummaryEntry](Annotated[SummaryEntry, Field(discriminator="type")])

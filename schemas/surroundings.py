@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gpuvigil.schemas.base import Label, Model, Name
+from gpuvigil.schemas.base import Integer, Label, Model, Name
 
 Amount = Annotated[float, Field(ge=0, lt=1e18)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
@@ -37,7 +37,7 @@ class Port(Model):
 
 
 class MigInstance(Model):
-    gpu: int = Field(description="The index of the physical GPU.")
+    gpu: Integer = Field(description="The index of the physical GPU.")
     instance: Count = Field(description="The GPU instance id. Ids are reused when MIG is configured again.")
     profile: Label | None = Field(None, description="As in 3g.40gb.")
     memory_used_bytes: Amount | None = None
@@ -48,7 +48,7 @@ class MigInstance(Model):
 class Process(Model):
     """One process on one GPU."""
 
-    gpu: int
+    gpu: Integer
     pid: Count
     instance: Count | None = Field(None, description="Its MIG instance.")
     name: Label | None = None
@@ -67,7 +67,7 @@ class Steps(Model):
 
     job: Name
     rank: Count | None = None
-    gpus: list[int] = Field([], max_length=64, description="The indices of the GPUs that the process uses.")
+    gpus: list[Integer] = Field([], max_length=64, description="The indices of the GPUs that the process uses.")
     count: int = Field(ge=1, lt=2**31)
     step_s: float = Field(gt=0, lt=1e9, description="The median, which a pause for a checkpoint does not move.")
     samples_per_s: Amount | None = None

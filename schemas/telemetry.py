@@ -1,5 +1,6 @@
 """What the telemetry topic holds: one record per node per tick, ticks that mark time, and operators' commands."""
 
+import re
 from collections.abc import Container, Mapping, Sequence
 from enum import StrEnum
 from typing import Annotated, Literal, Self
@@ -8,7 +9,7 @@ from pydantic import Field, TypeAdapter, ValidationError, model_validator
 from pydantic_core import from_json, to_json
 
 from gpuvigil.schemas.alerts import Alert
-from gpuvigil.schemas.base import Label, Model, Name, Record, Time
+from gpuvigil.schemas.base import Integer, Label, Model, Name, Record, Time
 from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.schemas.surroundings import Host, Job, MigInstance, Port, Process, Steps
 
@@ -17,9 +18,17 @@ MAX_JOBS_PER_GPU = 64
 MAX_METRICS = 512
 MAX_PORTS = 64
 MAX_EVENTS = 4096
+MAX_PARTITIONS = 65_536
 MAX_DETAILS = 1024  # of each kind: instances, processes, jobs and steps
 
 Readings = dict[str, list[float | None]]
+
+_ALIAS = re.compile(r"~[0-9a-f]{8}$")
+
+
+def routing_key(node: str) -> str:
+    """The name that a node sends. A second machine with that name has an alias in alerts, such as `ubuntu~0a1b2c3d`."""
+    return _ALIAS.sub("", node)
 
 
 def require_one_value_per_gpu(readings: Readings, gpus: int) -> None:
@@ -38,6 +47,9 @@ class Gpu(Model):
     )
     jobs: list[Name] | None = Field(None, max_length=MAX_JOBS_PER_GPU)
     vgpu: bool | None = Field(None, description="True in a vGPU guest, which sees few of the metrics.")
+    displaced: bool | None = Field(
+        None, description="Set by workers on an absent GPU whose index another has taken. Its `index` is then a spare."
+    )
 
 
 def require_distinct_indices(gpus: Sequence[Gpu]) -> None:
@@ -61,7 +73,7 @@ class Event(Model):
         description="`xid`, or `sxid` for an NVSwitch. Kernel messages that have no code are `off_bus`, `init_failed`, "
         "`pcie_fatal`, `gsp_timeout`, `api_mismatch` and `driver_loaded`. Readers skip types that they do not know."
     )
-    gpu: int | None = Field(None, description="The GPU's index, if the event concerns one and it is known.")
+    gpu: Integer | None = Field(None, description="The GPU's index, if the event concerns one and it is known.")
     code: int | None = Field(None, ge=0, lt=2**31)
     pci: Label | None = Field(None, description="The address that the kernel log names.")
     uuid: Label | None = None
@@ -91,6 +103,9 @@ class Telemetry(Record):
     driver_version: Label | None = None
     driver_status: Label | None = Field(
         None, description="Absent if the driver answered; else `stalled`, `unavailable` or `released`."
+    )
+    goodbye: bool | None = Field(
+        None, description="True in the last record of a node that leaves on purpose. False if it would say so."
     )
     gpus: list[Gpu] = Field(max_length=MAX_GPUS_PER_NODE)
     metrics: Readings = Field(
@@ -123,6 +138,7 @@ class Tick(Record):
     time: Time
     cluster: Name | None = None
     recording: Name | None = None
+    partitions: int | None = Field(None, ge=1, le=MAX_PARTITIONS, description="How many its writer knows of.")
     end: bool = Field(False, description="The recording is over.")
 
 
@@ -137,7 +153,14 @@ class Resolve(Record):
     relearn: bool = Field(False, description="Accept the present behaviour as normal.")
 
 
-TelemetryEntry = Telemetry | Tick | Resolve
+class Handover(Record):
+    """A worker passes a node on to the partition that its records go to, now that there are more partitions."""
+
+    type: Literal["handover"] = "handover"
+    state: str = Field(description="A checkpoint of that one node, in Base64. Only workers read it.")
+
+
+TelemetryEntry = Telemetry | Tick | Resolve | Handover
 
 _BY_TYPE = TypeAdapter[TelemetryEntry](Annotated[TelemetryEntry, Field(discriminator="type")])
 

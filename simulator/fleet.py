@@ -41,7 +41,7 @@ def node_name(node: int) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _owners(jobs: tuple[str | None, ...]) -> list[Job] | None:
+def owners_of(jobs: tuple[str | None, ...]) -> list[Job] | None:
     names = sorted({job for job in jobs if job})
     return [Job(id=job, user=ACCOUNTS[zlib.crc32(job.encode()) % len(ACCOUNTS)]) for job in names] or None
 
@@ -160,7 +160,7 @@ class Fleet:
                 gpus=self._describe(node, statuses[node]),
                 metrics=metrics,
                 ports=self._counters.ports(node, condition),
-                jobs=_owners(tuple(self._load.jobs[node])) if now_s % OWNERS_EVERY_S < self.step_s else None,
+                jobs=owners_of(tuple(self._load.jobs[node])) if now_s % OWNERS_EVERY_S < self.step_s else None,
                 steps=self._gangs.steps.get(node),
                 events=[Event(type="xid", gpu=gpu, code=code) for at, gpu, code in condition.xids if at == node],
             )

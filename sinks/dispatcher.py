@@ -7,7 +7,8 @@ before, so `notify` keeps nothing on disk.
 import logging
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from typing import NamedTuple
 
 from gpuvigil.broker.connection import StoppedError
@@ -16,6 +17,7 @@ from gpuvigil.broker.subscriber import RepeatFilter
 from gpuvigil.broker.topics import Topics
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.dead_letters import DeadLetter
+from gpuvigil.schemas.errors import InputError
 from gpuvigil.sinks.alert_records import read_alert
 from gpuvigil.sinks.context import NotifyContext
 from gpuvigil.sinks.http import RefusedError, UnavailableError
@@ -30,6 +32,7 @@ ABANDONED_S = 86_400.0
 FIRST_BACKOFF_S, MAX_BACKOFF_S = 0.5, 60.0
 # Kafka deletes an offset that has not been committed for a week.
 RECOMMIT_S = 3600.0
+_FROM_THE_START = Position(0, "0")
 
 
 class _Sent(NamedTuple):
@@ -49,6 +52,7 @@ class Dispatcher:
         self._is_up, self._lag = metrics.receiver_up.labels(receiver.name), metrics.lag.labels(receiver.name)
         self._repeats = RepeatFilter()
         self._sent: dict[str, _Sent] = {}  # the open alerts that the receiver has been sent
+        self._count_lag: Callable[[], int] = int
 
     def run(self) -> None:
         group = f"{self._topics.notify_group}.{self._receiver.name}"
@@ -57,16 +61,25 @@ class Dispatcher:
             is_skipped = _skip_filter(reader, positions)
             reader.start()
             self._is_up.set(1)
-            refresh_at = recommit_at = 0.0
+            refresh_at, recommit_at, topic_id = 0.0, 0.0, reader.topic_id
             while not self._stop.is_set():
-                for stored in reader.read():
+                # A topic that is made anew can give records, at low offsets, before the reader knows of it.
+                is_all_new, batch = reader.has_caught_up, reader.read()
+                if reader.topic_id != topic_id:
+                    positions, is_skipped, topic_id = {}, lambda _: False, reader.topic_id
+                if added := {each: _FROM_THE_START for each in reader.partitions if each not in positions}:
+                    positions |= added
+                    reader.commit(added)
+                for done, stored in enumerate(batch):
                     position = positions[stored.partition]
-                    is_due = stored.offset >= position.offset
-                    was_sent = not is_skipped(stored) and self._handle(stored, is_due=is_due)
+                    is_due = is_all_new or stored.offset >= position.offset
+                    self._count_lag = partial(_lag_of, reader, len(batch) - done)
+                    was_sent = (is_all_new or not is_skipped(stored)) and self._handle(stored, is_due=is_due)
                     if is_due:
                         positions[stored.partition] = position._replace(offset=stored.offset + 1)
                     if was_sent:
                         reader.commit({stored.partition: positions[stored.partition]})
+                self._count_lag = partial(_lag_of, reader, 0)
                 self._lag.set(reader.lag)
                 if reader.has_caught_up and (now := time.monotonic()) >= refresh_at:
                     refresh_at = now + self._receiver.settings.resend_s
@@ -113,6 +126,7 @@ class Dispatcher:
     def _retry(self, attempt: Callable[[], None]) -> None:
         backoff_s = FIRST_BACKOFF_S
         while not self._stop.is_set():
+            self._lag.set(self._count_lag())
             try:
                 attempt()
             except UnavailableError as error:
@@ -120,6 +134,8 @@ class Dispatcher:
                 if backoff_s == FIRST_BACKOFF_S:
                     log.warning("Cannot deliver to %s: %s. Retrying until it works.", self._receiver.name, error)
                 self._stop.wait(max(backoff_s, error.retry_after_s))
+                with suppress(InputError):
+                    self._receiver.read_secrets()
                 backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
             else:
                 self._is_up.set(1)
@@ -138,6 +154,10 @@ class Dispatcher:
         return True
 
 
+def _lag_of(reader: TopicReader, in_hand: int) -> int:
+    return reader.lag + in_hand
+
+
 def _positions(reader: TopicReader) -> dict[int, Position]:
     """The committed positions.
 
@@ -145,11 +165,14 @@ def _positions(reader: TopicReader) -> dict[int, Position]:
     records.
     """
     positions, bounds = reader.committed(), reader.bounds()
-    # A position beyond the end means that the topic has been recreated.
-    if new := [each for each in bounds if each not in positions or positions[each].offset > bounds[each][1]]:
+    if not positions:
         backfill_from = reader.offsets_at(time.time() - BACKFILL_S)
-        positions |= {partition: Position(0, str(backfill_from[partition])) for partition in new}
-        reader.commit(positions)
+        positions = {partition: Position(0, str(offset)) for partition, offset in backfill_from.items()}
+    for partition, (_, end) in bounds.items():
+        # The partition was added, or the topic made anew.
+        if partition not in positions or positions[partition].offset > end:
+            positions[partition] = _FROM_THE_START
+    reader.commit(positions)
     return positions
 
 
@@ -163,7 +186,7 @@ def _skip_filter(reader: TopicReader, positions: dict[int, Position]) -> Callabl
     }
     latest: dict[str, tuple[Alert, Stored]] = {}
     for stored in reader.to_the_end() if any(first_offsets.values()) else ():
-        if stored.offset >= first_offsets[stored.partition] or isinstance(alert := read_alert(stored), str):
+        if stored.offset >= first_offsets.get(stored.partition, 0) or isinstance(alert := read_alert(stored), str):
             continue
         if alert.id not in latest or alert.revision >= latest[alert.id][0].revision:
             latest[alert.id] = alert, stored
@@ -177,5 +200,5 @@ def _skip_filter(reader: TopicReader, positions: dict[int, Position]) -> Callabl
         if alert.state == "firing" and is_relevant(each)
     }
     return lambda stored: (
-        stored.offset < first_offsets[stored.partition] and (stored.partition, stored.offset) not in kept
+        stored.offset < first_offsets.get(stored.partition, 0) and (stored.partition, stored.offset) not in kept
     )

@@ -5,10 +5,11 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
-from prometheus_client import CollectorRegistry
 from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 from pydantic import SecretStr
 
 from gpuvigil.sinks.http import Http, RefusedError, UnavailableError
@@ -27,13 +28,13 @@ class Otlp:
         }
         self._started_at = str(time.time_ns())
 
-    def export_regularly(self, registry: CollectorRegistry, interval_s: float, stop: threading.Event) -> None:
+    def export_regularly(self, collectors: Sequence[Collector], interval_s: float, stop: threading.Event) -> None:
         """A failed export is not retried, since the next one has newer values."""
         pause_s = interval_s
         while not stop.wait(pause_s):
             pause_s = interval_s
             try:
-                for family in registry.collect():
+                for family in chain.from_iterable(each.collect() for each in collectors):
                     for request in self._requests(family):
                         self._http.request(
                             "POST", "/v1/metrics", gzip.compress(json.dumps(request).encode(), 1), self._headers

@@ -24,17 +24,27 @@ SLOTS = (0, 1)
 Restored = TypeVar("Restored")
 
 
+class Logs(Model):
+    """The ids of the topics that a stage was reading and writing."""
+
+    input: str | None = None
+    alerts: str | None = None
+    remade: int = 0  # how often its input has been, which orders checkpoints whose offsets cannot be compared
+
+
 class Manifest(Model):
     version: int = MANIFEST_VERSION
     next_offset: int = Field(ge=0)
     chunks: int = Field(ge=1)
     crc32: int
+    logs: Logs = Logs()
 
 
 class Checkpoint(NamedTuple):
     next_offset: int
     snapshot: bytes
     slot: int
+    logs: Logs = Logs()
 
 
 def checkpoint_records(name: str, checkpoint: Checkpoint) -> Iterator[tuple[str, bytes]]:
@@ -43,7 +53,9 @@ def checkpoint_records(name: str, checkpoint: Checkpoint) -> Iterator[tuple[str,
     starts = range(0, len(snapshot), CHUNK_BYTES)
     for number, start in enumerate(starts):
         yield f"{name}/{checkpoint.slot}/{number}", snapshot[start : start + CHUNK_BYTES]
-    manifest = Manifest(next_offset=checkpoint.next_offset, chunks=len(starts), crc32=zlib.crc32(snapshot))
+    manifest = Manifest(
+        next_offset=checkpoint.next_offset, chunks=len(starts), crc32=zlib.crc32(snapshot), logs=checkpoint.logs
+    )
     yield f"{name}/{checkpoint.slot}", manifest.model_dump_json().encode()
 
 
@@ -53,7 +65,9 @@ def restore_latest(
     """What `load` makes of the newest checkpoint that is whole."""
     written = [_read_slot(name, slot, records) for slot in SLOTS if f"{name}/{slot}".encode() in records]
     is_damaged = None in written
-    for checkpoint in sorted(filter(None, written), key=lambda each: each.next_offset, reverse=True):
+    for checkpoint in sorted(
+        filter(None, written), key=lambda each: (each.logs.remade, each.next_offset), reverse=True
+    ):
         try:
             restored = load(checkpoint)
         except DamagedSnapshotError:
@@ -75,4 +89,8 @@ def _read_slot(name: str, slot: int, records: Mapping[bytes, bytes]) -> Checkpoi
         snapshot = b"".join(records[f"{name}/{slot}/{number}".encode()] for number in range(manifest.chunks))
     except (KeyError, ValidationError):
         return None
-    return Checkpoint(manifest.next_offset, snapshot, slot) if zlib.crc32(snapshot) == manifest.crc32 else None
+    return (
+        Checkpoint(manifest.next_offset, snapshot, slot, manifest.logs)
+        if zlib.crc32(snapshot) == manifest.crc32
+        else None
+    )

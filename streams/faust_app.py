@@ -10,11 +10,12 @@ from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 from mode import CrashingSupervisor
 
-from gpuvigil.broker.settings import KafkaSettings, sasl_password, ssl_context
+from gpuvigil.broker.settings import REQUEST_TIMEOUT_S, KafkaSettings, sasl_password, ssl_context
 from gpuvigil.broker.topics import Topics
 from gpuvigil.streams.stages import Incoming
 
 FETCH_WAIT_MS = 100
+METADATA_AGE_MS = 10_000
 
 # A Faust service logs under the module of its class. This keeps our subclasses' messages in Faust's log.
 _FAUST_LOG = logging.getLogger("faust")
@@ -89,20 +90,24 @@ def build_app(settings: KafkaSettings, partitions: int, datadir: str, session_ti
             mechanism=settings.sasl_mechanism,
             ssl_context=credentials,
         )
+    timeout_s = max(REQUEST_TIMEOUT_S, session_timeout_s + 2)
     return App(
         Topics(settings.topic_prefix).worker_group,
         broker=[f"kafka://{address}" for address in settings.brokers.split(",")],
         broker_credentials=credentials,
         broker_client_id="gpuvigil",
         broker_session_timeout=session_timeout_s,
+        broker_request_timeout=timeout_s,
+        broker_rebalance_timeout=timeout_s,
+        producer_request_timeout=timeout_s,
+        consumer_metadata_max_age_ms=METADATA_AGE_MS,
         broker_heartbeat_interval=min(3, session_timeout_s / 4),
         agent_supervisor=CrashingSupervisor,
         consumer_auto_offset_reset="earliest",
         # A bundle is up to 1 MiB for each partition, compressed.
         stream_buffer_maxsize=1,
         stream_recovery_delay=0,
-        # There are no tables, but this selects the sticky assignor, which also gives partition N of each topic to one
-        # worker.
+        # There are no tables, but this selects the sticky assignor.
         table_standby_replicas=1,
         topic_partitions=partitions,
         topic_allow_declare=False,

@@ -26,6 +26,10 @@ def _nodes_reporting(partition: Partition) -> int | None:
     return partition.stage.engine.nodes_reporting if isinstance(partition.stage, TelemetryToSummaries) else None
 
 
+def _clock_error_s(partition: Partition) -> float | None:
+    return partition.stage.engine.broker_clock_error_s if isinstance(partition.stage, TelemetryToSummaries) else None
+
+
 def _heartbeat(partition: Partition) -> float | None:
     return partition.stage.engine.judged_until if isinstance(partition.stage, SummariesToAlerts) else None
 
@@ -37,17 +41,19 @@ _BY_PARTITION: dict[str, tuple[str, Callable[[Partition], float | None]]] = {
     "checkpoint_bytes": ("The size of the last checkpoint.", lambda each: each.saved_bytes),
     "nodes": ("The nodes that are known.", _nodes),
     "nodes_reporting": ("Those of them that are not silent.", _nodes_reporting),
+    "broker_clock_error_seconds": ("How far the broker's clock has jumped.", _clock_error_s),
     "heartbeat_timestamp_seconds": ("All live telemetry before this time has passed both stages.", _heartbeat),
 }
 
 
 class WorkerMetrics(Collector):
-    def __init__(self, topics: Topics, owned: Callable[[], Collection[Partition]]) -> None:
-        self._topics, self._owned = topics, owned
+    def __init__(self, topics: Topics) -> None:
+        self._topics = topics
+        self.owned: Callable[[], Collection[Partition]] = list
         self._read = {TelemetryToSummaries.name: 0, SummariesToAlerts.name: 0}
         self._written: Counter[str] = Counter()
         self.expired = 0
-        self.kafka_answers = True
+        self.is_kafka_up = True
 
     def count(self, partition: Partition, records: int, outgoing: Iterable[Outgoing]) -> None:
         self._read[partition.stage.name] += records
@@ -64,8 +70,10 @@ class WorkerMetrics(Collector):
             ("records_expired", "Records that Kafka deleted before they were read.", self.expired),
         ):
             yield CounterMetricFamily(f"gpuvigil_{name}", meaning, count)
-        yield GaugeMetricFamily("gpuvigil_kafka_up", "1 while Kafka answers.", self.kafka_answers)
-        owned = list(self._owned())
+        yield GaugeMetricFamily(
+            "gpuvigil_kafka_up", "1 while Kafka answers, gives records and takes them.", self.is_kafka_up
+        )
+        owned = list(self.owned())
         for name, (meaning, value_of) in _BY_PARTITION.items():
             gauge = GaugeMetricFamily(f"gpuvigil_{name}", meaning, labels=["stage", "partition"])
             for partition in owned:

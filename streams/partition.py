@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gpuvigil.streams.checkpoints import Checkpoint, restore_latest
+from gpuvigil.streams.checkpoints import Checkpoint, Logs, restore_latest
 from gpuvigil.streams.stages import Place, Stage
 
 
@@ -16,11 +16,15 @@ class Partition:
     next_offset: int
     saved_offset: int
     slot: int
+    logs: Logs
+    has_lost_input: bool = False  # or its state, so that it may not know of alerts that are open
+    has_lost_output: bool = False
     generation: int = -1  # of the consumer group
     gap_at: int | None = None
     # The rest is used only by the metrics and the watchdog.
     end_offset: int = 0
     appended_at: float | None = None  # the time of the last record that was read
+    read_at: float = field(default_factory=time.monotonic)
     saved_at: float = field(default_factory=time.time)
     saved_bytes: int = 0
 
@@ -39,7 +43,12 @@ class Partition:
 
 
 def restore(
-    stage: type[Stage], place: Place, checkpoints: Mapping[bytes, bytes], first_offset: int, kept: Partition | None
+    stage: type[Stage],
+    place: Place,
+    checkpoints: Mapping[bytes, bytes],
+    first_offset: int,
+    logs: Logs,
+    kept: Partition | None,
 ) -> Partition:
     """Restores the partition from its checkpoint, or reuses the state that was `kept` in memory.
 
@@ -47,11 +56,27 @@ def restore(
     """
 
     def load(checkpoint: Checkpoint) -> Partition:
-        offset, snapshot, slot = checkpoint
+        offset, snapshot, slot, before = checkpoint
+        is_remade = before.input not in (None, logs.input)
+        offset = first_offset if is_remade else offset
         if kept and kept.next_offset >= offset:
             kept.saved_offset, kept.slot = offset, slot
             return kept
-        return Partition(place.partition, stage(place, snapshot), offset, offset, slot, saved_bytes=len(snapshot))
+        return Partition(
+            place.partition,
+            stage(place, snapshot),
+            offset,
+            offset,
+            slot,
+            logs.model_copy(update={"remade": before.remade + is_remade}),
+            has_lost_input=is_remade,
+            has_lost_output=before.alerts not in (None, logs.alerts),
+            saved_bytes=len(snapshot),
+        )
 
     restored = restore_latest(f"{stage.name}/{place.partition}", checkpoints, load)
-    return restored or kept or Partition(place.partition, stage(place, None), first_offset, first_offset, slot=1)
+    return (
+        restored
+        or kept
+        or Partition(place.partition, stage(place, None), first_offset, first_offset, 1, logs, has_lost_input=True)
+    )

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 from pydantic import ValidationError
 
+from gpuvigil.broker.publisher import partition_of
 from gpuvigil.broker.topics import Topics
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.fleet.stage import FleetStage
@@ -16,7 +17,9 @@ from gpuvigil.schemas.base import MAX_RECORD_BYTES, first_problem, utc
 from gpuvigil.schemas.dead_letters import DeadLetter
 from gpuvigil.schemas.decoder import TelemetryDecoder
 from gpuvigil.schemas.health import Heartbeat
-from gpuvigil.schemas.summaries import SUMMARY_ENTRY
+from gpuvigil.schemas.repairs import RepairLog
+from gpuvigil.schemas.summaries import SUMMARY_ENTRY, SummaryEntry
+from gpuvigil.streams.layout import Layout
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +47,19 @@ class Outgoing(NamedTuple):
 class Place(NamedTuple):
     topics: Topics
     partition: int
-    partitions: int
+    partitions: int  # of telemetry
     detectors: Registry
     max_nodes: int
+    layout: Layout = Layout(partitions=1, alert_partitions=1)
+    telemetry_id: str | None = None
+
+    def summary(self, value: bytes, cluster: str) -> Outgoing:
+        return Outgoing(self.topics.summaries, value, cluster, partition_of(cluster, self.layout.partitions))
+
+    def alert(self, alert: Alert) -> Outgoing:
+        return Outgoing(
+            self.topics.alerts, _cut_to_size(alert), alert.id, partition_of(alert.id, self.layout.alert_partitions)
+        )
 
 
 class Stage(ABC):
@@ -90,7 +103,15 @@ class TelemetryToSummaries(Stage):
 
     def __init__(self, place: Place, snapshot: bytes | None) -> None:
         super().__init__(place, snapshot)
-        self.engine = NodeStage(place.partition, place.partitions, snapshot, place.detectors, place.max_nodes)
+        self.engine = NodeStage(
+            place.partition,
+            place.partitions,
+            snapshot,
+            place.detectors,
+            place.max_nodes,
+            place.telemetry_id,
+            partition_of,
+        )
         self._decoder = TelemetryDecoder(place.detectors.metrics.site)
         self._dead_letters: list[Outgoing] = []
 
@@ -119,10 +140,15 @@ class TelemetryToSummaries(Stage):
                 letter = DeadLetter.of(value, reason, place.topics.telemetry, place.partition, output.origin.offset)
                 outgoing.append(self._set_aside(letter))
             elif output.cluster:
-                outgoing.append(Outgoing(place.topics.summaries, value, output.cluster))
+                outgoing.append(place.summary(value, output.cluster))
             else:
                 # Live time concerns every cluster, wherever its summaries go.
-                outgoing += [Outgoing(place.topics.summaries, value, None, each) for each in range(place.partitions)]
+                outgoing += [
+                    Outgoing(place.topics.summaries, value, None, each) for each in range(place.layout.partitions)
+                ]
+        for partition, entry in self.engine.take_forwarded():
+            if len(value := entry.encode()) <= MAX_RECORD_BYTES:
+                outgoing.append(Outgoing(place.topics.telemetry, value, None, partition))
         return outgoing
 
 
@@ -140,13 +166,24 @@ class SummariesToAlerts(Stage):
         outgoing: list[Outgoing] = []
         engine, place = self.engine, self._place
         before = engine.judged_until
-        alerts = engine.process(entry for _, entry in self._decoded(records, SUMMARY_ENTRY.validate_json, outgoing))
-        outgoing += [Outgoing(place.topics.alerts, _cut_to_size(alert), alert.id) for alert in alerts]
+        alerts = engine.process(self._entries(records, outgoing))
+        outgoing += map(place.alert, alerts)
         outgoing += [Outgoing(place.topics.health, each.encode(), each.cluster) for each in engine.take_rankings()]
         if engine.judged_until > before:
-            beat = Heartbeat(time=utc(engine.judged_until), partition=place.partition, partitions=place.partitions)
+            beat = Heartbeat(
+                time=utc(engine.judged_until), partition=place.partition, partitions=place.layout.partitions
+            )
             outgoing.append(Outgoing(place.topics.health, beat.encode(), f"heartbeat/{place.partition}"))
         return outgoing
+
+    def _entries(self, records: Sequence[Incoming], outgoing: list[Outgoing]) -> Iterator[SummaryEntry]:
+        """`import-repairs` does not know the layout, so a repair log may have to be sent on."""
+        place = self._place
+        for record, entry in self._decoded(records, SUMMARY_ENTRY.validate_json, outgoing):
+            if isinstance(entry, RepairLog) and partition_of(entry.cluster, place.layout.partitions) != place.partition:
+                outgoing.append(place.summary(record.value or b"", entry.cluster))
+            else:
+                yield entry
 
 
 def process_together(fetched: Mapping[Stage, Sequence[Incoming]]) -> dict[Stage, list[Outgoing]]:

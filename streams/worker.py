@@ -7,7 +7,6 @@ so can only repeat output.
 
 import asyncio
 import logging
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,22 +14,23 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import Any, NamedTuple
 
-from aiokafka.errors import KafkaError
 from faust.types import TP, StreamT
 from prometheus_client import CollectorRegistry
 
-from gpuvigil.broker.publisher import Publisher
+from gpuvigil.broker.publisher import Publisher, TopicGoneError
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import TopicAdmin, Topics
+from gpuvigil.broker.watch import TopicWatch
 from gpuvigil.models.detectors.registry import Registry
-from gpuvigil.models.engine import collect_garbage_rarely
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.telemetry import Tick
 from gpuvigil.streams.checkpoint_log import CheckpointLog
-from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records
+from gpuvigil.streams.checkpoints import Checkpoint, Logs, checkpoint_records
 from gpuvigil.streams.faust_app import build_app
+from gpuvigil.streams.layout import LAYOUT_KEY, Layout, layout_of
 from gpuvigil.streams.metrics import WorkerMetrics
 from gpuvigil.streams.partition import Partition, restore
+from gpuvigil.streams.published import published_alerts
 from gpuvigil.streams.stages import Incoming, Outgoing, Place, SummariesToAlerts, TelemetryToSummaries, process_together
 from gpuvigil.streams.watchdog import Watchdog
 
@@ -38,12 +38,14 @@ log = logging.getLogger(__name__)
 
 TICK_S = 2.0
 SHUTDOWN_S = 10.0
+# Kafka counts as down when it has taken nothing, or given nothing, for this long.
+STALLED_S = 8.0
 
 _Unread = tuple[Partition, Sequence[Incoming]]
 
 
 class WorkerOptions(NamedTuple):
-    partitions: int
+    prepare_topics: Callable[[], object]
     detectors: Registry
     max_nodes_per_partition: int
     session_timeout_s: float
@@ -53,31 +55,20 @@ class WorkerOptions(NamedTuple):
     on_progress: Callable[[], None] = lambda: None
 
 
-def run_worker(settings: KafkaSettings, options: WorkerOptions, stop: threading.Event) -> None:
-    """Returns once `stop` is set."""
-    watchdog = Watchdog(options.stuck_after_s) if options.stuck_after_s else None
+class Worker:
+    """It lasts for as long as the topics stay as `watch` has them now."""
 
-    async def main() -> None:
-        with tempfile.TemporaryDirectory(prefix="gpuvigil-") as datadir:
-            await _Worker(settings, options, datadir, watchdog).run(stop)
-
-    collect_garbage_rarely()
-    try:
-        asyncio.run(main())
-    except KafkaError as error:
-        raise GpuvigilError(
-            f"Kafka failed the worker: {error}. Check the broker, and the ACLs that `gpuvigil topics --print` lists."
-        ) from error
-    finally:
-        if watchdog:
-            watchdog.cancel()
-
-
-class _Worker:
     def __init__(
-        self, settings: KafkaSettings, options: WorkerOptions, datadir: str, watchdog: Watchdog | None
+        self,
+        settings: KafkaSettings,
+        options: WorkerOptions,
+        watch: TopicWatch,
+        metrics: WorkerMetrics,
+        watchdog: Watchdog | None,
+        datadir: str,
     ) -> None:
-        self._options, self._watchdog = options, watchdog
+        self._settings, self._options, self._watchdog = settings, options, watchdog
+        self._watch, self._found = watch, dict(watch.topics)
         self._topics = topics = Topics(settings.topic_prefix)
         self._publisher = Publisher(settings)
         self._checkpoints = CheckpointLog(settings)
@@ -86,12 +77,14 @@ class _Worker:
         self._kept: dict[TP, Partition] = {}  # the state that was owned before the current rebalance
         self._is_assigned = False
         self._lock = asyncio.Lock()  # held while state is ahead of its offset, or is being saved
-        self._metrics = WorkerMetrics(topics, lambda: self._owned.values())
-        if options.registry:
-            options.registry.register(self._metrics)
+        self._metrics, metrics.owned = metrics, lambda: self._owned.values()
+        self._partitions = self._found[topics.telemetry].partitions
+        self._layout = Layout(partitions=1, alert_partitions=1)  # it is read with the checkpoints
+        self._deliveries: dict[object, float] = {}  # when each that is under way began
+        self._has_ended = threading.Event()
         self._failure: BaseException | None = None
 
-        self._app = app = build_app(settings, options.partitions, datadir, options.session_timeout_s)
+        self._app = app = build_app(settings, self._partitions, datadir, options.session_timeout_s)
         inputs = app.topic(topics.telemetry, topics.summaries, acks=False, key_serializer="raw", value_serializer="raw")
         app.agent(inputs, name="stages")(self._consume)
         app.on_rebalance_complete.connect(self._recover)
@@ -103,7 +96,7 @@ class _Worker:
         if interval_s := self._options.checkpoint_interval_s:
             tasks.append(asyncio.create_task(self._save_regularly(interval_s)))
         try:
-            while not stop.is_set():
+            while not (stop.is_set() or self._have_topics_changed()):
                 await asyncio.sleep(0.1)
                 for task in tasks:
                     if task.done():
@@ -112,11 +105,19 @@ class _Worker:
                     raise failure
             if interval_s:
                 await self._save_on_shutdown()
+        except TopicGoneError:
+            pass
         finally:
             self._owned = {}
+            self._has_ended.set()
             for task in tasks:
                 task.cancel()
+            self._publisher.abandon()
             await asyncio.wait([asyncio.create_task(self._app.stop())], timeout=SHUTDOWN_S)
+
+    def _have_topics_changed(self) -> bool:
+        self._watch.poll()
+        return bool(self._watch.missing) or self._watch.topics != self._found
 
     async def _consume(self, stream: StreamT[Any]) -> None:
         async for event in stream.events():
@@ -143,6 +144,7 @@ class _Worker:
         await self._deliver(chain.from_iterable(outgoing.values()))
         for partition, records in unread:
             partition.next_offset, partition.appended_at = records[-1].offset + 1, records[-1].timestamp / 1000
+            partition.read_at = time.monotonic()
             self._metrics.count(partition, len(records), outgoing[partition.stage])
             self._options.on_progress()
 
@@ -165,21 +167,23 @@ class _Worker:
         return False
 
     async def _deliver(self, outgoing: Iterable[Outgoing]) -> None:
-        outstanding = 0
+        outstanding, delivery = 0, object()
+        self._deliveries[delivery] = time.monotonic()
         for record in outgoing:
             outstanding += 1
             while not self._publisher.offer(*record):
                 await asyncio.sleep(0.05)
         while outstanding:
             outstanding = await asyncio.to_thread(self._publisher.flush, 0.5)
+        del self._deliveries[delivery]
 
     async def _save(self, tp: TP, partition: Partition) -> None:
         offset = partition.next_offset
         if offset == partition.saved_offset or self._owned.get(tp) is not partition:
             return
-        checkpoint = Checkpoint(offset, partition.stage.snapshot(), slot=1 - partition.slot)
-        records = checkpoint_records(partition.name, checkpoint)
-        await self._deliver(Outgoing(self._topics.checkpoints, value, key, tp.partition) for key, value in records)
+        checkpoint = Checkpoint(offset, partition.stage.snapshot(), 1 - partition.slot, partition.logs)
+        records, place = checkpoint_records(partition.name, checkpoint), tp.partition % self._layout.partitions
+        await self._deliver(Outgoing(self._topics.checkpoints, value, key, place) for key, value in records)
         partition.slot, partition.saved_offset = checkpoint.slot, offset
         partition.saved_at, partition.saved_bytes = time.time(), len(checkpoint.snapshot)
         # The checkpoint decides where to resume, so it does no harm if a rebalance makes this commit fail.
@@ -218,9 +222,7 @@ class _Worker:
         app, topics = self._app, self._topics
         generation = app.consumer_generation_id
         inputs = sorted(app.consumer.assignment())
-        self._checkpoints.assign({tp.partition for tp in inputs})
-        while not await asyncio.to_thread(self._checkpoints.catch_up):
-            pass
+        await self._read_checkpoints({tp.partition for tp in inputs})
         # With no committed offset Faust cannot seek back, and loses what it fetched during the rebalance.
         # So the first offset is committed explicitly for a partition with no checkpoint.
         starts = await app.consumer.earliest_offsets(*inputs) if inputs else {}
@@ -230,35 +232,64 @@ class _Worker:
             for tp, end in (await app.consumer.highwaters(*resume_at)).items():
                 if owned[tp].next_offset > end:
                     raise GpuvigilError(
-                        f"{tp.topic} ends before its checkpoint, so it was recreated or lost data. "
+                        f"{tp.topic} ends before its checkpoint, so Kafka has lost records that it had acknowledged. "
                         f"To start afresh, delete {topics.summaries}, {topics.checkpoints} "
                         f"and the group {topics.worker_group}."
                     )
             # Faust seeks to the committed offsets next.
             if not await app.commit_offsets(resume_at):
                 return
+        await self._make_up_for_losses(owned.values())
         if app.consumer_generation_id == generation and not self._failure:
             for partition in owned.values():
-                partition.generation, partition.gap_at = generation, None
+                partition.generation, partition.gap_at, partition.read_at = generation, None, time.monotonic()
             self._owned, self._kept, self._is_assigned = owned, {}, True
             count = sum(tp.topic == topics.telemetry for tp in owned)
-            log.info("Processing %d of %d partitions of %s.", count, self._options.partitions, topics.telemetry)
+            log.info("Processing %d of %d partitions of %s.", count, self._partitions, topics.telemetry)
+
+    async def _read_checkpoints(self, partitions: set[int]) -> None:
+        """Partition 0 has the layout, which says where the others are."""
+        checkpoints, wanted = self._checkpoints, None
+        while wanted != (needed := {0, *(each % self._layout.partitions for each in partitions)}):
+            checkpoints.assign(wanted := needed)
+            while not await asyncio.to_thread(checkpoints.catch_up):
+                pass
+            self._layout = layout_of(checkpoints.records(0), self._topics, self._found)
+        if LAYOUT_KEY.encode() not in checkpoints.records(0):
+            value = self._layout.model_dump_json().encode()
+            await self._deliver([Outgoing(self._topics.checkpoints, value, LAYOUT_KEY, 0)])
+
+    async def _make_up_for_losses(self, partitions: Iterable[Partition]) -> None:
+        """This comes before their next checkpoints, so it is done again if the worker dies first."""
+        place = self._place(0)
+        stages = [(each, each.stage) for each in partitions if isinstance(each.stage, SummariesToAlerts)]
+        if lost := {each.number for each, _ in stages if each.has_lost_input}:
+            published = await asyncio.to_thread(published_alerts, self._settings, self._has_ended)
+            records = (place.summary(each.encode(), each.cluster) for each in published)
+            await self._deliver(each for each in records if each.partition in lost)
+        for partition, stage in stages:
+            if partition.has_lost_output:
+                await self._deliver(map(place.alert, stage.engine.open_alerts()))
+            partition.has_lost_input = partition.has_lost_output = False
+
+    def _place(self, partition: int) -> Place:
+        options, telemetry_id = self._options, self._found[self._topics.telemetry].id
+        limit = options.max_nodes_per_partition
+        return Place(self._topics, partition, self._partitions, options.detectors, limit, self._layout, telemetry_id)
 
     async def _restore(self, tp: TP, first_offset: int) -> Partition:
-        options = self._options
-        place = Place(
-            self._topics, tp.partition, options.partitions, options.detectors, options.max_nodes_per_partition
-        )
+        logs = Logs(input=self._found[tp.topic].id, alerts=self._found[self._topics.alerts].id)
+        records = self._checkpoints.records(tp.partition % self._layout.partitions)
         stage = TelemetryToSummaries if tp.topic == self._topics.telemetry else SummariesToAlerts
         async with self._lock:
-            return restore(stage, place, self._checkpoints.records(tp.partition), first_offset, self._kept.get(tp))
+            return restore(stage, self._place(tp.partition), records, first_offset, logs, self._kept.get(tp))
 
     async def _tick(self) -> None:
         """Each tick is delivered before the next is made, so that ticks do not pile up during an outage."""
         topic = self._topics.telemetry
         while True:
             await asyncio.sleep(TICK_S)
-            tick = Tick(time=datetime.now(UTC)).encode()
+            tick = Tick(time=datetime.now(UTC), partitions=self._partitions).encode()
             await self._deliver([Outgoing(topic, tick, None, tp.partition) for tp in self._owned if tp.topic == topic])
             if self._app.unassigned and not self._app.rebalancing:
                 self._options.on_progress()
@@ -271,9 +302,14 @@ class _Worker:
             await asyncio.sleep(TICK_S)
             owned = self._owned
             ends = await asyncio.to_thread(self._admin.end_offsets, [*owned] or [any_partition], TICK_S)
-            self._metrics.kafka_answers = ends is not None
             if ends:
                 for tp, partition in owned.items():
                     partition.end_offset = ends[tp]
+            self._metrics.is_kafka_up = ends is not None and not self._is_stalled()
             if watchdog:
                 watchdog.check(owned.values(), is_rebalancing=not self._is_assigned, kafka_answers=ends is not None)
+
+    def _is_stalled(self) -> bool:
+        """One broker may hang while the others answer. Ticks keep every telemetry partition moving otherwise."""
+        reads = (each.read_at for tp, each in self._owned.items() if tp.topic == self._topics.telemetry)
+        return time.monotonic() - min([*self._deliveries.values(), *reads], default=time.monotonic()) > STALLED_S

@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full-chaos", action="store_true", help="Run tests/chaos at length, as `make chaos` does.")
+    parser.addoption("--full-chaos", action="store_true", help="At length and on three brokers, as `make chaos` does.")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -56,10 +56,10 @@ def read(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def kafka(tmp_path_factory):
+def kafka(tmp_path_factory, request):
     if missing := real_kafka.missing_tools():
         pytest.skip(f"the broker tests need Java 17, Maven and OpenSSL; missing: {', '.join(missing)}")
-    broker = real_kafka.Kafka(tmp_path_factory.mktemp("kafka"))
+    broker = real_kafka.Kafka(tmp_path_factory.mktemp("kafka"), 3 if request.config.getoption("--full-chaos") else 1)
     try:
         broker.start()
         yield broker

@@ -21,7 +21,7 @@ from gpuvigil.schemas.telemetry import decode_telemetry
 from gpuvigil.schemas.timeline import as_recording
 from gpuvigil.streams.checkpoints import restore_latest
 from tests.support import busy_cluster
-from tests.support.scenes import HOUR, at, between, heated, scene, story
+from tests.support.scenes import HOUR, at, between, heated, scene, story, with_reboots
 
 STORED = Path(__file__).with_name("stored")
 V1 = STORED / "v1"
@@ -50,7 +50,7 @@ def test_a_checkpoint_of_version_1_keeps_its_open_alerts_and_its_baselines():
     records = {key.encode(): base64.b64decode(value) for key, value in stored.items()}
     node, fleet = (restore_latest(name, records, lambda checkpoint: checkpoint) for name in ("node/0", "fleet/0"))
     # GPU 0 is warm from the first new sample, which only its stored past can show.
-    later = scene(1.1 * HOUR, between(0, 1200, [0], heated(600, 1.3)), gpus=2, step=10, start=610)
+    later = with_reboots(scene(1.1 * HOUR, between(0, 1200, [0], heated(600, 1.3)), gpus=2, step=10, start=610), HOUR)
     log = (Logged(*each) for each in enumerate(as_recording(later, "stored"), node.next_offset))
 
     alerts = FleetStage(fleet.snapshot).process(NodeStage(snapshot=node.snapshot).process(log))
@@ -63,7 +63,7 @@ def test_a_checkpoint_of_version_1_keeps_its_open_alerts_and_its_baselines():
 def test_a_checkpoint_of_version_2_keeps_its_open_alert_and_its_open_window():
     """It holds 65 s of two GPUs, of which GPU 0 logged an Xid."""
     node, fleet = ((STORED / "v2" / f"{name}.snapshot").read_bytes() for name in ("node", "fleet"))
-    later = scene(1.1 * HOUR, gpus=2, step=5, start=65)
+    later = with_reboots(scene(1.1 * HOUR, gpus=2, step=5, start=65), HOUR)
     summaries = NodeStage(snapshot=node).process(
         Logged(*each) for each in enumerate(as_recording(later, "stored"), 100)
     )
@@ -87,11 +87,14 @@ def test_a_run_that_goes_on_from_a_checkpoint_of_version_2_gives_the_alerts_of_a
     assert [(each.revision, each.resolution) for each in alerts if "unlike its cohort" in each.summary] == [
         (1, "recovered")
     ]
-    alerts = [each for each in alerts if each.kind != "anomaly"]
+    # It also made one alert of all the Xids on a node, and that alert must go on.
+    (xids,) = (each for each in FleetStage(fleet).open_alerts() if each.kind == "xid")
+    assert {each.id for each in alerts if each.kind == "xid"} == {xids.id}
+    alerts = [each for each in alerts if each.kind not in ("anomaly", "xid")]
     expected = {
         (each.id, each.revision): each
         for each in busy_cluster.run(after, *unbroken, offset)[0]
-        if each.kind != "anomaly"
+        if each.kind not in ("anomaly", "xid")
     }
     assert {(each.id, each.revision) for each in alerts} == expected.keys()
     for alert in alerts:
@@ -101,7 +104,7 @@ def test_a_run_that_goes_on_from_a_checkpoint_of_version_2_gives_the_alerts_of_a
         # Version 2 told of a leak sooner, and an alert keeps the readings with which it fired.
         differs = {"time", "summary", "evidence"} if alert.kind == "oom_risk" else {"time"}
         assert alert.model_dump(exclude=differs) == other.model_dump(exclude=differs)
-    assert len({alert.kind for alert in alerts}) >= 9
+    assert len({alert.kind for alert in alerts}) >= 8
 
 
 def test_a_spool_of_version_1_gives_its_records_and_its_count_of_losses(tmp_path):

@@ -15,7 +15,7 @@ from gpuvigil.models.node.stage import LATENESS_S, Logged
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.decoder import TelemetryDecoder
 from gpuvigil.schemas.errors import InputError
-from gpuvigil.schemas.telemetry import Resolve, Telemetry, Tick
+from gpuvigil.schemas.telemetry import Handover, Resolve, Telemetry, Tick
 from gpuvigil.schemas.timeline import WINDOW_S
 
 BATCH = 4096
@@ -36,9 +36,10 @@ def back_test(settings: Settings, start: float, end: float, *, as_json: bool, ht
             while left and not reader.has_caught_up:
                 batches: dict[int, list[Stored]] = defaultdict(list)
                 for stored in reader.read(limit=BATCH):
-                    if stored.offset < ends[stored.partition]:
+                    end_offset = ends.get(stored.partition, 0)
+                    if stored.offset < end_offset:
                         batches[stored.partition].append(stored)
-                    if stored.offset + 1 >= ends[stored.partition]:
+                    if stored.offset + 1 >= end_offset:
                         left.discard(stored.partition)
                 for partition, batch in batches.items():
                     run.show(run.engine.process_log(partition, _logged(batch, decoders[partition], run)))
@@ -51,9 +52,9 @@ def back_test(settings: Settings, start: float, end: float, *, as_json: bool, ht
 
 
 def _logged(batch: Iterable[Stored], decoder: TelemetryDecoder, run: LocalRun) -> Iterator[Logged]:
-    """Operators' commands are left out, since they were about the alerts of another config."""
+    """Operators' commands are left out, as is state that workers passed on. Both are of another config."""
     for stored, entry in decoded(batch, decoder.decode):
         if isinstance(entry, Telemetry):
             run.note(entry)
-        if not isinstance(entry, Resolve):
+        if not isinstance(entry, Resolve | Handover):
             yield Logged(stored.offset, entry, stored.written_at if stored.has_broker_time else None)

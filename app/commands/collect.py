@@ -1,5 +1,7 @@
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +27,9 @@ SHUTDOWN_TIMEOUT_S = 2.0
 def collect(
     more: options.More = None,
     dcgm: options.Dcgm = None,
+    goodbye: Annotated[
+        bool | None, Option("--say-goodbye", help="When stopped, say that this node has left on purpose.")
+    ] = None,
     files: Annotated[list[Path] | None, Option("--from", metavar="FILE...", help="Publish recordings instead.")] = None,
     stdout: Annotated[bool, Option("--stdout", help="Print the records as JSON Lines, with no broker.")] = False,
     count: options.Count = None,
@@ -51,6 +56,7 @@ def collect(
         cluster=cluster,
         node=node,
         interval_s=interval,
+        say_goodbye=goodbye,
         listen=address,
     )
     if dcgm and files:
@@ -85,12 +91,13 @@ def _collect_live(settings: Settings, urls: Sequence[str], count: int | None, *,
         else this_node(settings, stop, saves_cursor=saves) as source
     ):
         monitor = new_monitor("collect", settings)
-        records = islice(counted(source, monitor), count)
+        records: Iterator[Telemetry] = islice(counted(source, monitor), count)
         if not (first := next(records, None)):
             return
+        records = chain([first], records, _goodbye(first, stop))
         if stdout:
             listen(monitor, settings)
-            _print(chain([first], records))
+            _print(records)
             return
         spool = Spool(settings.state_dir, settings.topic_prefix, round(settings.spool_mb * 1e6))
         publisher = SpoolPublisher(settings, spool, lambda: _prepare_topic(settings))
@@ -98,7 +105,7 @@ def _collect_live(settings: Settings, urls: Sequence[str], count: int | None, *,
         listen(monitor, settings, default_port=COLLECT_PORT)
         what = plural(len(urls), "exporter") if urls else f"{plural(len(first.gpus), 'GPU')} of {settings.node}"
         say(f"Publishing {what} to {settings.brokers}.")
-        for record in chain([first], records):
+        for record in records:
             publisher.send(record)
     is_asked_to_stop = stop.is_set() and spool.path
     if left := publisher.finish(SHUTDOWN_TIMEOUT_S if is_asked_to_stop else settings.connect_timeout_s):
@@ -106,6 +113,12 @@ def _collect_live(settings: Settings, urls: Sequence[str], count: int | None, *,
         if not is_asked_to_stop:
             raise GpuvigilError(f"Kafka has not taken {plural(left, 'record')}: {outcome}. Check the broker.")
         say(f"Kafka has not taken {plural(left, 'record')}: {outcome}.")
+
+
+def _goodbye(first: Telemetry, stop: threading.Event) -> Iterator[Telemetry]:
+    """The last record of a collector that has promised one, if it was told to stop."""
+    if first.goodbye is not None and stop.is_set():
+        yield Telemetry(cluster=first.cluster, node=first.node, time=datetime.now(UTC), gpus=[], goodbye=True)
 
 
 def publish_recording(command: str, settings: Settings, records: Iterator[Telemetry]) -> None:

@@ -90,14 +90,15 @@ def _run(
     from gpuvigil.simulator.demo_faults import DEMO_FAULTS
     from gpuvigil.simulator.fleet import Fleet
     from gpuvigil.simulator.pacing import paced
-    from gpuvigil.streams.worker import WorkerOptions, run_worker
+    from gpuvigil.streams.service import run_worker
+    from gpuvigil.streams.worker import WorkerOptions
 
     done = threading.Event()
     logging.getLogger("gpuvigil").setLevel(logging.WARNING)
     fleet = Fleet(GPUS, SEED, DEMO_FAULTS, start=datetime.now(UTC).replace(microsecond=0))
     records = paced(fleet.records(seconds * SPEED), SPEED, done)
     worker_options = WorkerOptions(
-        partitions,
+        lambda: prepare_topics(settings, settings.topics.for_workers),
         load_detectors(settings),
         settings.max_nodes_per_partition,
         settings.session_timeout_s,

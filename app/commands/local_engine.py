@@ -9,6 +9,7 @@ from gpuvigil.commands.recorded import RecordCounts
 from gpuvigil.config import Settings
 from gpuvigil.display import AlertPrinter, say
 from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.base import collect_garbage_rarely
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.telemetry import Telemetry
@@ -31,7 +32,7 @@ class LocalRun:
         partitions: int = 1,
     ) -> None:
         from gpuvigil.coverage import Coverage
-        from gpuvigil.models.engine import Engine, collect_garbage_rarely
+        from gpuvigil.models.engine import Engine
         from gpuvigil.plugins import load_detectors
 
         collect_garbage_rarely()

@@ -20,11 +20,12 @@ def process(
 
     from gpuvigil.models.online.river_model import check_model
     from gpuvigil.plugins import load_detectors
-    from gpuvigil.streams.worker import WorkerOptions, run_worker
+    from gpuvigil.streams.service import run_worker
+    from gpuvigil.streams.worker import WorkerOptions
 
     worker_options = WorkerOptions(
         detectors=load_detectors(settings),
-        partitions=prepare_topics(settings, settings.topics.for_workers),
+        prepare_topics=lambda: prepare_topics(settings, settings.topics.for_workers),
         checkpoint_interval_s=settings.checkpoint_interval_s,
         session_timeout_s=settings.session_timeout_s,
         max_nodes_per_partition=settings.max_nodes_per_partition,
@@ -32,6 +33,7 @@ def process(
         registry=monitor.registry,
         on_progress=monitor.note_progress,
     )
+    worker_options.prepare_topics()
     # This loads River, which takes a second or two. Later, Xids would wait for that.
     check_model(settings.anomaly)
     listen(monitor, settings, PROCESS_PORT)

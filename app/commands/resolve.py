@@ -16,7 +16,7 @@ from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import AlertPrinter, say
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.errors import GpuvigilError, InputError
-from gpuvigil.schemas.telemetry import Resolve
+from gpuvigil.schemas.telemetry import Resolve, routing_key
 
 MIN_PREFIX_LENGTH = 4
 
@@ -65,7 +65,7 @@ def _send(settings: Settings, alert: Alert, *, false_alarm: bool, relearn: bool)
         own = [first, *(subject for subject in rest if node in (subject.node, first.node))]
         part = alert.model_copy(update={"subjects": own})
         command = Resolve(time=now, node=node, alert=part, false_alarm=false_alarm, relearn=relearn)
-        publisher.send(settings.topics.telemetry, command.encode(), node)
+        publisher.send(settings.topics.telemetry, command.encode(), routing_key(node))
     if publisher.flush(settings.connect_timeout_s):
         raise GpuvigilError("Kafka did not take the command. Check the broker, and try again.")
 

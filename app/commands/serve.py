@@ -13,6 +13,7 @@ from gpuvigil.commands.running import new_monitor, prepare_topics, stop_on_signa
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import say
 from gpuvigil.listening import LOOPBACK, Address
+from gpuvigil.schemas.base import collect_garbage_rarely
 from gpuvigil.schemas.errors import InputError
 
 SERVE_PORT = 9643
@@ -35,6 +36,7 @@ def serve(
     from gpuvigil.dashboard.access import is_loopback
     from gpuvigil.dashboard.database import Database
     from gpuvigil.dashboard.ingest import Ingest
+    from gpuvigil.dashboard.metrics import FleetMetrics
     from gpuvigil.dashboard.store import Store
     from gpuvigil.sinks.otlp import Otlp
     from gpuvigil.web import start_dashboard
@@ -51,6 +53,7 @@ def serve(
     if not (token or is_loopback(host)):
         raise InputError(f"To serve on {host} it needs a token. Set GPUVIGIL_TOKEN or token_file, or pass --new-token.")
     exporter = Otlp(settings.otlp_url, settings.otlp_headers) if settings.otlp_url else None
+    collect_garbage_rarely()
     stop, monitor = stop_on_signal(), new_monitor("serve", settings)
     prepare_topics(settings, settings.topics.for_dashboard)
     with closing(Database.open(settings.history_path)) as database:
@@ -63,7 +66,7 @@ def serve(
         _write_private(address_file(settings), login_url)
         say(f"The dashboard is at {login_url}. History is kept in {settings.history_path}.")
         if exporter:
-            arguments = monitor.registry, settings.otlp_interval_s, stop
+            arguments = [monitor.registry, FleetMetrics(store.present)], settings.otlp_interval_s, stop
             threading.Thread(target=exporter.export_regularly, args=arguments, daemon=True).start()
         try:
             ingest.run(stop, monitor.note_progress)

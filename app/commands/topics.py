@@ -47,7 +47,7 @@ def _as_text(settings: Settings) -> list[str]:
     topics = settings.topics
     width = max(map(len, topics.configs()))
     return [
-        f"Topics, with {settings.partitions} partitions each. The first three must have equally many.",
+        f"Topics, with {settings.partitions} partitions each.",
         *(
             f"  {name:{width}}  {' '.join(f'{key}={value}' for key, value in config.items())}"
             for name, config in topics.configs().items()

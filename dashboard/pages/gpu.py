@@ -22,7 +22,12 @@ def gpu_page(view: View, node: str, index: int) -> Row:
     lines = grid.lines(means_of(_SHOWN), "node = $node AND gpu = $gpu", node=node, gpu=index)
     marks = [{"time": alert.started_at.timestamp(), "label": alert.kind} for alert in alerts[:5]]
     ranking, summary = present.rankings.get(view.cluster), now.summary
-    risks = (each for each in ranking.gpus if (each.subject.node, each.subject.gpu) == (node, index)) if ranking else ()
+    own = node, index, now.gpu.uuid
+    risks = (
+        (each for each in ranking.gpus if (each.subject.node, each.subject.gpu, each.subject.uuid) == own)
+        if ranking
+        else ()
+    )
     return now.gpu.model_dump() | {
         "node": node,
         "jobs": sorted(set(map(workload_of, now.gpu.jobs or ()))),

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from gpuvigil.models.features.signals import NOT_EXPLAINED_BY
-from gpuvigil.schemas.kinds import Kind
+from gpuvigil.schemas.kinds import Action, Kind
+from gpuvigil.schemas.summaries import Finding
 
 
 class Causes(NamedTuple):
@@ -45,6 +46,17 @@ _CAUSES: dict[str, Causes] = {
     Kind.NODE_SILENT: Causes(on_the_node=frozenset({Kind.GPU_LOST, Kind.DRIVER_STALLED})),
     Kind.ANOMALY: Causes(frozenset(Kind) - NOT_EXPLAINED_BY - {Kind.ANOMALY}),
 }
+
+
+# An Xid's alert waits for a repair, which may take days. By then the node may be running other jobs.
+XID_EXPLAINS_S = 3600.0
+
+
+def still_explains(cause: Finding, action: str, time: float, *, on_its_gpu: bool) -> bool:
+    """Whether a cause covers a symptom that shows at this time, and asks for this action."""
+    if cause.kind != Kind.XID or time - cause.since.timestamp() <= XID_EXPLAINS_S:
+        return True
+    return on_its_gpu and action != Action.REPLACE
 
 
 def causes_of(kind: str) -> Causes:

@@ -1,8 +1,8 @@
 """An episode's findings, as the alert that people read."""
 
-import hashlib
 from collections import defaultdict
-from datetime import UTC, datetime
+from collections.abc import Callable
+from datetime import datetime
 
 from gpuvigil.models.alerts.episodes import Episode
 from gpuvigil.models.alerts.runbooks import runbook_for
@@ -18,8 +18,10 @@ MAX_SUBJECTS = 2048
 MAX_JOBS = 256
 MAX_LABEL_VALUES = 32
 
+NewId = Callable[[str, Subject, datetime], str]  # from a kind, a first subject and an onset
 
-def compose(cluster: str, episode: Episode, time: datetime, traits: NodeTraits) -> Alert:
+
+def compose(cluster: str, episode: Episode, time: datetime, traits: NodeTraits, new_id: NewId) -> Alert:
     findings = sorted(episode.findings(), key=_place)
     lead = min(findings, key=lambda finding: (-finding.severity.rank, finding.since))
     earlier = episode.alert
@@ -29,7 +31,7 @@ def compose(cluster: str, episode: Episode, time: datetime, traits: NodeTraits) 
     shared = _shared(episode, traits) if len(episode.members) > 1 else {}
     about_nodes: Evidence = {"nodes": len(episode.members)} if len(episode.members) > 1 else {}
     return Alert(
-        id=earlier.id if earlier else _alert_id(cluster, lead.kind, subjects[0], started_at),
+        id=earlier.id if earlier else new_id(lead.kind, subjects[0], started_at),
         revision=earlier.revision + 1 if earlier else 0,
         state="firing",
         kind=lead.kind,
@@ -63,7 +65,7 @@ def essentials(alert: Alert) -> tuple[object, ...]:
 
 
 def name_of(subject: Subject) -> str:
-    gpu = subject.pci if subject.gpu is None else subject.gpu
+    gpu = (subject.pci or subject.uuid) if subject.gpu is None else subject.gpu
     return subject.node if gpu is None else f"GPU {gpu} on {subject.node}"
 
 
@@ -84,11 +86,6 @@ def _labels(episode: Episode) -> dict[str, list[str]]:
 def _place(finding: Finding) -> tuple[str, int, str]:
     subject = finding.subject
     return subject.node, -1 if subject.gpu is None else subject.gpu, subject.pci or ""
-
-
-def _alert_id(cluster: str, kind: str, subject: Subject, onset: datetime) -> str:
-    identity = [cluster, kind, subject.node, str(subject.gpu), onset.astimezone(UTC).isoformat()]
-    return hashlib.sha256("\0".join(identity).encode()).hexdigest()[:16]
 
 
 def _summary(lead: Finding, subjects: list[Subject], shared: dict[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""Which episodes have one cause: those of a kind that began together, unless their racks or jobs differ."""
+"""Which episodes have one cause: those of a kind that began together, and share a job, a rack or their extent."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -9,6 +9,7 @@ from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.features.node_traits import RACK, NodeTraits
 from gpuvigil.schemas.jobs import workload_of
 from gpuvigil.schemas.kinds import Kind, Severity
+from gpuvigil.schemas.summaries import Finding
 
 TOGETHER_S = 180.0
 # However closely each onset follows the last, an incident does not go on growing for longer.
@@ -17,8 +18,10 @@ LONGEST_SPREAD_S = 900.0
 GROUP_SPAN_S, GROUP_PHASE_S = 300.0, 137.0
 
 # These have a separate cause in each job or GPU.
-_NEVER_SHARED = (Kind.FAILURE_RISK, Kind.OOM_RISK, Kind.IDLE_ALLOCATED)
+_NEVER_SHARED = (Kind.MEMORY_ERRORS, Kind.FAILURE_RISK, Kind.OOM_RISK, Kind.IDLE_ALLOCATED)
 _ONLY_WITHIN_A_JOB = (Kind.APP_FAULT, Kind.STRAGGLER, Kind.LOAD_IMBALANCE)
+# A fault of these kinds lies in its own GPU. On a second GPU much later, it is a second fault.
+_OF_ONE_GPU = (Kind.XID, Kind.GPU_LOST, Kind.MEMORY_ERRORS, Kind.FAILURE_RISK)
 
 
 @dataclass
@@ -58,15 +61,19 @@ class _Incident:
             return False
         if later.first - self.last > TOGETHER_S or later.first - self.first > LONGEST_SPREAD_S:
             return False
-        if same_job or not self.racks.isdisjoint(later.racks) or (self.is_wide and later.is_wide):
-            return True
-        return not (self.racks and later.racks) and not (self.jobs and later.jobs)
+        return same_job or not self.racks.isdisjoint(later.racks) or (self.is_wide and later.is_wide)
 
     def add(self, later: "_Incident") -> None:
         self.keys += later.keys
         self.last, self.is_wide = max(self.last, later.last), self.is_wide or later.is_wide
         self.racks |= later.racks
         self.jobs |= later.jobs
+
+
+def continues(finding: Finding, others: list[Finding]) -> bool:
+    """Whether it has the same cause as these, which are of its kind and on its node."""
+    apart_s = abs((finding.since - min(each.since for each in others)).total_seconds())
+    return finding.kind not in _OF_ONE_GPU or apart_s <= LONGEST_SPREAD_S
 
 
 def incidents(episodes: Mapping[EpisodeKey, Episode], kind: str, traits: NodeTraits) -> Iterator[list[EpisodeKey]]:

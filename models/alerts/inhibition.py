@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gpuvigil.models.alerts.causes import causes_of
+from gpuvigil.models.alerts.causes import causes_of, still_explains
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.jobs import workload_of
 from gpuvigil.schemas.summaries import Finding
@@ -41,7 +41,12 @@ class Inhibitor:
     def _has_a_cause(self, symptom: Finding) -> bool:
         """A cause never inhibits a symptom that is more severe than itself."""
         causes = causes_of(symptom.kind)
-        found = [each for each in self._on_node.get(symptom.subject.node, ()) if each.kind in causes.on_the_node]
+        found = [
+            each
+            for each in self._on_node.get(symptom.subject.node, ())
+            if each.kind in causes.on_the_node
+            and still_explains(each, symptom.action, self._now, on_its_gpu=each.subject == symptom.subject)
+        ]
         for job in symptom.jobs or [""]:
             for cause in self._in_job.get(workload_of(job), {}).values():
                 earlier_s = (symptom.since - cause.since).total_seconds()

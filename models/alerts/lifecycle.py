@@ -1,17 +1,22 @@
 """Findings become alerts: episodes that fire, change, merge and resolve."""
 
+from collections.abc import Iterable
 from datetime import datetime
 
 from gpuvigil.models.alerts.causes import causes_of
 from gpuvigil.models.alerts.composition import compose, essentials, resolved
-from gpuvigil.models.alerts.correlation import Groups, incidents
+from gpuvigil.models.alerts.correlation import Groups, continues, incidents
 from gpuvigil.models.alerts.episodes import Episode, EpisodeKey, Source, grouping_job, key_for
+from gpuvigil.models.alerts.ids import Ids
+from gpuvigil.models.alerts.orphans import Ending, Orphans, is_about
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.features.node_traits import NodeTraits
 from gpuvigil.models.policy import Policy, Tuning
-from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.summaries import Facts, Finding, NodeReport
+
+_SOURCES: tuple[Source, ...] = ("facts", "windows")
 
 
 @state
@@ -24,17 +29,15 @@ class Lifecycle:
     # What was reported since the last `revise_all`: when, and why it ends the alert if it does.
     changed: dict[EpisodeKey, tuple[datetime, Resolution]] = stored("touched", factory=dict)
     groups: Groups = stored("groups", factory=Groups)
+    ids: Ids = stored("ids", factory=Ids)
+    orphans: Orphans = stored("orphans", factory=Orphans)
 
     def report(self, source: Source, report: NodeReport, findings: list[Finding], policy: Policy) -> None:
         node = report.node
         before = self.episodes_of.pop((source, node), [])
-        homes = {_slot(source, each): key for key in before for each in self.episodes[key].members[node]}
-        grouped: dict[EpisodeKey, list[Finding]] = {}
-        for finding in self._still_open(source, node, findings):
-            tuning = policy.tuning_of(finding, report)
-            if tuning.enabled:
-                home = homes.setdefault(_slot(source, finding), key_for(source, finding))
-                grouped.setdefault(home, []).append(_with_rules(finding, tuning))
+        tunings = [(each, policy.tuning_of(each, report)) for each in self._still_open(source, node, findings)]
+        enabled = [_with_rules(finding, tuning) for finding, tuning in tunings if tuning.enabled]
+        grouped = self._group(source, node, enabled, before) if enabled else {}
         for key in before:
             if key not in grouped:
                 ended = self.episodes[key].drop(node)
@@ -47,6 +50,45 @@ class Lifecycle:
                 self.changed[key] = report.time, Resolution.RECOVERED
         if grouped:
             self.episodes_of[source, node] = list(grouped)
+
+    def lose_track(self, node: str, time: datetime) -> None:
+        """The node stage has started afresh on a node, so a finding that it leaves out may still hold."""
+        for source in _SOURCES:
+            for key in self.episodes_of.pop((source, node), []):
+                self.episodes[key].drop(node)
+                self.changed[key] = time, Resolution.FORGOTTEN
+
+    def reconcile(self, published: Alert) -> list[Alert]:
+        """Takes the revision that subscribers have, which may come from state that was lost. Ours must outrank it."""
+        episode = next((each for each in self.episodes.values() if each.alert and each.alert.id == published.id), None)
+        ended = self.ids.ended.get(published.id)
+        if episode and (own := episode.alert):
+            is_alike = published.state == own.state and essentials(published) == essentials(own)
+            if published.revision < own.revision or is_alike:
+                episode.alert = max(own, published, key=lambda each: each.revision)
+            elif published.resolution in (Resolution.BY_HAND, Resolution.FALSE_ALARM):
+                self.close(published.id)
+                self.ids.end(published)
+            else:
+                episode.alert = own.model_copy(update={"revision": published.revision + 1})
+                return [episode.alert]
+        elif ended and ended.revision > published.revision:
+            pass
+        elif published.state == "resolved":
+            self.orphans.take(self.ids.end(published).id)
+        elif heir := next(
+            (each.alert for each in self.episodes.values() if is_about(published, each.findings())), None
+        ):
+            return [self.ids.end(resolved(published, heir.time, Resolution.MERGED, heir.id))]
+        else:
+            self.orphans.add(published)
+        return []
+
+    def end_orphans(self, endings: Iterable[Ending]) -> list[Alert]:
+        return [self.ids.end(resolved(*each)) for each in endings]
+
+    def knows(self, alert_id: str) -> bool:
+        return alert_id in self.ids.ended or any(alert.id == alert_id for alert in self.open_alerts())
 
     def has(self, finding: Finding) -> bool:
         """Whether its node has this kind of window finding in an alert already."""
@@ -61,20 +103,45 @@ class Lifecycle:
                     self.episodes_of[key.source, node].remove(key)
                     self.closed.setdefault((key.source, node), []).extend(members)
                 return episode.alert
-        return None
+        return self.orphans.take(alert_id)
 
     def revise_all(self, traits: NodeTraits) -> list[Alert]:
         """The revisions that the reports since the last call amount to."""
+        if not self.changed:
+            return []
         merged = self._merge(traits)
+        self._in_use = {alert.id for alert in (*self.open_alerts(), *(alert for alert, _ in merged))}
         revisions = [self._revise(key, *self.changed[key], traits) for key in sorted(self.changed)]
         for alert, key in merged:
-            home = self.episodes[key].alert
-            revisions.append(resolved(alert, self.changed[key][0], Resolution.MERGED, home.id if home else None))
+            into = home.id if (home := self.episodes[key].alert) else None
+            revisions.append(self.ids.end(resolved(alert, self.changed[key][0], Resolution.MERGED, into)))
         self.changed.clear()
         return sorted(filter(None, revisions), key=lambda alert: (alert.time, alert.state))
 
     def open_alerts(self) -> list[Alert]:
-        return [episode.alert for _, episode in sorted(self.episodes.items()) if episode.alert]
+        return [episode.alert for _, episode in sorted(self.episodes.items()) if episode.alert] + self.orphans.alerts()
+
+    def _group(
+        self, source: Source, node: str, findings: list[Finding], before: list[EpisodeKey]
+    ) -> dict[EpisodeKey, list[Finding]]:
+        """A finding stays in its episode. A new one joins an episode that goes on, if it has the same cause."""
+        homes = {_names(source, each)[0]: key for key in before for each in self.episodes[key].members[node]}
+        placed = [
+            (next((homes[name] for name in _names(source, each) if name in homes), None), each) for each in findings
+        ]
+        grouped: dict[EpisodeKey, list[Finding]] = {}
+        for home, finding in sorted(placed, key=lambda each: each[0] is None):
+            alike = (key for key, own in grouped.items() if _slot(source, own[0]) == _slot(source, finding))
+            home = home or next((key for key in alike if continues(finding, grouped[key])), None)
+            grouped.setdefault(home or self._new_key(source, finding, before), []).append(finding)
+        return grouped
+
+    def _new_key(self, source: Source, finding: Finding, before: list[EpisodeKey]) -> EpisodeKey:
+        key = key_for(source, finding)
+        # An episode that began with this node and onset may be going on, for other GPUs.
+        while key.node and key in self.episodes and (key in before or self.episodes[key].members):
+            key = key._replace(onset=key.onset + 0.001)
+        return key
 
     def _still_open(self, source: Source, node: str, findings: list[Finding]) -> list[Finding]:
         closed = self.closed.pop((source, node), None)
@@ -119,14 +186,22 @@ class Lifecycle:
         earlier = episode.alert
         if not episode.members:
             del self.episodes[key]
-            return earlier and resolved(earlier, time, resolution)
-        alert = compose(self.cluster, episode, time, traits)
+            if earlier and resolution == Resolution.FORGOTTEN:
+                self.orphans.add(earlier)
+                return None
+            return earlier and self.ids.end(resolved(earlier, time, resolution))
+        episode.alert = earlier = earlier or self.orphans.take_for(episode.findings())
+        alert = compose(self.cluster, episode, time, traits, self._new_id)
         if earlier and essentials(alert) == essentials(earlier):
             return None
         if key.source == "facts" and not earlier:
             alert = alert.model_copy(update={"group": self.groups.name_for(self.cluster, alert.started_at.timestamp())})
         episode.alert = alert
         return alert
+
+    def _new_id(self, kind: str, subject: Subject, onset: datetime) -> str:
+        self._in_use.add(alert_id := self.ids.new(self.cluster, kind, subject, onset, self._in_use))
+        return alert_id
 
 
 def _with_rules(finding: Finding, tuning: Tuning) -> Finding:
@@ -135,15 +210,23 @@ def _with_rules(finding: Finding, tuning: Tuning) -> Finding:
 
 
 def _slot(source: Source, finding: Finding) -> tuple[str, str]:
-    """A node's findings with the same slot stay in one episode."""
+    """Only findings with the same slot share an episode."""
     return finding.kind, grouping_job(source, finding)
+
+
+def _names(source: Source, finding: Finding) -> list[tuple[object, ...]]:
+    """What a finding is known by, the surest first. A GPU that only the kernel log has named may have no UUID yet."""
+    slot, subject = _slot(source, finding), finding.subject
+    if source == "windows" and finding.category in ("workload", "efficiency"):
+        return [slot]
+    return [(*slot, name) for name in (subject.uuid, subject.pci, subject.gpu) if name not in (None, "")] or [slot]
 
 
 def _resolution(ended: Finding, report: NodeReport, policy: Policy) -> Resolution:
     subject, causes = ended.subject, causes_of(ended.kind).on_the_gpu
     if isinstance(report, Facts) and report.retired:
         return Resolution.RETIRED
-    if subject.uuid and subject.gpu is not None and all(gpu.uuid != subject.uuid for gpu in report.gpus):
+    if subject.uuid and any(gpu.uuid for gpu in report.gpus) and all(gpu.uuid != subject.uuid for gpu in report.gpus):
         return Resolution.REPLACED
     if ended.kind not in policy.kinds or not policy.tuning_of(ended, report).enabled:
         return Resolution.SWITCHED_OFF

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpuvigil.models.core.inventory import WHOLE_NODE, Sample, subject_of
+from gpuvigil.models.core.inventory import Gpus, Sample, subject_of
 from gpuvigil.schemas.alerts import Evidence
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Action, Severity
@@ -37,8 +37,17 @@ class Diagnosis(NamedTuple):
 
     def as_fact(self, kind: str, sample: Sample, key: str, since: float) -> Finding:
         finding = self.as_finding(kind, sample.record.node, sample.gpus.get(key), since)
-        of_the_node = {job for gpu in sample.gpus.values() for job in gpu.jobs or ()} if key == WHOLE_NODE else ()
-        return finding.model_copy(update={"subject": sample.subject(key), "jobs": finding.jobs or sorted(of_the_node)})
+        return finding.model_copy(update={"subject": sample.subject(key), "jobs": sample.jobs_on(key)})
+
+
+def with_present_subjects(findings: Findings, gpus: Gpus) -> Findings:
+    """A finding follows its GPU to another index."""
+    return {
+        (kind, key): each.model_copy(update={"subject": subject})
+        if key in gpus and (subject := subject_of(each.subject.node, gpus[key])).gpu != each.subject.gpu
+        else each
+        for (kind, key), each in findings.items()
+    }
 
 
 def measured(**values: float | None) -> Evidence:

@@ -1,6 +1,8 @@
 """The GPUs that a node is known to have. A GPU that stops reporting stays in the list."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
 
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.alerts import Subject
@@ -13,6 +15,11 @@ BY_ADDRESS = "@"
 
 # A GPU's key is its UUID or, where the source gives none, its place. Its index may change at a reboot.
 Gpus = dict[str, Gpu]
+# By GPU key, the jobs that last left it, and when the first record without them came.
+FormerJobs = dict[str, tuple[list[str], float]]
+
+# The kernel may log a fault a little after the job that it killed has gone.
+JOB_REMEMBERED_S = 60.0
 
 
 @dataclass(slots=True)
@@ -26,6 +33,15 @@ class Sample:
     all_answer: bool = False  # true if the driver and every known GPU answered
     has_readings: bool = True  # false if only its events count
     is_overdue: bool = False  # it is the last sample of a node that has sent nothing for too long
+    former_jobs: FormerJobs = field(default_factory=dict)
+
+    def jobs_on(self, key: str) -> list[str]:
+        """Those that a fault since the last record may have struck. One that it killed is gone by now."""
+        if key == WHOLE_NODE:
+            return sorted({job for each in self.gpus for job in self.jobs_on(each)})
+        present = (self.gpus[key].jobs if key in self.gpus else None) or []
+        former, left_at = self.former_jobs.get(key, ([], 0.0))
+        return former if former and self.time - left_at <= (0 if present else JOB_REMEMBERED_S) else present
 
     def key_of(self, event: Event) -> str:
         if event.gpu is None and event.pci:
@@ -67,7 +83,9 @@ class Sample:
 
 
 def subject_of(node: str, gpu: Gpu | None) -> Subject:
-    return Subject(node=node, gpu=gpu.index, uuid=gpu.uuid, pci=gpu.pci) if gpu else Subject(node=node)
+    if not gpu:
+        return Subject(node=node)
+    return Subject(node=node, gpu=None if gpu.displaced else gpu.index, uuid=gpu.uuid, pci=gpu.pci)
 
 
 @state
@@ -77,29 +95,57 @@ class Inventory:
     reported: list[Gpu] = stored("reported", factory=list)
     # Where each known GPU stands in a record. None while records list just the known GPUs, in order.
     positions: list[int | None] | None = stored("positions", default=None)
+    former_jobs: FormerJobs = stored("former_jobs", factory=dict)
 
     def __post_init__(self) -> None:
         self._take(self.gpus)
 
     def align(self, record: Telemetry, time: float) -> Sample:
         if record.gpus != self.reported:
+            before = self.gpus
             self._update(record.gpus)
+            self._note_jobs_that_left(before, time)
         metrics = record.metrics
         if self.positions is not None:
             metrics = {
                 name: [None if position is None else values[position] for position in self.positions]
                 for name, values in metrics.items()
             }
-        return Sample(time, self.gpus, metrics, record, self._all_answer and not record.driver_status)
+        return Sample(
+            time,
+            self.gpus,
+            metrics,
+            record,
+            self._all_answer and not record.driver_status,
+            former_jobs=self.former_jobs,
+        )
+
+    def is_of_another_machine(self, reported: Sequence[Gpu]) -> bool:
+        """A machine is known by its GPUs. Where they have no UUIDs, only another model gives it away."""
+        if not (reported and self.gpus) or reported == self.reported:
+            return False
+        theirs, ours = ({gpu.uuid or None for gpu in gpus} for gpus in (reported, self.gpus.values()))
+        if theirs == {None} or ours == {None}:
+            theirs, ours = ({gpu.model or None for gpu in gpus} for gpus in (reported, self.gpus.values()))
+        theirs, ours = theirs - {None}, ours - {None}
+        return bool(theirs and ours) and theirs.isdisjoint(ours)
 
     def key_of(self, subject: Subject) -> str | None:
         if subject.gpu is None:
-            return BY_ADDRESS + subject.pci if subject.pci else WHOLE_NODE
+            displaced = (key for key, gpu in self.gpus.items() if subject_of(subject.node, gpu) == subject)
+            return next(displaced, BY_ADDRESS + subject.pci if subject.pci else WHOLE_NODE)
         wanted = Gpu.model_construct(index=subject.gpu, uuid=subject.uuid, pci=subject.pci)
         return next((key for key, gpu in self.gpus.items() if _is_same(gpu, wanted)), None)
 
     def _take(self, gpus: Gpus) -> None:
         self.gpus, self._all_answer = gpus, not any(gpu.status for gpu in gpus.values())
+
+    def _note_jobs_that_left(self, before: Gpus, time: float) -> None:
+        self.former_jobs = {key: each for key, each in self.former_jobs.items() if key in self.gpus} | {
+            key: (gpu.jobs, time)
+            for key, gpu in before.items()
+            if gpu.jobs and key in self.gpus and not set(gpu.jobs).issubset(self.gpus[key].jobs or ())
+        }
 
     def _update(self, reported: list[Gpu]) -> None:
         missing = dict(self.gpus)
@@ -117,13 +163,25 @@ class Inventory:
                 key += "+"
             present[key] = newcomer
         room = MAX_GPUS_PER_NODE - len(present)
-        absent = {key: gpu.model_copy(update={"status": ABSENT}) for key, gpu in [*missing.items()][:room]}
+        absent = _as_absent(dict([*missing.items()][:room]), {gpu.index for gpu in reported})
 
         self._take(dict(sorted((present | absent).items(), key=lambda item: (item[1].index, item[0]))))
         self.reported = reported
         position = {gpu.index: place for place, gpu in enumerate(reported)}
         positions = [position[gpu.index] if key in present else None for key, gpu in self.gpus.items()]
         self.positions = None if positions == list(range(len(reported))) else positions
+
+
+def _as_absent(missing: Gpus, taken: set[int]) -> Gpus:
+    """The driver numbers the GPUs that it finds, so after a reboot another may have a lost one's index."""
+    used = taken | {gpu.index for gpu in missing.values()}
+    spares = (index for index in count() if index not in used)
+    return {
+        key: gpu.model_copy(
+            update={"status": ABSENT} | ({"index": next(spares), "displaced": True} if gpu.index in taken else {})
+        )
+        for key, gpu in missing.items()
+    }
 
 
 def _is_same(a: Gpu, b: Gpu) -> bool:

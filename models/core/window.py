@@ -36,6 +36,7 @@ class Window:
         self.highest, self.lowest, self.busy_mean = own(samples.highest), own(samples.lowest), own(samples.busy_mean)
         self.busy_samples, self.busy_share = samples.busy_samples[part], samples.busy_share[part]
         self.others, self.same_model, self.same_job = samples.others, samples.same_model[part], samples.same_job[part]
+        self.was_reset: Mask = np.zeros(self.shape, bool)  # since the window before, going by its counters
         self.growth = {metric: self._count_growth(metric, state) for metric in COUNTERS}
 
     def has(self, metric: str) -> Mask:
@@ -67,5 +68,6 @@ class Window:
         if metric not in self._all.metrics:
             return now
         growth = only(known(now), np.fmax(now - state[metric], 0))
+        self.was_reset |= now < state[metric] / 2
         state[metric] = otherwise(now, state[metric])
         return growth

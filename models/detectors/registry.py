@@ -11,7 +11,8 @@ from gpuvigil.models.detectors.base import FactDetector, FleetDetector, NodeDete
 from gpuvigil.models.detectors.facts.driver_stalled import DriverStalled, DriverStalledSettings
 from gpuvigil.models.detectors.facts.gpu_lost import GpuLost, GpuLostSettings
 from gpuvigil.models.detectors.facts.gsp_timeout import GspTimeouts
-from gpuvigil.models.detectors.facts.node_silent import NodeSilent
+from gpuvigil.models.detectors.facts.name_clash import NameClash
+from gpuvigil.models.detectors.facts.node_silent import NodeSilent, NodeSilentSettings
 from gpuvigil.models.detectors.facts.ports import Ports
 from gpuvigil.models.detectors.facts.sxid import Sxids
 from gpuvigil.models.detectors.facts.version_mismatch import VersionMismatch
@@ -63,6 +64,7 @@ class FactDetectors(_Fields[FactDetector]):
     driver_stalled: DriverStalled = stored("driver_stalled", factory=DriverStalled)
     ports: Ports = stored("ports", factory=Ports)
     node_silent: NodeSilent = stored("node_silent", factory=NodeSilent)
+    name_clash: NameClash = stored("name_clash", factory=NameClash)
 
     def of_readings(self) -> tuple[FactDetector, ...]:
         """The others find nothing while a node answers, logs nothing and has no open fact."""
@@ -104,6 +106,7 @@ _OTHER_SETTINGS: tuple[type[DetectorSettings], ...] = (
     AppFaultSettings,
     GpuLostSettings,
     DriverStalledSettings,
+    NodeSilentSettings,
     StragglerSettings,
     LoadImbalanceSettings,
     ThroughputDropSettings,

@@ -42,7 +42,7 @@ class Departures:
         self._stuck = _Part("stuck", readings, lambda each: each.is_restless)
         parts = (self._levels, ranks.COLUMNS), (self._swings, swings.COLUMNS), (self._stuck, stuck.COLUMNS)
         self.columns: dict[str, Columns] = {owner: columns for part, columns in parts for owner in part.owners}
-        self.columns["departures"] = {"is_odd": Column(0)}
+        self.columns["departures"] = {"is_odd": Column(0), "signals": Column(0)}
 
     def update(
         self, window: Window, baselines: Baselines, is_suspect: Mask, suspect_in: Mapping[str, Mask], stacked: Stacked
@@ -69,7 +69,10 @@ class Departures:
         # Most are zero on all of a node's GPUs, and are left out. The first says which GPUs are to be scored.
         signals = signals.round(1) + 0.0
         signals[0] = np.where(any_of(known(signals), 0), otherwise(signals[0], 0), np.nan)
-        signals[1:] = only(any_of(np.abs(signals[1:]) > 0)[..., None], signals[1:])
+        # All are sent when their number grows, since the models' scale depends on how many a GPU has.
+        count = known(signals).sum(0)
+        is_new, state["signals"] = any_of(count > state["signals"]), count
+        signals[1:] = only((is_new | any_of(np.abs(signals[1:]) > 0))[..., None], signals[1:])
         features = {SIGNAL + names[at]: signals[at] for at in np.flatnonzero(any_of(known(signals), (1, 2)))}
         is_notable = np.abs(signals) >= NOTABLE
         for at in np.flatnonzero(any_of(is_notable, (1, 2))).tolist():

@@ -13,11 +13,13 @@ from gpuvigil.models.detectors.registry import FleetDetectors
 from gpuvigil.models.features.gpu_groups import GpuGroup, groups_of
 from gpuvigil.models.features.node_traits import NodeTraits
 from gpuvigil.models.features.peers import Fleet
+from gpuvigil.models.fleet.senders import Senders
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Kind, Severity
-from gpuvigil.schemas.summaries import Facts, Finding, NodeReport, Summary
-from gpuvigil.schemas.timeline import fleet_window, fleet_window_start
+from gpuvigil.schemas.summaries import Facts, Finding, NodeReport, Origin, Summary
+from gpuvigil.schemas.timeline import WINDOW_S, fleet_window, fleet_window_start
 
 # A report further ahead of its own partition than this has a time that cannot be trusted.
 AHEAD_WINDOWS = 2
@@ -45,19 +47,60 @@ class Cluster:
     inhibitor: Inhibitor = stored("folding", factory=Inhibitor)
     booting: dict[str, float] = stored("booting", factory=dict)  # by node, when its grace ends
     forecasts_sent_at: float = stored("forecasts_sent_at", default=0.0)
+    senders: Senders = stored("senders", factory=Senders)
+    unheard: dict[str, int] = stored("unheard", factory=dict)  # the nodes of open alerts that have sent nothing
 
     def is_empty(self) -> bool:
-        parts = (self.traits.nodes, self.waiting, self.waiting_facts, self.facts, self.lifecycle.episodes)
+        parts = (
+            self.traits.nodes,
+            self.waiting,
+            self.waiting_facts,
+            self.facts,
+            self.lifecycle.open_alerts(),
+            self.lifecycle.ids.ended,
+        )
         return not (any(parts) or self.lifecycle.closed) and self.detectors.failure_risk.is_empty()
 
-    def take_summary(self, summary: Summary, marks: Marks) -> None:
-        self.waiting.setdefault(_window_for(summary, marks), []).append(summary)
+    def take(self, report: Facts | Summary, marks: Marks, policy: Policy) -> list[Alert]:
+        """Urgent facts alert at once. All wait for their window too, so that lag cannot change what they inhibit."""
+        if self.senders.is_outdated(report):
+            return []
+        alerts = self._start_afresh(report) if self.senders.is_afresh(report) else []
+        self.senders.note(report, self.last_window)
+        if isinstance(report, Summary):
+            self.waiting.setdefault(_window_for(report, marks), []).append(report)
+            return alerts
+        self.waiting_facts.setdefault(_window_for(report, marks), []).append(report)
+        urgent = [finding for finding in report.findings if not _can_wait(finding, report, policy)]
+        self.lifecycle.report("facts", report, urgent, policy)
+        if report.retired:
+            alerts += self.lifecycle.end_orphans(self.lifecycle.orphans.retire(report.node, report.time))
+        return alerts + self.lifecycle.revise_all(self.traits)
 
-    def take_facts(self, facts: Facts, marks: Marks, policy: Policy) -> list[Alert]:
-        """Urgent ones alert at once. All wait for their window too, so that lag cannot change what they inhibit."""
-        self.waiting_facts.setdefault(_window_for(facts, marks), []).append(facts)
-        urgent = [finding for finding in facts.findings if not _can_wait(finding, facts, policy)]
-        self.lifecycle.report("facts", facts, urgent, policy)
+    def drop_expired(self, window: int, policy: Policy) -> list[Alert]:
+        """The node stage retires a silent node, unless it has lost that node. Then it is done here, a day later."""
+        now = fleet_window_start(window)
+        self.detectors.failure_risk.drop_expired(now)
+        self.lifecycle.ids.drop_expired(now)
+        alerting = {subject.node for alert in self.lifecycle.open_alerts() for subject in alert.subjects}
+        self.unheard = {node: self.unheard.get(node, window) for node in alerting - self.senders.by_node.keys()}
+        heard_in = self.unheard | {node: each.heard_in for node, each in self.senders.by_node.items() if each.heard_in}
+        alerts = []
+        for node, last in sorted(heard_in.items()):
+            if (window - last) * WINDOW_S > policy.config.forget_after_s + 86_400:
+                self.senders.by_node.pop(node, None)
+                where = {"origin": Origin(partition=0, offset=0, sequence=0), "cluster": self.lifecycle.cluster}
+                retired = Facts(**where, node=node, time=utc(now), gpus=[], findings=[], retired=True)
+                alerts += self.take(retired, {}, policy)
+        return alerts
+
+    def _start_afresh(self, report: NodeReport) -> list[Alert]:
+        node = report.node
+        self.waiting = {at: [each for each in own if each.node != node] for at, own in self.waiting.items()}
+        self.waiting_facts = {at: [each for each in own if each.node != node] for at, own in self.waiting_facts.items()}
+        for by_node in (self.facts, self.node_findings, self.decided_until):
+            by_node.pop(node, None)
+        self.lifecycle.lose_track(node, report.time)
         return self.lifecycle.revise_all(self.traits)
 
     def decide_before(self, window: int, policy: Policy) -> list[Alert]:
@@ -90,7 +133,8 @@ class Cluster:
                 self.decided_until[summary.node] = summary.time.timestamp()
                 self._report(summary, summary.findings, across, window)
             alerts += self.lifecycle.revise_all(self.traits)
-        return alerts + self.lifecycle.revise_all(self.traits)
+        alerts += self.lifecycle.revise_all(self.traits)
+        return alerts + self.lifecycle.end_orphans(self.lifecycle.orphans.observe(latest.values(), window.start))
 
     def _compare_nodes(self, summaries: list[Summary], start: float, policy: Policy) -> FleetWindow:
         """With sparse samples nodes close their windows at different times, so a group counts until its next one."""

@@ -21,7 +21,7 @@ from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.health import Ranking
 from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.repairs import RepairLog
-from gpuvigil.schemas.summaries import Facts, NodeOutput, Resolved, SummaryEntry, Watermark
+from gpuvigil.schemas.summaries import NodeOutput, Published, Resolved, SummaryEntry, Watermark
 from gpuvigil.schemas.telemetry import Resolve
 from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, WINDOW_S, fleet_window, fleet_window_start
 
@@ -34,6 +34,7 @@ ENDED = 2**62
 @state
 class FleetStageState:
     seen: dict[int, tuple[int, int]] = stored("seen", factory=dict)
+    logs: dict[int, str] = stored("logs", factory=dict)  # the logs that those offsets belong to
     live_marks: Marks = stored("live_marks", factory=dict)
     live_window: int = stored("live_window", default=0)
     resent_in: int = stored("resent_in", default=0)
@@ -66,6 +67,8 @@ class FleetStage:
         for entry in batch:
             if isinstance(entry, RepairLog):
                 self._cluster(entry.cluster, None).detectors.failure_risk.take_repair_log(entry)
+            elif isinstance(entry, Published):
+                alerts += self._reconcile(entry.cluster, entry.alert)
             elif self._is_new(entry):
                 alerts += self._take(entry)
         return alerts
@@ -75,8 +78,14 @@ class FleetStage:
         rankings, self._rankings = self._rankings, []
         return rankings
 
+    def open_alerts(self) -> list[Alert]:
+        return [alert for cluster in self._state.clusters.values() for alert in cluster.lifecycle.open_alerts()]
+
     def _is_new(self, entry: NodeOutput) -> bool:
         origin = entry.origin
+        if origin.log and self._state.logs.setdefault(origin.partition, origin.log) != origin.log:
+            self._state.logs[origin.partition] = origin.log
+            del self._state.seen[origin.partition]
         if (origin.offset, origin.sequence) <= self._state.seen.get(origin.partition, (-1, 0)):
             return False
         self._state.seen[origin.partition] = origin.offset, origin.sequence
@@ -89,10 +98,14 @@ class FleetStage:
             return [self._resolve(entry.command)]
         cluster = self._cluster(entry.cluster, entry.recording)
         marks = cluster.marks if entry.recording else self._state.live_marks
-        if isinstance(entry, Facts):
-            return cluster.take_facts(entry, marks, self._policy)
-        cluster.take_summary(entry, marks)
-        return []
+        return cluster.take(entry, marks, self._policy)
+
+    def _reconcile(self, cluster_name: str, published: Alert) -> list[Alert]:
+        """An alert does not say whether it is of a recording."""
+        for (name, recording), cluster in self._state.clusters.items():
+            if recording and name == cluster_name and cluster.lifecycle.knows(published.id):
+                return []
+        return self._cluster(cluster_name, None).lifecycle.reconcile(published)
 
     def _resolve(self, command: Resolve) -> Alert:
         """An alert that is not known here, such as one of a recording that has ended, is closed all the same."""
@@ -104,7 +117,11 @@ class FleetStage:
                     detector.dismiss(alert.kind, subject, relearn=command.relearn)
             if name == alert.cluster and command.false_alarm:
                 cluster.detectors.failure_risk.retract(alert, command.time.timestamp())
-        return resolved(alert, command.time, Resolution.FALSE_ALARM if command.false_alarm else Resolution.BY_HAND)
+        alert = resolved(alert, command.time, Resolution.FALSE_ALARM if command.false_alarm else Resolution.BY_HAND)
+        for (name, _), cluster in self._state.clusters.items():
+            if name == alert.cluster:
+                cluster.lifecycle.ids.end(alert)
+        return alert
 
     def _cluster(self, name: str, recording: str | None) -> Cluster:
         clusters = self._state.clusters
@@ -169,8 +186,8 @@ class FleetStage:
                 if not recording and cluster.is_empty():
                     del state.clusters[name, recording]
                 elif not recording:
-                    cluster.detectors.failure_risk.drop_expired(fleet_window_start(passed))
-            alerts += [alert for cluster in state.clusters.values() for alert in cluster.lifecycle.open_alerts()]
+                    alerts += cluster.drop_expired(passed, self._policy)
+            alerts += self.open_alerts()
         return alerts
 
 
@@ -181,4 +198,7 @@ def _is_time_to_rank(before: int, passed: int) -> bool:
 def _passed_by_all(marks: Marks, mark: Watermark) -> int | None:
     window = ENDED if mark.end else fleet_window(mark.time.timestamp())
     marks[mark.origin.partition] = max(window, marks.get(mark.origin.partition, window))
-    return min(marks.values()) if len(marks) >= mark.partitions else None
+    if len(marks) < mark.partitions:
+        return None
+    # A topic that was made anew may have fewer partitions than before.
+    return min(marks.get(partition, 0) for partition in range(mark.partitions))

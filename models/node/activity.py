@@ -22,6 +22,7 @@ class Activity:
     ticked_at: float | None = stored("marked_at", default=None)
     has_reported: bool = stored("is_heard", default=False)  # since the last tick
     is_expected: bool = stored("is_expected", default=False)
+    goodbye: bool | None = stored("goodbye", default=None)  # as in its latest record
 
     def note_record(self) -> None:
         """Any record counts, however late."""

@@ -1,4 +1,4 @@
-"""Corrects the times of a node whose clock is wrong, by the broker's clock."""
+"""Corrects a node's wrong clock by the broker's, and a jump of the broker's by the senders'."""
 
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.base import LATEST
@@ -41,3 +41,35 @@ class NodeClock:
         runs_behind = gap > self.correction + TOLERATED_S and self.steady_for >= STEADY_RECORDS
         if runs_ahead or runs_behind:
             self.correction = gap if abs(gap) > TOLERATED_S else 0.0
+
+
+@state
+class BrokerClock:
+    """Takes jumps out of the times that the broker stamps on one partition.
+
+    A step in those times is taken for a jump, until a sender's own clock shows that the time did pass.
+    """
+
+    appended_at: float = stored("appended_at", default=0.0)
+    error: float = stored("error", default=0.0)
+    tick_gap: float = stored("tick_gap", default=0.0)  # as `NodeClock.gap`, for the worker that writes the ticks
+
+    def is_steady(self, appended_at: float) -> bool:
+        return not self.error and abs(appended_at - self.appended_at) <= TOLERATED_S
+
+    def time_of(self, appended_at: float, expected: float | None) -> float:
+        """`expected` is when the record would have been appended, going by its sender's clock."""
+        step, least = appended_at - (self.appended_at or appended_at), min(self.error, 0)
+        self.appended_at = appended_at
+        if abs(step) > TOLERATED_S:
+            self.error += step
+        if expected is not None and least - FURTHEST_AHEAD_S <= appended_at - expected < self.error - TOLERATED_S:
+            self.error = max(appended_at - expected, least)
+        if abs(self.error) <= TOLERATED_S:
+            self.error = 0.0
+        return appended_at - self.error
+
+    def time_of_tick(self, appended_at: float, sent_at: float) -> float:
+        time = self.time_of(appended_at, sent_at + self.tick_gap)
+        self.tick_gap = time - sent_at
+        return time

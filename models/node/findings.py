@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gpuvigil.models.alerts.causes import causes_of
+from gpuvigil.models.alerts.causes import causes_of, still_explains
 from gpuvigil.models.core.arrays import Mask, any_of
-from gpuvigil.models.core.diagnosis import Diagnosis
+from gpuvigil.models.core.diagnosis import Diagnosis, with_present_subjects
 from gpuvigil.models.detectors.base import Verdict
 from gpuvigil.models.node.debouncing import Outcome
 from gpuvigil.models.node.node import ClosedWindow
@@ -13,6 +13,9 @@ from gpuvigil.schemas.kinds import Severity
 
 
 def update_findings(batch: list[ClosedWindow], kinds: list[str], scored: Scored) -> None:
+    for each in batch:
+        if each.owner.windows.findings:
+            each.owner.windows.findings = with_present_subjects(each.owner.windows.findings, each.buffer.gpus)
     held = {kind for each in batch for kind, _ in each.owner.windows.findings}
     for number, fires in enumerate(any_of(scored.outcome.fires, (1, 2)).tolist()):
         if fires or kinds[number] in held:
@@ -57,6 +60,7 @@ def _is_symptom(kind: str, diagnosis: Diagnosis, closed: ClosedWindow, slot: int
     causes, own_key = causes_of(kind), closed.owner.windows.keys[slot]
     for (cause, key), finding in (closed.facts | closed.owner.windows.findings).items():
         applies = cause in causes.on_the_node or (cause in causes.on_the_gpu and key == own_key)
+        applies &= still_explains(finding, diagnosis.action, closed.time, on_its_gpu=key == own_key)
         if applies and finding.severity.rank >= diagnosis.severity.rank:
             return True
     return diagnosis.severity is not Severity.CRITICAL and any(

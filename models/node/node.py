@@ -2,14 +2,15 @@
 
 from typing import Any, NamedTuple
 
-from gpuvigil.models.core.diagnosis import Findings
+from gpuvigil.models.core.diagnosis import Findings, with_present_subjects
 from gpuvigil.models.core.inventory import Inventory, Sample
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.core.window_buffer import WindowBuffer
-from gpuvigil.models.detectors.facts.node_silent import SILENT
+from gpuvigil.models.detectors.facts.node_silent import SILENT, is_ephemeral
 from gpuvigil.models.detectors.registry import FactDetectors
 from gpuvigil.models.node.activity import Activity
 from gpuvigil.models.node.clock import NodeClock
+from gpuvigil.models.node.machines import Namesakes
 from gpuvigil.models.node.window_state import Rows, WindowState
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.base import utc
@@ -18,6 +19,8 @@ from gpuvigil.schemas.surroundings import Job
 from gpuvigil.schemas.telemetry import Resolve, Telemetry
 
 REMEMBERED_EVENT_RECORDS = 64
+# An ephemeral node that was missed is forgotten after this long.
+EPHEMERAL_FORGOTTEN_S = 3600.0
 
 NodeKey = tuple[str, str | None, str]  # cluster, recording and name
 
@@ -41,6 +44,7 @@ class Node:
     recording: str | None = stored("recording")
     time: float = stored("time", default=-1.0)  # of its newest sample
     first_time: float = stored("first_time", default=0.0)
+    known_since: float | None = stored("known_since", default=None)  # the time of the first record that was read
     received_at: float = stored("heard_at", default=0.0)  # by the broker's clock
     info: NodeInfo = stored("about", factory=NodeInfo)
     event_times: list[float] = stored("event_times", factory=list)
@@ -51,6 +55,7 @@ class Node:
     fact_detectors: FactDetectors = stored("fact_detectors", factory=FactDetectors)
     facts: Findings = stored("facts", factory=dict)
     windows: WindowState = stored("learned", factory=WindowState)
+    namesakes: Namesakes = stored("namesakes", factory=Namesakes)
 
     @property
     def key(self) -> NodeKey:
@@ -69,7 +74,8 @@ class Node:
         """The fields that every report of this node has."""
         booted_at = None if info.uptime_s is None else utc(min(max(time - info.uptime_s, 0), time))
         identity = {"cluster": self.cluster, "recording": self.recording, "node": self.name, "labels": info.labels}
-        return identity | {"origin": origin, "time": utc(time), "booted_at": booted_at, "jobs": info.jobs}
+        times = {"time": utc(time), "booted_at": booted_at, "known_since": self.known_since and utc(self.known_since)}
+        return identity | times | {"origin": origin, "jobs": info.jobs}
 
     def are_events_new(self, record: Telemetry, *, is_late: bool) -> bool:
         """A late record from before all those that are remembered is taken for a repeat."""
@@ -85,20 +91,48 @@ class Node:
         is_quiet = sample.all_answer and not (before or sample.record.events)
         for detector in self.fact_detectors.of_readings() if is_quiet else self.fact_detectors:
             if found := detector.observe(sample, self.facts, policy):
-                self.facts |= found
+                self.facts |= with_present_subjects(found, sample.gpus)
         return self.facts != before
 
     def check_events(self, record: Telemetry, time: float, policy: Policy) -> bool:
         """As `check_facts`, for a record that has no readings, or came too late for them to count."""
-        return self.check_facts(Sample(time, self.inventory.gpus, {}, record, has_readings=False), policy)
+        return self.check_facts(
+            Sample(time, self.inventory.gpus, {}, record, has_readings=False, former_jobs=self.inventory.former_jobs),
+            policy,
+        )
 
-    def tick(self, time: float, policy: Policy) -> None:
-        if self.activity.tick(time, policy.config.silent_after_s, is_live=not self.recording):
+    def tick(self, time: float, policy: Policy) -> bool:
+        """Returns whether the node is gone for good."""
+        activity, config = self.activity, policy.config
+        is_overdue = activity.tick(time, config.silent_after_s, is_live=not self.recording)
+        if activity.goodbye:
+            # Its collector may only be restarting.
+            return is_overdue or activity.quiet_s >= config.silent_after_s
+        if is_overdue:
             last = Telemetry(
-                cluster=self.cluster, node=self.name, time=utc(self.time), gpus=[], labels=self.info.labels
+                cluster=self.cluster,
+                node=self.name,
+                time=utc(self.time),
+                gpus=[],
+                labels=self.info.labels,
+                goodbye=activity.goodbye,
             )
             sample = Sample(self.time, self.inventory.gpus, {}, last, has_readings=False, is_overdue=True)
+            if is_ephemeral(sample, policy):
+                is_missed = activity.goodbye is False or self._had_work()
+                if not is_missed or activity.quiet_s >= EPHEMERAL_FORGOTTEN_S:
+                    return True
             self.check_facts(sample, policy)
+        return activity.quiet_s >= config.forget_after_s
+
+    def successor(self, record: Telemetry) -> "Node":
+        """Another machine that has taken its name. One with like GPUs may be this one, with all of them swapped."""
+        is_alike = [gpu.model for gpu in record.gpus] == [gpu.model for gpu in self.inventory.gpus.values()]
+        windows = self.windows if is_alike else WindowState()
+        return Node(self.name, self.cluster, self.recording, known_since=self.known_since, windows=windows)
+
+    def _had_work(self) -> bool:
+        return any(gpu.jobs for gpu in self.inventory.gpus.values()) or self.fact_detectors.gpu_lost.was_busy
 
     def note_record(self) -> bool:
         """Returns whether the node was silent until now."""

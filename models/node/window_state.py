@@ -86,6 +86,7 @@ class WindowState:
             # fire again with the very next window, so it is accepted until it ends or grows worse.
             accept = relearn or not detector.needs_like_load
             debouncing.dismiss(GpuState(layout, row, f"{owner_of(kind)}.debouncer"), accept=accept)
-            owners = detector.relearns
+            # Otherwise `anomaly` would take up what was just accepted.
+            owners = (*detector.relearns, *layout.departures.columns)
         for owner in owners if relearn else ():
             GpuState(layout, row, owner).reset()

@@ -23,6 +23,8 @@ OVERLAP = round(HORIZON_S / LESSON_EVERY_S)
 REVIEW_S = DAY_S
 SETTLES_AFTER_S = HORIZON_S + REVIEW_S
 ABSENT_REMEMBERED_S = 30 * DAY_S
+# By then, all that a sound GPU can teach has been learned. A cloud's GPUs seldom come back.
+TAKEN_OUT_REMEMBERED_S = REVIEW_S + LESSON_EVERY_S
 
 _LESSON_ROW = np.dtype([("repeats", "<f2"), ("probability", "<f4")])
 
@@ -185,8 +187,13 @@ class Predictor:
     def _drop_expired(self, now: float) -> None:
         self.past.drop_expired(now)
         self.warned_at = {key: time for key, time in self.warned_at.items() if now - time <= HORIZON_S}
-        if not (kept := self.roster.table[:, UNTIL] > now - ABSENT_REMEMBERED_S).all():
-            self.roster.keep(kept)
+        roster, absent_s = self.roster, now - self.roster.table[:, UNTIL]
+        kept = absent_s < ABSENT_REMEMBERED_S
+        for row in np.flatnonzero(kept & (absent_s > TAKEN_OUT_REMEMBERED_S)).tolist():
+            key = roster.seats[row].key
+            kept[row] = key in self.past.hard or key in roster.logged_since or not roster.was_taken_out(key)
+        if not kept.all():
+            roster.keep(kept)
             for lesson in self.lessons:
                 lesson.keep(kept)
 

@@ -55,6 +55,7 @@ class Roster:
     seats: list[Seat] = stored("seats", factory=list)
     labels: dict[str, dict[str, str]] = stored("labels", factory=dict)  # by node
     table: StoredFloats = stored("table", factory=lambda: np.zeros((0, AVERAGES + averages.WIDTH)))
+    retired: dict[str, None] = stored("retired", factory=dict)  # the nodes that have left for good
     logged_since: dict[str, float] = stored("logged_since", factory=dict)  # by key, from repair logs
 
     def __post_init__(self) -> None:
@@ -86,6 +87,17 @@ class Roster:
     def is_on_its_node(self, row: int) -> bool:
         """Whether its node's latest summary has it. A node that has gone dark keeps the GPUs that it had."""
         return bool(self.table[row, UNTIL] >= self.table[self.layout.rows_of[self.seats[row].node], UNTIL].max())
+
+    def was_taken_out(self, key: str) -> bool:
+        """Whether it is known to have left its node. Its slot may hold another GPU by now."""
+        return key in self.rows and (
+            not self.is_on_its_node(self.rows[key]) or self.seats[self.rows[key]].node in self.retired
+        )
+
+    def take_out(self, node: str, now: float) -> None:
+        if rows := self.layout.rows_of.get(node):
+            self.table[rows, UNTIL] = np.minimum(self.table[rows, UNTIL], now - 1)
+            self.retired[node] = None
 
     def observe(self, summaries: Sequence[Summary], now: float) -> None:
         rows: list[int] = []
@@ -126,6 +138,7 @@ class Roster:
     def keep(self, kept: Mask) -> None:
         self.seats = [seat for seat, stays in zip(self.seats, kept.tolist(), strict=True) if stays]
         self.labels = {seat.node: self.labels[seat.node] for seat in self.seats}
+        self.retired = {node: None for node in self.retired if node in self.labels}
         self.table = self.table[kept]
         self.__post_init__()
 
@@ -138,13 +151,16 @@ class Roster:
     def _seat(self, summary: Summary) -> list[int]:
         """The rows of its GPUs, with -1 for one that has moved away: its old node goes on reporting it as lost."""
         node, rows = summary.node, []
+        self.retired.pop(node, None)
         if self.labels.get(node) != (summary.labels or {}) and summary.gpus:
             self.labels[node] = summary.labels or {}
             self.forget_layout()
         for gpu in summary.gpus:
             seat = node, gpu.index, gpu.uuid, gpu.pci, gpu.model
             row = self.rows.setdefault(key_of(node, gpu.uuid, gpu.index), len(self.seats))
-            if row == len(self.seats) or (self.seats[row] != seat and not gpu.status):
+            if row == len(self.seats) or (
+                self.seats[row] != seat and (not gpu.status or (gpu.displaced and self.seats[row].node == node))
+            ):
                 self.seats[row : row + 1] = [Seat(*seat)]
                 self._changed.add(node)
                 self.forget_layout()

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.sinks.receivers.base import Receiver
-from gpuvigil.sinks.text import alert_details, distinct, nodes_of, one_line
+from gpuvigil.sinks.text import alert_details, one_line
 
 # This is long, so that open alerts do not look resolved when `notify` is down for a while.
 EXPIRES_AFTER = timedelta(hours=1)
@@ -15,20 +15,22 @@ TEST_EXPIRES_AFTER = timedelta(minutes=5)
 BATCH = 100
 
 Entry = dict[str, object]
+Labels = dict[str, str]
 
 
 class Alertmanager(Receiver):
     def send(self, alert: Alert, earlier: Alert | None) -> None:
-        now, entries = datetime.now(UTC), []
-        if earlier and _fires(earlier) and (not _fires(alert) or _labels(earlier) != _labels(alert)):
-            entries.append(_entry(earlier, now, ends_at=now))
-        if _fires(alert):
-            entries.append(_entry(alert, now, now + (TEST_EXPIRES_AFTER if alert.kind == "test" else EXPIRES_AFTER)))
-        self._post(entries)
+        now, labels = datetime.now(UTC), _label_sets(alert)
+        kept = {frozenset(each.items()) for each in labels}
+        ended = [each for each in _label_sets(earlier) if frozenset(each.items()) not in kept] if earlier else []
+        ends_at = now + (TEST_EXPIRES_AFTER if alert.kind == "test" else EXPIRES_AFTER)
+        self._post(_entries(earlier or alert, ended, now, ends_at=now) + _entries(alert, labels, now, ends_at))
 
     def refresh(self, open_alerts: Sequence[Alert]) -> None:
         now = datetime.now(UTC)
-        self._post([_entry(alert, now, now + EXPIRES_AFTER) for alert in open_alerts if _fires(alert)])
+        self._post(
+            [each for alert in open_alerts for each in _entries(alert, _label_sets(alert), now, now + EXPIRES_AFTER)]
+        )
 
     def _post(self, entries: list[Entry]) -> None:
         headers = {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
@@ -36,37 +38,36 @@ class Alertmanager(Receiver):
             self._http.request("POST", "/api/v2/alerts", json.dumps(entries[start : start + BATCH]).encode(), headers)
 
 
-def _fires(alert: Alert) -> bool:
-    return alert.state == "firing" and not alert.suppressed
-
-
-def _entry(alert: Alert, now: datetime, ends_at: datetime) -> Entry:
-    return {
-        "labels": _labels(alert),
+def _entries(alert: Alert, label_sets: list[Labels], now: datetime, ends_at: datetime) -> list[Entry]:
+    shared = {
         "annotations": {"summary": one_line(alert.summary, 1000), **alert_details(alert)},
         # Alertmanager rejects an alert that starts after it ends, which a node with a fast clock could cause.
         "startsAt": min(alert.started_at, now - timedelta(seconds=1)).isoformat(),
         "endsAt": ends_at.isoformat(),
     }
+    return [{"labels": labels, **shared} for labels in label_sets]
 
 
-def _labels(alert: Alert) -> dict[str, str]:
-    """A label is included only if it has exactly one value."""
-    gpus = distinct(str(subject.gpu) for subject in alert.subjects if subject.gpu is not None)
+def _label_sets(alert: Alert) -> list[Labels]:
+    """One for each node, so that a silence on a node holds when others join its alert. None if it does not fire."""
+    gpus: dict[str, set[str]] = {}
+    for subject in alert.subjects if alert.state == "firing" and not alert.suppressed else ():
+        gpus.setdefault(subject.node, set()).update(() if subject.gpu is None else [str(subject.gpu)])
     node_labels = {re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII): values for name, values in alert.labels.items()}
-    nodes = nodes_of(alert)
-    candidates = node_labels | {
+    shared = node_labels | {
         "alertname": [alert.kind],
         "alert_id": [alert.id],
         "source": ["gpuvigil"],
         "severity": [alert.severity.value],
         "category": [alert.category],
         "cluster": [alert.cluster],
-        "node": nodes,
-        "gpu": gpus if len(nodes) == 1 else [],
         "job_id": alert.jobs,
         "user": alert.users,
     }
+    return [_single_valued(shared | {"node": [node], "gpu": list(own)}) for node, own in gpus.items()]
+
+
+def _single_valued(candidates: dict[str, list[str]]) -> Labels:
     return {
         name: one_line(values[0], 1000)
         for name, values in candidates.items()

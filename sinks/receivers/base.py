@@ -14,6 +14,11 @@ class Receiver(ABC):
 
     def __init__(self, settings: ReceiverSettings) -> None:
         self.settings, self.name = settings, settings.name
+        self.read_secrets()
+
+    def read_secrets(self) -> None:
+        """Called again when a delivery fails, since a key may have been rotated. Raises `InputError`."""
+        settings = self.settings
         self._secret = (read_secret(settings.secret, settings.secret_file) or "").strip()
         self._http = Http(self.name, read_secret(settings.url, settings.url_file) or self.default_url, settings.ca_file)
 

@@ -1,8 +1,10 @@
 """PagerDuty's Events API v2. All revisions of an alert share one key, and so one incident."""
 
 import json
+import re
 
 from gpuvigil.schemas.alerts import Alert
+from gpuvigil.sinks.http import RefusedError, UnavailableError
 from gpuvigil.sinks.receivers.base import Receiver
 from gpuvigil.sinks.text import alert_details, nodes_of, one_line, shortened_list
 
@@ -33,4 +35,10 @@ class PagerDuty(Receiver):
                 "class": one_line(alert.kind, FIELD_LIMIT),
                 "custom_details": alert_details(alert),
             }
-        self._http.request("POST", body=json.dumps(event).encode())
+        try:
+            self._http.request("POST", body=json.dumps(event).encode())
+        except RefusedError as refusal:
+            # It answers a wrong key with 400, as it does a bad event.
+            if re.search("routing.key", str(refusal), re.IGNORECASE):
+                raise UnavailableError(str(refusal)) from None
+            raise

@@ -10,14 +10,13 @@ from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.health import Heartbeat
 from gpuvigil.sinks.receivers.base import Receiver
-from gpuvigil.sinks.settings import ReceiverSettings
 
 _BASE64_PREFIX = "whsec_"
 
 
 class Webhook(Receiver):
-    def __init__(self, settings: ReceiverSettings) -> None:
-        super().__init__(settings)
+    def read_secrets(self) -> None:
+        super().read_secrets()
         secret = self._secret
         try:
             self._key = (

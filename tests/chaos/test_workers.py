@@ -12,7 +12,7 @@ from confluent_kafka import Producer
 
 from gpuvigil.models.engine import Engine
 from tests.chaos.story import PARTITIONS, Story, entries, revisions
-from tests.support.commands import PATIENCE_S, Background, error_of, eventually, run
+from tests.support.commands import PATIENCE_S, Background, eventually, run
 from tests.support.metrics import Metrics
 from tests.support.topics import read_topic
 
@@ -197,15 +197,3 @@ def test_a_worker_that_is_stuck_exits(story, worker, fault, told):
 
     assert stuck.process.wait(PATIENCE_S) == 1
     assert told in stuck.stderr
-
-
-def test_a_checkpoint_beyond_the_end_of_a_recreated_topic_is_refused(kafka, prefix, pipeline, story, worker):
-    first = worker()
-    story.tell_and_see_it_heard(0.1)
-    assert first.interrupt() == 0
-    admin = kafka.admin()
-    admin.delete_topics([f"{prefix}.telemetry"])[f"{prefix}.telemetry"].result()
-    eventually(lambda: f"{prefix}.telemetry" not in admin.list_topics(timeout=30).topics)
-    run("topics", env=pipeline)
-
-    assert "ends before its checkpoint" in error_of("process", "--listen", "off", env=pipeline, status=1)

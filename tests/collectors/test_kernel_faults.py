@@ -120,13 +120,12 @@ def test_a_failed_start_of_a_gpu_that_now_answers_is_history():
         ],
     ],
 )
-@pytest.mark.parametrize("end", [{600: [LOADED]}, {2 * HOUR: [CHATTER]}])
-def test_a_library_newer_than_the_module_asks_for_a_reboot(replay, lines, end):
-    fired, ended = alerts_of(replay(journal({0: lines, 60: lines} | end)))
+def test_a_library_newer_than_the_module_asks_for_a_reboot(replay, lines):
+    fired, ended = alerts_of(replay(journal({0: lines, 60: lines, 2 * HOUR: [CHATTER], 3 * HOUR: [LOADED]})))
 
     assert (fired.kind, fired.severity, fired.action) == ("driver_stalled", "critical", "reboot")
     assert (fired.evidence["library_version"], fired.evidence["module_version"]) == ("570.124.06", "570.86.15")
-    assert (ended.resolution, seconds_in(ended)) == ("recovered", *end)
+    assert (ended.resolution, seconds_in(ended)) == ("recovered", 3 * HOUR)
 
 
 def test_a_log_filtered_down_to_the_first_line_of_each_mismatch_still_counts(replay):
@@ -163,10 +162,11 @@ def test_a_reboot_ends_a_mismatch():
         ([f"NVRM: Xid (PCI:{GPU}): 119, Timeout waiting for RPC from GSP!", GSP], ("xid", "critical")),
     ],
 )
-def test_a_gsp_timeout_is_one_alert_that_ends_after_a_quiet_hour(replay, lines, expected):
-    fired, ended = alerts_of(replay(journal({0: lines, 2 * HOUR: [CHATTER]})))
+def test_a_gsp_timeout_is_one_alert_that_waits_for_a_repair_if_it_needs_one(replay, lines, expected):
+    fired, ended = alerts_of(replay(journal({0: lines, 2 * HOUR: [CHATTER], 3 * HOUR: [LOADED]})))
 
     assert ((fired.kind, fired.severity), ended.resolution) == (expected, "recovered")
+    assert seconds_in(ended) == (3 if fired.severity == "critical" else 2) * HOUR
 
 
 def test_a_live_node_finds_the_gpus_behind_a_bridge_and_the_faults_that_its_start_provoked(host):

@@ -295,3 +295,11 @@ def test_collect_loads_none_of_the_heavy_libraries(start):
 
     assert check.process.wait() == 0
     assert check.stdout.strip() == ""
+
+
+def test_a_collector_that_promises_a_goodbye_says_it_when_stopped(collect):
+    collector = collect(GPUVIGIL_SAY_GOODBYE=True)
+
+    assert collector.interrupt() == 0
+    *others, last = (record["goodbye"] for record in collector.records())
+    assert (set(others), last) == ({False}, True)

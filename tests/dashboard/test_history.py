@@ -11,6 +11,7 @@ from gpuvigil.dashboard.present import ReceivedSummary
 from gpuvigil.dashboard.report import report
 from gpuvigil.dashboard.settings import DashboardSettings
 from gpuvigil.dashboard.store import Store
+from gpuvigil.models.engine import Engine
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.summaries import Summary
 from tests.dashboard.conftest import serving
@@ -194,3 +195,14 @@ def test_a_jobs_own_numbers_and_names_cannot_stop_the_history():
     job = page(store, "job", job=name)["page"]
 
     assert (job["job"], job["gpus"][0]["node"]) == (name, name)
+
+
+def test_an_alert_is_shown_on_its_own_gpu_after_the_indices_have_shifted():
+    (alert,) = alerts_of(scene(60, xids={5: [(1, 48)]}))
+    engine = Engine()
+    alerts_of(scene(100, lambda t, gpu: {"uuid": f"GPU-n1-{gpu + 1}"}, gpus=3, start=100), engine=engine)
+    with closing(Database.open(None)) as database:
+        store = Store(database, DashboardSettings())
+        store.add([ReceivedSummary(each, 0) for each in engine.summaries], [alert])
+
+        assert [each.gpu.uuid for each in store.present.gpus_of("default") if each.alerts] == ["GPU-n1-1"]

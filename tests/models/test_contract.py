@@ -36,6 +36,8 @@ FAULTS = [
 # Some show only in a job of several nodes, and each of those gets two sound ones for company.
 IN_GANGS = [fault for fault in FAULTS if SCENARIOS[fault.scenario].needs_gang]
 GANGS = [[fault.node, len(FAULTS) + 2 * n, len(FAULTS) + 2 * n + 1] for n, fault in enumerate(IN_GANGS)]
+# These come of how a site names and describes its machines, and have tests of their own.
+OF_THE_SITE = {Kind.NAME_CLASH}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +66,7 @@ def test_each_simulated_fault_raises_its_own_kind_and_no_other(undisturbed):
 
 
 def test_every_kind_has_a_simulated_fault():
-    assert {scenario.kind for scenario in SCENARIOS.values()} - {None} == set(Kind)
+    assert {scenario.kind for scenario in SCENARIOS.values()} - {None} == set(Kind) - OF_THE_SITE
 
 
 def test_batches_and_restores_at_any_point_change_no_byte_of_the_output(log):
@@ -124,6 +126,7 @@ def test_every_fact_and_fleet_detector_survives_restores_while_it_has_findings(m
     messages = merged(
         driver_messages("upgraded", Event(type="api_mismatch", library_version="590.1", module_version="580.1")),
         driver_messages("timed-out", Event(type="gsp_timeout", gpu=0)),
+        *(scene(HOUR, lambda t, gpu, own=each: {"uuid": own}, node="ubuntu", gpus=1, step=10) for each in "ab"),
     )
 
     check_batches_and_restores([Logged(offset, *each) for offset, each in enumerate(entries)], Registry())

@@ -1,6 +1,18 @@
 import pytest
 
-from tests.support.scenes import FOREVER, HOUR, IDLE, MINUTE, alerts_of, at, between, scene, seconds_in, story
+from tests.support.scenes import (
+    FOREVER,
+    HOUR,
+    IDLE,
+    MINUTE,
+    alerts_of,
+    at,
+    between,
+    scene,
+    seconds_in,
+    story,
+    with_reboots,
+)
 
 
 def test_a_burst_of_xids_is_one_alert_at_once_led_by_its_cause():
@@ -11,7 +23,7 @@ def test_a_burst_of_xids_is_one_alert_at_once_led_by_its_cause():
 
 
 def test_an_episode_keeps_its_id_as_it_worsens_and_resolves():
-    alerts = alerts_of(scene(2 * HOUR, step=10, xids={10: [(0, 94)], 20: [(0, 95)]}))
+    alerts = alerts_of(with_reboots(scene(HOUR, step=10, xids={10: [(0, 94)], 20: [(0, 95)]}), 1800))
 
     assert story(alerts) == [("xid", "warning", [0]), ("xid", "critical", [0]), ("xid", "recovered", [0])]
     assert [(alert.id, alert.revision, alert.started_at) for alert in alerts] == [
@@ -29,7 +41,9 @@ def test_a_fault_of_the_application_never_pages_and_repeats_escalate():
 
 
 def test_a_hardware_xid_that_keeps_returning_asks_for_a_replacement():
-    alerts = alerts_of(scene(7 * HOUR, step=60, xids={hour * HOUR: [(0, 48)] for hour in (0, 3, 6)}))
+    records = scene(7 * HOUR, step=60, xids={hour * HOUR: [(0, 48)] for hour in (0, 3, 6)})
+
+    alerts = alerts_of(with_reboots(records, HOUR, 4 * HOUR))
 
     assert [alert.action for alert in alerts if alert.state == "firing"] == ["reset_gpu", "reset_gpu", "replace"]
 

@@ -25,6 +25,7 @@ from tests.support.scenes import (
     scene,
     seconds_in,
     tale,
+    with_reboots,
 )
 
 
@@ -167,12 +168,12 @@ class TestFailureRisk:
         )
         engine = Engine()
 
-        alerts = alerts_of(before, moved, engine=engine)
+        alerts = alerts_of(with_reboots(before, HOUR, 13 * HOUR), with_reboots(moved, 2 * DAY + HOUR), engine=engine)
 
         assert [(each.subject.node, each.subject.gpu) for each in engine.riskiest] == [("n2", 0), ("n1", 0), ("n1", 3)]
         assert engine.riskiest[0].reasons[0].startswith("it has had Xid 48 2 times, Xid 74")
         assert engine.riskiest[2].reasons == ["it has remapped 2 rows after uncorrectable errors"]
-        (risk,) = (each for each in alerts if each.kind == "failure_risk")
+        (risk,) = {each.id: each for each in alerts if each.kind == "failure_risk"}.values()
         assert (risk.subjects[0].uuid, risk.evidence["faults_in_30_days"]) == ("GPU-n1-1", 3)
 
     def test_a_fault_that_goes_on_is_one_fault(self):
@@ -216,7 +217,7 @@ class TestFailureRisk:
 
     def test_a_live_cluster_gets_a_ranking_every_five_minutes(self):
         live = Live()
-        live.run(scene(2 * HOUR + 120, step=30, xids={30: [(1, 48)]}))
+        live.run(with_reboots(scene(2 * HOUR + 120, step=30, xids={30: [(1, 48)]}), 600))
 
         rankings = live.fleet.take_rankings()
 

@@ -84,7 +84,7 @@ def test_a_rule_sets_the_runbook():
 
 
 def test_fact_detectors_take_settings():
-    records = list(scene(20 * MINUTE, between(300, FOREVER, [1], None), step=5, xids={0: [(0, 48)]}))
+    records = list(scene(20 * MINUTE, between(300, FOREVER, [1], None), step=5, xids={0: [(0, 94)]}))
     detectors = {"gpu_lost": {"absent_after_s": 400}, "xid": {"resolve_after_s": 200}}
 
     alerts = alerts_of(records, detectors=detectors)

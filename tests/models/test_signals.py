@@ -4,7 +4,18 @@ import pytest
 
 from gpuvigil.schemas.surroundings import Host
 from gpuvigil.schemas.telemetry import Event, Telemetry
-from tests.support.scenes import HOUR, MINUTE, alerts_of, at, between, scene, seconds_in, story, with_events
+from tests.support.scenes import (
+    HOUR,
+    MINUTE,
+    alerts_of,
+    at,
+    between,
+    scene,
+    seconds_in,
+    story,
+    with_events,
+    with_reboots,
+)
 
 
 def scene_with_events(seconds, events, *script):
@@ -46,7 +57,7 @@ def test_an_operators_override_stands_above_the_kernel_log():
 def test_a_switch_fault_is_the_nodes_and_resolves_and_those_of_a_lost_gpu_are_no_second_alert():
     fault = {30: [sxid(20034, fatal=True)]}
 
-    assert story(alerts_of(scene_with_events(HOUR + MINUTE, fault))) == [
+    assert story(alerts_of(with_reboots(scene_with_events(HOUR + MINUTE, fault), HOUR))) == [
         ("xid", "critical", [None]),
         ("xid", "recovered", [None]),
     ]
@@ -54,7 +65,10 @@ def test_a_switch_fault_is_the_nodes_and_resolves_and_those_of_a_lost_gpu_are_no
 
 
 def test_a_recovery_that_the_driver_asks_for_is_open_for_as_long_as_it_asks():
-    fired, ended = alerts_of(scene(4 * HOUR, between(60, 2 * HOUR, [2], {"recovery_action": 1}), step=60))
+    def script(t, gpu):
+        return {"recovery_action": int(gpu == 2 and 60 <= t < 2 * HOUR)}
+
+    fired, ended = alerts_of(scene(3 * HOUR, script, step=60))
 
     assert (fired.kind, fired.action, fired.subjects[0].gpu, seconds_in(fired)) == ("xid", "reset_gpu", 2, 60)
     assert seconds_in(ended) > 2 * HOUR

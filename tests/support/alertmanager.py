@@ -32,5 +32,11 @@ class Alertmanager:
         except requests.RequestException:
             return None
 
+    def silence(self, **labels):
+        matchers = [{"name": name, "value": value, "isRegex": False} for name, value in labels.items()]
+        period = {"startsAt": "2020-01-01T00:00:00Z", "endsAt": "2099-01-01T00:00:00Z"}
+        silence = {"matchers": matchers, "createdBy": "test", "comment": "test"} | period
+        requests.post(f"{self.url}/api/v2/silences", json=silence, timeout=30).raise_for_status()
+
     def labels(self, name):
         return sorted(alert["labels"].get(name) for alert in self.firing())

@@ -8,7 +8,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 def address_of(command):
-    return command.wait_for(lambda: re.search(r"Metrics are at (\S+)/metrics", command.stderr))[1]
+    return command.wait_for(
+        lambda: re.search(r"(?:Metrics are|The dashboard is) at (http://[^/\s]+\d)", command.stderr)
+    )[1]
 
 
 def get(url):
@@ -22,8 +24,8 @@ def get(url):
 class Metrics:
     """One scrape."""
 
-    def __init__(self, command):
-        _, self.text = get(f"{address_of(command)}/metrics")
+    def __init__(self, command, query=""):
+        _, self.text = get(f"{address_of(command)}/metrics?{query}")
         self._samples = [sample for family in text_string_to_metric_families(self.text) for sample in family.samples]
 
     def all(self, name, **labels):

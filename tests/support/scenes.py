@@ -56,6 +56,13 @@ def with_events(records, events):
     return [each.model_copy(update={"events": events.get(seconds_in(each), [])}) for each in records]
 
 
+def with_reboots(records, *times):
+    def booted_at(record):
+        return at(max((time for time in times if time <= seconds_in(record)), default=-30 * DAY))
+
+    return [each.model_copy(update={"booted_at": booted_at(each)}) for each in records]
+
+
 def between(start, end, gpus, changes):
     """A script in which some GPUs differ for a while."""
     return lambda t, gpu: changes if start <= t < end and gpu in gpus else {}

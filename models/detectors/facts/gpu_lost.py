@@ -107,6 +107,11 @@ class GpuLost(FactDetector):
     has_decimal_power: bool = stored("fine_power", default=False)
     peak_w: float = stored("peak_w", default=0.0)
 
+    @property
+    def was_busy(self) -> bool:
+        """In the last readings."""
+        return any((each or 0) >= ACTIVE_PCT for each in self.previous.get("utilization_pct", ()))
+
     def observe(self, sample: Sample, earlier: Findings, policy: Policy) -> Findings:
         if self.suspects:
             self._observe_reloads(sample, policy)

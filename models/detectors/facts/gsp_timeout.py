@@ -5,8 +5,9 @@ from gpuvigil.models.core.inventory import WHOLE_NODE, Sample
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.base import FactDetector
 from gpuvigil.models.detectors.facts.driver_stalled import LOG_QUIET_S
+from gpuvigil.models.detectors.facts.repair import Repair
 from gpuvigil.models.policy import Policy
-from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.kinds import REPAIRS, Action, Kind, Severity
 from gpuvigil.schemas.summaries import Finding
 from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE, EventType
 
@@ -24,12 +25,16 @@ _CAUSES = (Kind.GPU_LOST, Kind.XID, Kind.DRIVER_STALLED)
 class GspTimeouts(FactDetector):
     findings: dict[str, Finding] = stored("findings", factory=dict)
     last_at: dict[str, float] = stored("last_at", factory=dict)
+    repairs: dict[str, Repair] = stored("repairs", factory=dict)
 
     def observe(self, sample: Sample, earlier: Findings, policy: Policy) -> Findings:
         if not (self.findings or sample.record.events):
             return {}
         for key, last_at in list(self.last_at.items()):
-            if sample.time - last_at > LOG_QUIET_S or sample.has_reloaded_driver_since(last_at):
+            repair = self.repairs.setdefault(key, Repair())
+            repair.observe(sample, key, last_at)
+            is_quiet = sample.time - last_at > LOG_QUIET_S and self.findings[key].action not in REPAIRS
+            if is_quiet or repair.was_reset or (sample.has_readings and not sample.still_has(sample.current_key(key))):
                 self._end(key)
         for event in sample.record.events:
             if event.type == EventType.GSP_TIMEOUT:
@@ -56,6 +61,7 @@ class GspTimeouts(FactDetector):
     def _end(self, key: str) -> None:
         self.findings.pop(key, None)
         self.last_at.pop(key, None)
+        self.repairs.pop(key, None)
 
 
 def _is_explained(key: str, finding: Finding, earlier: Findings) -> bool:

@@ -4,9 +4,10 @@ from gpuvigil.models.core.diagnosis import Diagnosis, Findings
 from gpuvigil.models.core.inventory import WHOLE_NODE, Sample
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.base import FactDetector
+from gpuvigil.models.detectors.facts.repair import Repair
 from gpuvigil.models.detectors.facts.xid import XidSettings
 from gpuvigil.models.policy import Policy
-from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.kinds import REPAIRS, Action, Kind, Severity
 from gpuvigil.schemas.summaries import Finding
 from gpuvigil.schemas.telemetry import Event
 
@@ -27,11 +28,12 @@ _SXIDS = {
 class Sxids(FactDetector):
     finding: Finding | None = stored("finding", default=None)
     last_at: float = stored("last_at", default=0.0)
+    repair: Repair = stored("repair", factory=Repair)
 
     def observe(self, sample: Sample, earlier: Findings, policy: Policy) -> Findings:
         if not (self.finding or sample.record.events):
             return {}
-        if sample.time - self.last_at > policy.settings(XidSettings, sample.record, None).resolve_after_s:
+        if self.finding and self._is_over(self.finding, sample, policy):
             self.finding = None
         has_lost_a_gpu = any(kind == Kind.GPU_LOST for kind, _ in earlier)
         # A GPU that falls off the bus takes its links down, and each switch logs that.
@@ -41,11 +43,19 @@ class Sxids(FactDetector):
                 if not self.finding or diagnosis.severity.rank > self.finding.severity.rank:
                     since = self.finding.since.timestamp() if self.finding else sample.time
                     self.finding = diagnosis.as_fact(Kind.XID, sample, WHOLE_NODE, since)
+        if self.last_at >= sample.time:
+            self.repair.observe(sample, WHOLE_NODE, self.last_at)
         return {(Kind.XID, SWITCHES): self.finding} if self.finding else {}
 
     def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
         if kind in (Kind.XID, Kind.APP_FAULT) and key == WHOLE_NODE:
             self.finding = None
+
+    def _is_over(self, finding: Finding, sample: Sample, policy: Policy) -> bool:
+        if finding.action in REPAIRS:
+            self.repair.observe(sample, WHOLE_NODE, self.last_at)
+            return self.repair.is_done(finding.action)
+        return sample.time - self.last_at > policy.settings(XidSettings, sample.record, None).resolve_after_s
 
 
 def _diagnose(event: Event, code: int) -> Diagnosis | None:

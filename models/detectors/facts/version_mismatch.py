@@ -36,7 +36,9 @@ class VersionMismatch(FactDetector):
         if not (self.finding or sample.record.events):
             return {}
         is_quiet = sample.time - self.last_at > LOG_QUIET_S and sample.record.driver_status != "unavailable"
-        if is_quiet or sample.has_reloaded_driver_since(self.last_at):
+        # A node that was drained for this runs no program that could log it again.
+        is_certain = self.finding and self.finding.severity is Severity.CRITICAL
+        if (is_quiet and not is_certain) or sample.has_reloaded_driver_since(self.last_at):
             self.finding = None
         for event in sample.record.events:
             if event.type == EventType.API_MISMATCH:

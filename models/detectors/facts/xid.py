@@ -8,11 +8,12 @@ from gpuvigil.models.core.diagnosis import Diagnosis, Findings
 from gpuvigil.models.core.inventory import Sample
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.base import FactDetector
+from gpuvigil.models.detectors.facts.repair import Repair
 from gpuvigil.models.detectors.facts.xid_table import Xid, XidTable
 from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import DetectorSettings
 from gpuvigil.schemas.alerts import Evidence
-from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.kinds import REPAIRS, Action, Kind, Severity
 from gpuvigil.schemas.metrics import RECOVERY_ASKED, is_plausible
 from gpuvigil.schemas.summaries import Finding
 
@@ -44,9 +45,17 @@ class XidHistory:
     finding: Finding | None = stored("finding", default=None)
     bursts: dict[Kind, list[float]] = stored("bursts", factory=dict)
     burst_seen_at: dict[Kind, float] = stored("burst_seen_at", factory=dict)
+    repair: Repair = stored("repair", factory=Repair)
 
     def end(self) -> None:
-        self.codes, self.finding = [], None
+        self.codes, self.finding, self.repair = [], None, Repair()
+
+    def repair_needed(self, table: XidTable) -> str | None:
+        """The greatest that any of its codes asks for. Repeats may have changed the finding's own action."""
+        if not self.finding:
+            return None
+        actions = {self.finding.action, *(table.look_up(code, self.details.get(code)).action for code in self.codes)}
+        return next((each for each in reversed(REPAIRS) if each in actions), None)
 
 
 @state
@@ -67,6 +76,9 @@ class Xids(FactDetector):
                 self._add(sample, key, event.code, detail, policy)
         if "recovery_action" in sample.metrics:
             self._observe_recoveries(sample, lost, policy)
+        for key, history in self.histories.items():
+            if history.finding and history.last_at >= sample.time:
+                history.repair.observe(sample, key, history.last_at)
         return {(each.finding.kind, key): each.finding for key, each in self.histories.items() if each.finding}
 
     def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
@@ -89,10 +101,17 @@ class Xids(FactDetector):
         for key, history in list(self.histories.items()):
             quiet_s = sample.time - history.last_at
             settings = _settings(history.finding.kind if history.finding else Kind.XID, sample, key, policy)
-            if quiet_s > HISTORY_S or not sample.still_has(key):
-                del self.histories[key]
-            elif quiet_s > settings.resolve_after_s or key in lost:
+            if needed := history.repair_needed(XidTable(policy.config.xids)):
+                history.repair.observe(sample, key, history.last_at)
+                # Counters may fall while a burst is still under way.
+                has_settled = quiet_s > BURST_GAP_S or sample.has_reloaded_driver_since(history.last_at)
+                is_over = history.repair.is_done(needed) and has_settled
+            else:
+                is_over = quiet_s > settings.resolve_after_s
+            if is_over or key in lost:
                 history.end()
+            if (quiet_s > HISTORY_S and not history.finding) or not sample.still_has(key):
+                del self.histories[key]
 
     def _observe_recoveries(self, sample: Sample, lost: Collection[str], policy: Policy) -> None:
         """The metric means the same as Xid 154, and stays set until the recovery has been done."""

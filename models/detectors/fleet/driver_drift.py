@@ -14,6 +14,8 @@ from gpuvigil.schemas.summaries import Finding, NodeReport
 
 # How long after one node's upgrade the next is expected to go down for its own, and may stay down.
 ROLLING_S = 1800.0
+# A node that has been silent for this long runs no driver.
+GONE_S = 2 * ROLLING_S
 
 
 class DriverDriftSettings(DetectorSettings):
@@ -39,15 +41,19 @@ class DriverDrift(FleetDetector):
 
     def observe_window(self, window: FleetWindow) -> None:
         counted: dict[str, Counter[str]] = defaultdict(Counter)
-        for model, traits in window.traits.nodes.values():
-            if DRIVER in traits:
+        for node, (model, traits) in window.traits.nodes.items():
+            if DRIVER in traits and not (node in window.facts and _is_gone(node, window)):
                 counted[model][traits[DRIVER]] += 1
         self.by_model = {model: _update(self.by_model.get(model), own, window.start) for model, own in counted.items()}
 
     def findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> Iterable[Finding]:
         for report in reports:
             versions, driver = self._versions_of(report.node, window.traits), window.traits.trait(report.node, DRIVER)
-            if not (versions and driver and versions.mixed_since) or driver == versions.usual:
+            if (
+                not (versions and driver and versions.mixed_since)
+                or driver == versions.usual
+                or _is_gone(report.node, window)
+            ):
                 continue
             settings = window.policy.settings(DriverDriftSettings, report, next(iter(report.gpus), None))
             if window.start - versions.mixed_since >= settings.fire_after_s:
@@ -66,6 +72,11 @@ class DriverDrift(FleetDetector):
 
     def _versions_of(self, node: str, traits: NodeTraits) -> Versions | None:
         return self.by_model.get(traits.nodes[node].model) if node in traits.nodes else None
+
+
+def _is_gone(node: str, window: FleetWindow) -> bool:
+    silences = (each for each in window.facts.get(node, ()) if each.kind == Kind.NODE_SILENT)
+    return any(window.start - each.since.timestamp() > GONE_S for each in silences)
 
 
 def _update(versions: Versions | None, counts: Counter[str], now: float) -> Versions:

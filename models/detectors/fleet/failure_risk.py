@@ -114,7 +114,7 @@ class FailureRisk(FleetDetector):
                 history.subject, history.finding = subject, None
             history.seen_at = now
             history.rows, history.due = int(rows[place] or history.rows), history.due if due is None else due
-            has_a_fault = any(_is_a_fault(each) and each.subject.gpu == gpu.index for each in others)
+            has_a_fault = any(_is_a_fault(each) and each.subject == subject for each in others)
             if not _stands_out(history, now, window.policy.settings(FailureRiskSettings, summary, gpu)):
                 history.finding = None
             elif not history.finding and not has_a_fault:
@@ -127,6 +127,17 @@ class FailureRisk(FleetDetector):
                 finding = self.forecast.findings.get(key) or (history and history.finding)
                 if finding and finding.subject.node == report.node:
                     yield finding
+
+    def explains(self, finding: Finding, report: NodeReport, window: FleetWindow) -> bool:
+        """A silent node whose GPUs all report from another has been renamed."""
+        if finding.kind != Kind.NODE_SILENT or not report.gpus:
+            return False
+        roster = self.forecast.predictor.roster
+        rows = [roster.rows.get(gpu.uuid or "") for gpu in report.gpus]
+        return all(row is not None and roster.seats[row].node != report.node for row in rows)
+
+    def forget(self, node: str) -> None:
+        self.forecast.predictor.roster.take_out(node, self.forecast.predictor.observed_at)
 
     def dismiss(self, kind: str, subject: Subject, *, relearn: bool) -> None:
         if kind == Kind.FAILURE_RISK and relearn:
@@ -156,10 +167,12 @@ class FailureRisk(FleetDetector):
 
     def ranking(self, now: float) -> list[Risk]:
         # One that was taken out keeps its history, in case it is put into another node.
+        roster = self.forecast.predictor.roster
         present = [
             (-score, key)
             for key, each in self.histories.items()
             if now - max(each.seen_at, each.faulty_at) < 7 * DAY_S and (score := each.score(now)) > 1
+            if not roster.was_taken_out(key)
         ]
         worst = [(key, self.histories[key], -score) for score, key in nsmallest(RANKED, present)]
         probabilities = self.forecast.probabilities([key for key, *_ in worst], self._trends_due())

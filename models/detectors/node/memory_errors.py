@@ -5,7 +5,7 @@ A lifetime count is history, so only its growth counts.
 
 import numpy as np
 
-from gpuvigil.models.core.arrays import Floats, known, only
+from gpuvigil.models.core.arrays import Floats, known, only, otherwise
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
 from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.window import Window
@@ -17,7 +17,7 @@ from gpuvigil.models.settings import HoldSettings, Positive, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 
 HOUR_S, WEEK_S = 3600.0, 7 * 86_400.0
-# Shorter than an Xid's alert lasts, so that the same error is not reported again when that one ends.
+# For this long an uncorrectable error is critical. After that, it is a warning until the GPU is reset.
 UNCORRECTED_HOLD_S = 1800.0
 # NVIDIA takes a GPU back at 60 retired pages, and it can retire only 64.
 NEARLY_ALL_PAGES = 55
@@ -68,7 +68,8 @@ class MemoryErrors(NodeDetector[MemoryErrorsSettings]):
         self, window: Window, baselines: Baselines, state: GpuState, settings: MemoryErrorsSettings
     ) -> Verdict:
         uncorrected = np.fmax.reduce([window.growth[name] for name in _UNCORRECTED])
-        state["uncorrected_at"] = np.where(uncorrected > 0, window.end, state["uncorrected_at"])
+        before = only(~window.was_reset, state["uncorrected_at"])
+        state["uncorrected_at"] = np.where(uncorrected > 0, window.end, before)
         has_uncorrected = only(
             known(uncorrected), (window.end - state["uncorrected_at"] < UNCORRECTED_HOLD_S).astype(float)
         )
@@ -100,7 +101,10 @@ class MemoryErrors(NodeDetector[MemoryErrorsSettings]):
 
         # The scores are far apart, so that a more severe condition still fires after a milder one was closed by hand.
         failed, pending = window.latest["remap_failed"], window.latest["remap_pending"]
-        pages, since_reset = window.latest["retired_pages"], window.latest["ecc_uncorrected_total"]
+        pages = window.latest["retired_pages"]
+        # A source with lifetime counts alone may still tell whether the remapping waits for a reset.
+        unrepaired = only(known(uncorrected), (known(state["uncorrected_at"]) & (pending != 0)).astype(float))
+        since_reset = otherwise(window.latest["ecc_uncorrected_total"], unrepaired)
         storm = np.where(hourly >= settings.corrected_per_hour, 6, hourly / settings.corrected_per_hour)
         return most_severe(
             condition(16 * failed, Severity.CRITICAL, Action.REPLACE, "failed to remap a bad memory row"),

@@ -1,18 +1,23 @@
-"""Real Apache Kafka: one KRaft node on loopback, with a plain, a mutual-TLS and a SASL listener."""
+"""Real Apache Kafka: KRaft nodes on loopback, each with a plain, a mutual-TLS and a SASL listener."""
 
 import fcntl
 import hashlib
 import random
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import time
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from confluent_kafka import KafkaException
-from confluent_kafka.admin import AdminClient
+from confluent_kafka.admin import AdminClient, NewPartitions
+
+from tests.support.commands import eventually
 
 POM = Path(__file__).with_name("pom.xml")
 CACHE = Path(__file__).parents[3] / ".kafka"
@@ -28,6 +33,13 @@ PASSWORDS = {
     "import-repairs": "import-s3cret",
 }
 KEY_PASSWORD = "key-s3cret"
+
+
+class Listeners(NamedTuple):
+    plain: str
+    mutual_tls: str
+    sasl_tls: str
+    controller: str
 
 
 def missing_tools():
@@ -55,7 +67,7 @@ def free_ports(count):
 def _jars():
     jars = CACHE / hashlib.sha256(POM.read_bytes()).hexdigest()[:12]
     CACHE.mkdir(exist_ok=True)
-    # The tests run in two processes.
+    # The tests run in several processes.
     with (CACHE / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not jars.exists():
@@ -82,59 +94,85 @@ def _issue_certificates(folder):
 
 
 class Kafka:
-    def __init__(self, folder):
-        self.folder = folder
-        self.plain, self.mutual_tls, self.sasl_tls, self._controller = (f"127.0.0.1:{port}" for port in free_ports(4))
+    def __init__(self, folder, brokers=1):
+        self.folder, self.brokers = folder, range(1, brokers + 1)
+        addresses = (f"127.0.0.1:{port}" for port in free_ports(4 * brokers))
+        self._listeners = {broker: Listeners(*islice(addresses, 4)) for broker in self.brokers}
+        self.plain, self.mutual_tls, self.sasl_tls, _ = map(",".join, zip(*self._listeners.values(), strict=True))
         self._java = ["java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", f"{_jars()}/*"]
-        self._properties = folder / "server.properties"
-        self._process = None
+        self._processes = {}
         _issue_certificates(folder)
-        self._properties.write_text(self._settings())
         scram = [f"-S{name}=[name=admin,password={PASSWORDS['admin']}]" for name in ("SCRAM-SHA-256", "SCRAM-SHA-512")]
-        format_storage = ["kafka.tools.StorageTool", "format", "-t", "Z3B1dmlnaWwtdGVzdC1pZA", "-c", self._properties]
-        subprocess.run([*self._java, *format_storage, *scram], check=True, capture_output=True)
+        for broker in self.brokers:
+            (properties := folder / f"{broker}.properties").write_text(self._settings(broker))
+            format_storage = ["kafka.tools.StorageTool", "format", "-t", "Z3B1dmlnaWwtdGVzdC1pZA", "-c", properties]
+            subprocess.run([*self._java, *format_storage, *scram], check=True, capture_output=True)
 
     def start(self):
         log = self.folder / "kafka.log"
         with log.open("ab") as output:
-            command = [*self._java, "kafka.Kafka", self._properties]
-            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+            for broker in self.brokers:
+                command = [*self._java, "kafka.Kafka", self.folder / f"{broker}.properties"]
+                self._processes[broker] = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                )
         deadline = time.monotonic() + 120
         while not self._answers():
-            assert self._process.poll() is None, log.read_text()[-3000:]
+            assert all(each.poll() is None for each in self._processes.values()), log.read_text()[-3000:]
             assert time.monotonic() < deadline, "Kafka did not start"
 
     def kill(self):
-        if self._process:
-            self._process.kill()
-            self._process.wait()
+        for process in self._processes.values():
+            process.kill()
+            process.wait()
+
+    @contextmanager
+    def frozen(self, broker):
+        """Its connections stay open, and nothing answers on them."""
+        self._processes[broker].send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._processes[broker].send_signal(signal.SIGCONT)
+
+    def grow(self, topic, partitions):
+        admin = self.admin()
+        admin.create_partitions([NewPartitions(topic, partitions)])[topic].result()
+
+    def delete(self, topic):
+        admin = self.admin()
+        admin.delete_topics([topic])[topic].result()
+        eventually(lambda: topic not in admin.list_topics(timeout=30).topics)
 
     def admin(self):
         return AdminClient({"bootstrap.servers": self.plain, "log_level": 0, "reconnect.backoff.max.ms": 500})
 
     def _answers(self):
         try:
-            return bool(self.admin().list_topics(timeout=1).brokers)
+            return len(self.admin().list_topics(timeout=1).brokers) == len(self.brokers)
         except KafkaException:
             return False
 
-    def _settings(self):
-        listeners = f"PLAINTEXT://{self.plain},SSL://{self.mutual_tls},SASL_SSL://{self.sasl_tls}"
+    def _settings(self, broker):
+        own = self._listeners[broker]
+        listeners = f"PLAINTEXT://{own.plain},SSL://{own.mutual_tls},SASL_SSL://{own.sasl_tls}"
+        voters = ",".join(f"{number}@{each.controller}" for number, each in self._listeners.items())
         users = " ".join(f'user_{name}="{password}"' for name, password in PASSWORDS.items())
         scram = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
         return f"""
             process.roles=broker,controller
-            node.id=1
-            controller.quorum.voters=1@{self._controller}
+            node.id={broker}
+            controller.quorum.voters={voters}
             controller.listener.names=CONTROLLER
-            listeners={listeners},CONTROLLER://{self._controller}
+            listeners={listeners},CONTROLLER://{own.controller}
             advertised.listeners={listeners}
             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL,CONTROLLER:PLAINTEXT
-            log.dirs={self.folder / "data"}
+            log.dirs={self.folder / f"data-{broker}"}
             log.index.size.max.bytes=65536
             log.cleaner.dedupe.buffer.size=8388608
             auto.create.topics.enable=false
-            offsets.topic.replication.factor=1
+            offsets.topic.replication.factor={len(self.brokers)}
+            min.insync.replicas={len(self.brokers) // 2 + 1}
             offsets.topic.num.partitions=1
             group.initial.rebalance.delay.ms=0
             ssl.keystore.type=PEM

@@ -1,0 +1,43 @@
+"""Gives each alert an id that no other has had. A subscriber would drop a second alert that reused one."""
+
+import hashlib
+from collections.abc import Container
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.schemas.alerts import Alert, Subject
+from gpuvigil.schemas.kinds import Resolution
+
+REMEMBERED_S = 2 * 86_400.0
+# Its fault may go on unseen, with the same onset, until the rule is taken away.
+SWITCHED_OFF_REMEMBERED_S = 365 * 86_400.0
+
+
+class Ended(NamedTuple):
+    revision: int
+    until: float
+
+
+@state
+class Ids:
+    ended: dict[str, Ended] = stored("ended", factory=dict)
+
+    def new(self, cluster: str, kind: str, subject: Subject, onset: datetime, in_use: Container[str]) -> str:
+        """It follows from the fault alone, so that a worker that repeats its work gives the same."""
+        alert_id = _hash("\0".join([cluster, kind, subject.node, str(subject.gpu), onset.astimezone(UTC).isoformat()]))
+        while alert_id in self.ended or alert_id in in_use:
+            alert_id = _hash(alert_id)
+        return alert_id
+
+    def end(self, alert: Alert) -> Alert:
+        kept_s = SWITCHED_OFF_REMEMBERED_S if alert.resolution == Resolution.SWITCHED_OFF else REMEMBERED_S
+        self.ended[alert.id] = Ended(alert.revision, alert.time.timestamp() + kept_s)
+        return alert
+
+    def drop_expired(self, now: float) -> None:
+        self.ended = {alert_id: each for alert_id, each in self.ended.items() if now < each.until}
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
