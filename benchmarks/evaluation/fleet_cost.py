@@ -7,9 +7,9 @@ import re
 import time
 from collections.abc import Iterator
 
-from gpuvigil.models.engine import collect_garbage_rarely
 from gpuvigil.models.fleet.stage import FleetStage
 from gpuvigil.models.node.stage import Logged, NodeStage
+from gpuvigil.schemas.base import collect_garbage_rarely
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY, Watermark
 from gpuvigil.schemas.timeline import WINDOW_S, as_recording
 from gpuvigil.simulator.faults import Fault

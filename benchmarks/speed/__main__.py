@@ -1,4 +1,4 @@
-"""gpuvigil's speed and memory, on real Kafka. It prints Markdown, and takes about 90 minutes, or 4 with --quick."""
+"""gpuvigil's speed and memory, on real Kafka. It prints Markdown, and takes about two hours, or 4 with --quick."""
 
 import argparse
 from collections import defaultdict
@@ -7,12 +7,12 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from statistics import median, quantiles
 
-from benchmarks.speed import backlog, churn, live, replay
+from benchmarks.speed import backlog, churn, large, live, replay
 from benchmarks.speed.rig import real_kafka
 from benchmarks.speed.tape import GPUS, Tape
 from tests.support.kafka import Kafka
 
-PARTS = ("backlog", "live", "churn")
+PARTS = ("backlog", "live", "large", "churn", "replay")
 LARGE = 10 * GPUS
 ONE, TWO, TEN_THOUSAND = "gpuvigil, every detector on", "gpuvigil on two workers", f"gpuvigil at {LARGE:,} GPUs"
 WORKERS = {ONE: (GPUS, 1), TWO: (GPUS, 2), TEN_THOUSAND: (LARGE, 1)}
@@ -89,6 +89,33 @@ def in_real_time(kafka: Kafka, tape: Tape) -> Iterator[str]:
     )
 
 
+def at_scale(kafka: Kafka) -> Iterator[str]:
+    outcome = large.run(kafka)
+    delays = outcome.xid_delays_s
+
+    def each(values: Sequence[float]) -> str:
+        return ", ".join(f"{value:,.0f}" for value in values)
+
+    yield from table(
+        (f"{large.GPUS:,} GPUs every {large.STEP_S} s", "Measured"),
+        (f"Worst lag of the node stage in each {large.PERIOD_S} s, s", each(outcome.worst_lag_s)),
+        ("Oldest heartbeat in each, s", each(outcome.heartbeat_age_s)),
+        ("Most records that waited for `serve` in each", each(outcome.serve_lag)),
+        *((f"{name}: cores, peak MB", f"{cores:.2f}, {mb:,.0f}") for name, (cores, mb) in outcome.costs.items()),
+        (f"From Xid to alert, of {len(delays)}: median, worst", f"{median(delays):.1f} s, {max(delays):.1f} s"),
+        ("Xids with no alert", str(outcome.xids_lost)),
+        ("Largest checkpoint", f"{outcome.checkpoint_mb:.0f} MB"),
+    )
+
+
+def replay_memory() -> Iterator[str]:
+    peaks = {hours: replay.peak_mb_over(hours) for hours in replay.HOURS}
+    yield from table(
+        ("`replay` of one node at 1 Hz, hours", *map(str, peaks)),
+        ("Peak memory, MB", *(f"{each:.0f}" for each in peaks.values())),
+    )
+
+
 def over_a_week() -> Iterator[str]:
     # In a process that holds nothing else.
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
@@ -96,6 +123,8 @@ def over_a_week() -> Iterator[str]:
     yield from table(
         (f"{churn.GPUS} GPUs, after day", *map(str, range(1, len(days) + 1))),
         ("Jobs so far", *(f"{day.jobs:,}" for day in days)),
+        ("Nodes replaced so far", *(str(day.replaced) for day in days)),
+        ("False warnings so far", *(str(day.false_warnings) for day in days)),
         ("Objects in memory, thousands", *(f"{day.objects / 1000:.0f}" for day in days)),
         ("Checkpoints, kB", *(f"{day.checkpoint_bytes / 1000:.0f}" for day in days)),
     )
@@ -107,6 +136,10 @@ def report(parts: Sequence[str], repeats: int, *, quick: bool) -> Iterator[str]:
         with real_kafka() as kafka:
             yield from side_by_side(kafka, tape, repeats, quick=quick) if "backlog" in parts else ()
             yield from in_real_time(kafka, tape) if "live" in parts else ()
+    if "large" in parts:
+        with real_kafka() as kafka:
+            yield from at_scale(kafka)
+    yield from replay_memory() if "replay" in parts else ()
     yield from over_a_week() if "churn" in parts else ()
 
 

@@ -39,13 +39,15 @@ _STEADY = {
 }
 
 
-def records(gpus: int, seconds: int, start: datetime = START, cluster: str = "bench") -> Iterator[Telemetry]:
-    """At 1 Hz, with a few faults. Half of the nodes train in jobs that span eight, and report their steps."""
+def records(
+    gpus: int, seconds: int, start: datetime = START, cluster: str = "bench", step_s: int = 1
+) -> Iterator[Telemetry]:
+    """With a few faults. Half of the nodes train in jobs that span eight, and report their steps."""
     faults = random_faults(gpus, seconds, seed=0)
     sound = sorted(set(range(gpus // 8)) - {fault.node for fault in faults})
     gangs = [sound[first : first + GANG_NODES] for first in range(0, len(sound) // 2, GANG_NODES)]
     rng = np.random.default_rng(0)
-    for record in Fleet(gpus, 0, faults, start=start, cluster=cluster, gangs=gangs).records(seconds):
+    for record in Fleet(gpus, 0, faults, step_s, start=start, cluster=cluster, gangs=gangs).records(seconds):
         if "power_w" in record.metrics:
             _fill_up(record.metrics, rng)
         yield record

@@ -1,16 +1,13 @@
 """A large fleet in real time: lag, memory, the delay of an Xid, and the loss of a worker."""
 
-import json
-import random
 import threading
 import time
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
-
 from benchmarks.speed.rig import PARTITIONS, Pipeline, peak_mb
 from benchmarks.speed.tape import Tape, producer, send
+from benchmarks.speed.xids import Xids
 from tests.support.commands import Background
 from tests.support.kafka import Kafka
 from tests.support.metrics import Metrics
@@ -20,7 +17,6 @@ STEADY_S = 600
 FAILOVERS = 3
 SHARES_FOR_S = 45
 SECONDS = STEADY_S + FAILOVERS * 100
-_NO_EVENTS, _XID = b'"events":[]', b'"events":[{"type":"xid","gpu":0,"code":48}]'
 
 
 class Outcome(NamedTuple):
@@ -38,38 +34,18 @@ class _Fleet:
 
     def __init__(self, pipeline: Pipeline, tape: Tape) -> None:
         self._pipeline, self._tape = pipeline, tape
-        self.logged_at: dict[str, float] = {}
-        self.alerted_at: dict[str, float] = {}
-        self.stop_sending, self.stop_listening = threading.Event(), threading.Event()
-        for work in (self._send, self._listen):
-            threading.Thread(target=work, daemon=True).start()
+        self.xids, self.stop_sending = Xids(pipeline, tape), threading.Event()
+        threading.Thread(target=self._send, daemon=True).start()
 
     def _send(self) -> None:
         to, topic, first = producer(self._pipeline.brokers), self._pipeline.topics.telemetry, int(time.time()) + 2
-        # The simulator's own faults would swallow some of these Xids, or add others.
-        has_a_fault = {key[1:] for second in self._tape.seconds for key, value in second if _is_faulty(value)}
-        sound = [key for key, _ in self._tape.copies(0, GPUS) if key[1:] not in has_a_fault]
-        for second, unlucky in enumerate(random.Random(0).sample(sound, SECONDS)):
+        for second, unlucky in enumerate(self.xids.unlucky_nodes(GPUS, SECONDS)):
             records = self._tape.live(second, GPUS, datetime.fromtimestamp(first + second, UTC))
             if self.stop_sending.wait(first + second - time.time()):
                 break
-            self.logged_at[unlucky.decode()] = first + second
             for key, value in records:
-                send(to, topic, value.replace(_NO_EVENTS, _XID) if key == unlucky else value, key)
+                send(to, topic, self.xids.log(key, value, first + second) if key == unlucky else value, key)
             to.flush()
-
-    def _listen(self) -> None:
-        consumer = Consumer({"bootstrap.servers": self._pipeline.brokers, "group.id": "unused", "log_level": 0})
-        topic = self._pipeline.topics.alerts
-        consumer.assign([TopicPartition(topic, each, OFFSET_BEGINNING) for each in range(PARTITIONS)])
-        while not self.stop_listening.is_set():
-            if (message := consumer.poll(0.1)) and (alert := json.loads(message.value()))["kind"] == "xid":
-                self.alerted_at.setdefault(alert["subjects"][0]["node"], time.time())
-        consumer.close()
-
-
-def _is_faulty(value: bytes) -> bool:
-    return _NO_EVENTS not in value or b'"status"' in value or value.count(b'"uuid"') < 8
 
 
 def run(kafka: Kafka, tape: Tape, steady_s: int = STEADY_S, failovers: int = FAILOVERS) -> Outcome:
@@ -82,9 +58,9 @@ def run(kafka: Kafka, tape: Tape, steady_s: int = STEADY_S, failovers: int = FAI
             minute = _scrape_for(60, worker)
             worst_lag_s.append(max(map(_lag_s, minute)))
             memory_mb.append(minute[-1].sum("process_resident_memory_bytes") / 1e6)
-        steady, peak = list(fleet.logged_at)[:-3], peak_mb(worker)
+        steady, peak = list(fleet.xids.logged_at)[:-3], peak_mb(worker)
         cpu_s = minute[-1].sum("process_cpu_seconds_total") - before.sum("process_cpu_seconds_total")
-        cpu_us = cpu_s / (len(fleet.logged_at) * GPUS) * 1e6
+        cpu_us = cpu_s / (len(fleet.xids.logged_at) * GPUS) * 1e6
 
         failovers_s = []
         for _ in range(failovers):
@@ -93,11 +69,8 @@ def run(kafka: Kafka, tape: Tape, steady_s: int = STEADY_S, failovers: int = FAI
             worker = survivor
         fleet.stop_sending.set()
         time.sleep(10)
-        fleet.stop_listening.set()
-        time.sleep(1)
-    delays = [fleet.alerted_at[node] - fleet.logged_at[node] for node in steady if node in fleet.alerted_at]
-    lost = len(fleet.logged_at.keys() - fleet.alerted_at)
-    return Outcome(worst_lag_s, memory_mb, peak, cpu_us, delays, failovers_s, lost)
+        fleet.xids.close()
+    return Outcome(worst_lag_s, memory_mb, peak, cpu_us, fleet.xids.delays_s(steady), failovers_s, fleet.xids.lost)
 
 
 def _lag_s(metrics: Metrics) -> float:

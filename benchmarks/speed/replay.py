@@ -1,14 +1,18 @@
 """CPU per GPU sample of `replay`, on a large log of nvidia-smi."""
 
+import os
 import resource
+import subprocess
+import tempfile
 from pathlib import Path
 
 from gpuvigil.schemas.metrics import MIB
 from gpuvigil.simulator.faults import random_faults
 from gpuvigil.simulator.fleet import Fleet
-from tests.support.commands import run
+from tests.support.commands import GPUVIGIL, run
 
 SAMPLES = 8 * 86_400
+HOURS = (6, 24, 72)
 _HEADER = (
     "timestamp, index, name, uuid, temperature.gpu, utilization.gpu [%], utilization.memory [%], "
     "memory.used [MiB], memory.total [MiB], power.draw [W], clocks.current.sm [MHz], clocks_event_reasons.active"
@@ -48,3 +52,12 @@ def cpu_us(log: Path) -> float:
     run("replay", log, "--json")
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) / SAMPLES * 1e6
+
+
+def peak_mb_over(hours: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        log = write_log(Path(folder, "node.csv"), 8, 8 * 3600 * hours)
+        process = subprocess.Popen([GPUVIGIL, "replay", log], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return usage.ru_maxrss * 1024 / 1e6

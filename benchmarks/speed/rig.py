@@ -25,8 +25,12 @@ class Pipeline:
         run("topics", env=self._env)
 
     def start_worker(self, **settings: object) -> Background:
+        return self.start("process", **settings)
+
+    def start(self, *arguments: object, **settings: object) -> Background:
+        folder = Path(tempfile.mkdtemp(dir=self._kafka.folder))
         env = self._env | {f"GPUVIGIL_{name.upper()}": value for name, value in settings.items()}
-        self._started.append(Background(Path(tempfile.mkdtemp(dir=self._kafka.folder)), ["process"], env))
+        self._started.append(Background(folder, arguments, env | {"GPUVIGIL_STATE_DIR": folder}))
         return self._started[-1]
 
     def __enter__(self) -> "Pipeline":

@@ -40,11 +40,11 @@ def send(to: Producer, topic: str, value: bytes, key: bytes | None = None, parti
 
 
 class Tape:
-    def __init__(self, seconds: int) -> None:
+    def __init__(self, seconds: int, step_s: int = 1) -> None:
         """Each name begins with an @, in whose place a copy has its number."""
         self.seconds: list[list[tuple[bytes, bytes]]] = [[] for _ in range(seconds)]
         self._ticks: dict[int, Tick] = {}
-        for entry in as_recording(fleet.records(GPUS, seconds), "backlog"):
+        for entry in as_recording(fleet.records(GPUS, seconds, step_s=step_s), "backlog"):
             second = round((entry.time - fleet.START).total_seconds())
             if isinstance(entry, Tick):
                 self._ticks[second + entry.end] = entry
@@ -57,8 +57,15 @@ class Tape:
                 yield key.replace(b"@", b"%d" % copy), value.replace(b"@", b"%d" % copy)
 
     def live(self, second: int, gpus: int, now: datetime) -> list[tuple[bytes, bytes]]:
-        times = f'"time":"{now.isoformat()}","sent_at":"{now.isoformat()}"'.encode()
-        return [(key, _TIME.sub(times, value.replace(_RECORDING, b""), 1)) for key, value in self.copies(second, gpus)]
+        return [each for copy in range(gpus // GPUS) for each in self.live_copy(second, copy, now.isoformat())]
+
+    def live_copy(self, second: int, copy: int, now: str) -> Iterator[tuple[bytes, bytes]]:
+        times, number = f'"time":"{now}","sent_at":"{now}"'.encode(), b"%d" % copy
+        for key, value in self.seconds[second]:
+            yield (
+                key.replace(b"@", number),
+                _TIME.sub(times, value.replace(_RECORDING, b"", 1), 1).replace(b"@", number),
+            )
 
     def publish_backlog(self, brokers: str, topic: str, partitions: int, gpus: int, seconds: int) -> int:
         """As a recording. Returns the number of records, ticks included."""
