@@ -9,10 +9,13 @@ from typing import Annotated, NoReturn
 import typer
 
 from gpuvigil.commands import (
+    ack,
     alerts,
+    check,
     collect,
     demo,
     doctor,
+    explain,
     import_repairs,
     notify,
     process,
@@ -20,8 +23,11 @@ from gpuvigil.commands import (
     report,
     resolve,
     serve,
+    silence,
     simulate,
+    status,
     topics,
+    verify,
     watch,
 )
 from gpuvigil.display import say
@@ -39,13 +45,20 @@ for command in (
     alerts.alerts,
     notify.notify,
     serve.serve,
+    status.status,
+    ack.ack,
+    ack.note,
+    silence.silence,
+    resolve.resolve,
+    check.check,
+    verify.verify,
     report.report,
     import_repairs.import_repairs,
-    resolve.resolve,
     simulate.simulate,
     topics.topics,
 ):
     app.command()(command)
+app.add_typer(explain.explain, name="explain")
 
 
 @app.callback(invoke_without_command=True)

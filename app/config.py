@@ -1,14 +1,14 @@
 """Settings come from flags, then `GPUVIGIL_*` variables, then a TOML file."""
 
 import difflib
-import tomllib
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, FilePath, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, Field, FilePath, ValidationError, field_validator, model_validator
 from pydantic_settings import EnvSettingsSource, NoDecode, SettingsError
 
+from gpuvigil.broker.config_file import read_toml
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import DEFAULT_PARTITIONS, Retention, Topics
 from gpuvigil.collectors.settings import CollectorSettings
@@ -23,9 +23,16 @@ from gpuvigil.sinks.settings import NotifySettings
 CONFIG_VERSION = 1
 
 
+class VerifySettings(BaseModel, frozen=True, extra="forbid"):
+    command: list[str] = []
+    timeout_s: float = Field(3600, gt=0, le=86_400)
+    min_loaded_s: float = Field(120, gt=0, le=86_400)
+
+
 class Settings(KafkaSettings, CollectorSettings, DetectionSettings, NotifySettings, DashboardSettings):
     config_version: int = Field(CONFIG_VERSION, ge=1, le=CONFIG_VERSION)
     prometheus_token_file: FilePath | None = None
+    verify: VerifySettings = VerifySettings()
 
     create_topics: bool = True
     partitions: int = Field(DEFAULT_PARTITIONS, ge=1, le=1024)
@@ -39,6 +46,11 @@ class Settings(KafkaSettings, CollectorSettings, DetectionSettings, NotifySettin
     health_file: Path | None = None
     listen: Annotated[Address | Literal["off"] | None, NoDecode] = None
 
+    @classmethod
+    def _from_config_file(cls) -> dict[str, Any]:
+        """`load_settings` reads it, since --config may name another."""
+        return {}
+
     @field_validator("listen", mode="plain")
     @classmethod
     def _address(cls, given: object) -> object:
@@ -51,14 +63,18 @@ class Settings(KafkaSettings, CollectorSettings, DetectionSettings, NotifySettin
         if self.actions:
             named["actions.kinds"] = self.actions.kinds
             named["actions.slurm.checkpoint_kinds"] = self.actions.slurm.checkpoint_kinds if self.actions.slurm else []
-        known = {*Kind, *self.detectors, *(each.kind for each in self.thresholds)}
         for where, kinds in named.items():
-            for kind in kinds:
-                if kind not in known and not entry_points(group=ENTRY_POINT_GROUP, name=kind):
-                    alike = difflib.get_close_matches(kind, known, n=1)
-                    hint = f"the nearest is {alike[0]}" if alike else "declare one of your own under [detectors]"
-                    raise ValueError(f"{where}: {kind[:63]} is no kind; {hint}")
+            for problem in filter(None, map(self.why_no_kind, kinds)):
+                raise ValueError(f"{where}: {problem}")
         return self
+
+    def why_no_kind(self, kind: str) -> str | None:
+        known = {*Kind, *self.detectors, *(each.kind for each in self.thresholds)}
+        if kind in known or entry_points(group=ENTRY_POINT_GROUP, name=kind):
+            return None
+        alike = difflib.get_close_matches(kind, known, n=1)
+        hint = f"the nearest is {alike[0]}" if alike else "declare one of your own under [detectors]"
+        return f"{kind[:63]} is no kind; {hint}"
 
     @property
     def topics(self) -> Topics:
@@ -89,14 +105,7 @@ def load_settings(config: Path | None, **flags: object) -> Settings:
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        content = path.read_bytes()
-        is_utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        settings = tomllib.loads(content.decode("utf-16" if is_utf16 else "utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check --config.") from None
-    except (tomllib.TOMLDecodeError, UnicodeError) as error:
-        raise InputError(f"Cannot read {path}: {error}. It must be TOML, in UTF-8.") from None
+    settings = read_toml(path)
     for name in settings.keys() - Settings.model_fields.keys():
         alike = difflib.get_close_matches(name.lower(), Settings.model_fields, n=1)
         hint = f"Did you mean {alike[0]}?" if alike else "See docs/configuration.md."

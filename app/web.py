@@ -10,6 +10,8 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from gpuvigil.broker.settings import KafkaSettings
+from gpuvigil.dashboard.access import Access
 from gpuvigil.dashboard.api import BEARER
 from gpuvigil.dashboard.metrics import FleetMetrics
 from gpuvigil.dashboard.parameters import Cluster
@@ -74,10 +76,18 @@ class _TimeoutProtocol(H11Protocol):
 
 
 def start_dashboard(
-    store: Store, monitor: Monitor, address: Address, token: str | None, *, or_any_port: bool
+    store: Store,
+    monitor: Monitor,
+    address: Address,
+    token: str | None,
+    *,
+    or_any_port: bool,
+    writing: tuple[str, KafkaSettings] | None = None,
 ) -> WebServer:
-    routes = _monitoring_routes(monitor, store)
-    return WebServer(create_app(store, token, routes), bind(address, or_any_port=or_any_port))
+    """`writing` is the write token, and where operators' commands go."""
+    write_token, kafka = writing or (None, None)
+    app = create_app(store, Access(token, write_token), _monitoring_routes(monitor, store), kafka)
+    return WebServer(app, bind(address, or_any_port=or_any_port))
 
 
 def _monitoring_routes(monitor: Monitor, store: Store) -> APIRouter:

@@ -1,13 +1,15 @@
 """How to reach Kafka. One set of settings serves both client libraries, and so every command."""
 
+import os
 import re
 import ssl
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, FilePath, SecretStr, field_validator, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
+from gpuvigil.broker.config_file import read_toml
 from gpuvigil.schemas.errors import InputError
 
 # A broker that hangs keeps its connections open, so only this tells a client to try another.
@@ -17,7 +19,9 @@ _ADDRESS = re.compile(r"(?P<host>[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(?P<port>\d{1,5}
 
 
 class KafkaSettings(BaseSettings):
-    """What is not passed is read from `GPUVIGIL_*` variables, such as `GPUVIGIL_BROKERS`."""
+    """What is not passed is read from `GPUVIGIL_*` variables, such as `GPUVIGIL_BROKERS`, and then from the file
+    that `GPUVIGIL_CONFIG` names.
+    """
 
     model_config = SettingsConfigDict(
         env_prefix="GPUVIGIL_", env_ignore_empty=True, hide_input_in_errors=True, frozen=True
@@ -38,6 +42,22 @@ class KafkaSettings(BaseSettings):
     sasl_username: str | None = None
     sasl_password: SecretStr | None = None
     sasl_password_file: FilePath | None = None
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return init_settings, env_settings, InitSettingsSource(settings_cls, cls._from_config_file())
+
+    @classmethod
+    def _from_config_file(cls) -> dict[str, Any]:
+        settings = read_toml(Path(name)) if (name := os.environ.get("GPUVIGIL_CONFIG")) else {}
+        return {name: value for name, value in settings.items() if name in cls.model_fields}
 
     @field_validator("brokers")
     @classmethod

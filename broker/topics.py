@@ -122,6 +122,12 @@ class Topics:
             Grant("notify", ("Read", "Write"), "topic", self.actions),
             Grant("notify", ("Read",), "group", self.notify_group, "prefixed"),
             *(Grant("serve", ("Read",), "topic", topic) for topic in self.for_dashboard),
+            Grant("serve", ("Read",), "topic", self.actions),
+            Grant("silence", ("Write",), "topic", self.summaries),
+            Grant("ack", ("Read",), "topic", self.alerts),
+            Grant("ack", ("Write",), "topic", self.summaries),
+            Grant("verify", ("Read", "Write"), "topic", self.telemetry),
+            Grant("verify", ("Write",), "topic", self.actions),
             Grant("import-repairs", ("Write",), "topic", self.summaries),
             Grant("replay", ("Read",), "topic", self.telemetry),
         ]

@@ -18,8 +18,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Access:
-    def __init__(self, token: str | None) -> None:
-        self._token = token
+    def __init__(self, token: str | None, write_token: str | None = None) -> None:
+        self._token, self._write_token = token, write_token
         # A browser sends a cookie to every port of a host, so the token itself stays out of it.
         self._cookie_value = hashlib.sha256(f"cookie {token}".encode()).hexdigest()
 
@@ -36,6 +36,14 @@ class Access:
         ):
             return None
         return "It needs the token: open /?token=..., or send it as a bearer token.", HTTPStatus.UNAUTHORIZED
+
+    def denial_to_write(self, headers: Mapping[str, str]) -> tuple[str, HTTPStatus] | None:
+        """A cookie does not count, so no other site can make a browser write."""
+        if not self._write_token:
+            return "This server is read-only. Set write_token to change that.", HTTPStatus.FORBIDDEN
+        if _same(headers.get("authorization", "").removeprefix("Bearer "), self._write_token):
+            return None
+        return "It needs the write token, as a bearer token.", HTTPStatus.UNAUTHORIZED
 
     def is_token(self, given: str) -> bool:
         return bool(self._token and _same(given, self._token))

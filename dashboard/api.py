@@ -1,8 +1,9 @@
 """The routes of the public JSON API. Their docstrings appear in the OpenAPI document."""
 
 import time
+from typing import Annotated
 
-from fastapi import APIRouter, Security
+from fastapi import APIRouter, Query, Security
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel
 
@@ -18,22 +19,25 @@ from gpuvigil.dashboard.parameters import (
     OutOfRangeError,
     Since,
     Until,
+    clusters_of,
 )
 from gpuvigil.dashboard.report import Figure, report
-from gpuvigil.dashboard.store import DAY_S, Store
+from gpuvigil.dashboard.store import DAY_S
 from gpuvigil.dashboard.survival.results import Survival
 from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.selection import AlertFilter
 
 # This only documents the token. The middleware checks it, for every route.
 BEARER = Security(HTTPBearer(auto_error=False, description="Needed only if the server has a token."))
 _ERRORS = "400: a parameter is wrong. 401: the token is missing or wrong. 403: the Host header is not a loopback name."
 
-router = APIRouter(
-    prefix="/api/v1",
-    tags=["Fleet"],
-    dependencies=[BEARER],
-    responses={"4XX": {"model": Error, "description": _ERRORS}},
-)
+
+def api_router(tag: str) -> APIRouter:
+    responses: dict[int | str, dict[str, object]] = {"4XX": {"model": Error, "description": _ERRORS}}
+    return APIRouter(prefix="/api/v1", tags=[tag], dependencies=[BEARER], responses=responses)
+
+
+router = api_router("Fleet")
 
 
 class Alerts(BaseModel):
@@ -61,15 +65,16 @@ class SurvivalReport(BaseModel):
 
 
 @router.get("/alerts", summary="List the open alerts")
-def get_alerts(store: History, cluster: Cluster = None) -> Alerts:
-    """Within each cluster, the most severe come first, and suppressed ones last."""
-    return Alerts(alerts=[alert for name in _clusters(store, cluster) for alert in store.present.alerts_of(name)])
+def get_alerts(store: History, wanted: Annotated[AlertFilter, Query()]) -> Alerts:
+    """Within each cluster, the most severe come first, and suppressed ones last. `severity` is the least."""
+    alerts = (alert for name in clusters_of(store, wanted.cluster) for alert in store.present.alerts_of(name))
+    return Alerts(alerts=list(filter(wanted.takes, alerts)))
 
 
 @router.get("/gpus", summary="List every GPU")
 def get_gpus(store: History, cluster: Cluster = None) -> Gpus:
     """Each has its health, its jobs, its latest readings and its probability of a hard fault."""
-    return Gpus(gpus=list_gpus(store.present, _clusters(store, cluster)))
+    return Gpus(gpus=list_gpus(store.present, clusters_of(store, cluster)))
 
 
 @router.get("/gpus/free", summary="Find healthy GPUs with free memory")
@@ -84,7 +89,7 @@ def get_free_gpus(
 
     Those with no job come first, then those with the most free memory.
     """
-    gpus = list_free_gpus(store.present, _clusters(store, cluster), model, min_free_bytes)
+    gpus = list_free_gpus(store.present, clusters_of(store, cluster), model, min_free_bytes)
     return FreeGpus(gpus=gpus if limit is None else gpus[: int(limit)])
 
 
@@ -108,8 +113,4 @@ def get_predictors(store: History, cluster: Cluster = None) -> Predictors:
 @router.get("/survival", summary="Report survival curves, failure rates and spares")
 def get_survival(store: History, cluster: Cluster = None) -> SurvivalReport:
     """From the whole history and any imported repair log, by model, slot and label. It may be 30 s old."""
-    return SurvivalReport(survival=[each for name in _clusters(store, cluster) for each in store.survival.of(name)])
-
-
-def _clusters(store: Store, cluster: str | None) -> list[str]:
-    return [cluster] if cluster else store.present.clusters()
+    return SurvivalReport(survival=[each for name in clusters_of(store, cluster) for each in store.survival.of(name)])

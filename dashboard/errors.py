@@ -7,8 +7,9 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
-from gpuvigil.dashboard.pages.common import NotFoundError
 from gpuvigil.dashboard.parameters import MAXIMA, OutOfRangeError
+from gpuvigil.dashboard.rows import NotFoundError
+from gpuvigil.schemas.errors import GpuvigilError, InputError
 
 
 class Error(BaseModel):
@@ -23,10 +24,16 @@ def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     async def invalid_parameter(_: Request, error: RequestValidationError) -> Response:
         problem = error.errors()[0]
-        name = problem["loc"][1]
+        name = next((str(each) for each in reversed(problem["loc"]) if isinstance(each, str)), "")
         if problem["type"] == "missing":
             return error_response(f"The parameter {name} is missing.", HTTPStatus.BAD_REQUEST)
-        return error_response(str(OutOfRangeError(name, MAXIMA[name])), HTTPStatus.BAD_REQUEST)
+        wrong = OutOfRangeError(name, MAXIMA[name]) if name in MAXIMA else f"{name} is wrong. {problem['msg']}."
+        return error_response(str(wrong), HTTPStatus.BAD_REQUEST)
+
+    @app.exception_handler(GpuvigilError)
+    async def failed(_: Request, error: GpuvigilError) -> Response:
+        status = HTTPStatus.BAD_REQUEST if isinstance(error, InputError) else HTTPStatus.SERVICE_UNAVAILABLE
+        return error_response(str(error), status)
 
     @app.exception_handler(OutOfRangeError)
     async def out_of_range(_: Request, error: OutOfRangeError) -> Response:

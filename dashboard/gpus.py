@@ -66,7 +66,8 @@ def list_free_gpus(present: FleetState, clusters: list[str], model: str, min_fre
 def _is_healthy(now: LatestGpu) -> bool:
     """Alerts about a job, such as `oom_risk`, do not make its GPU unhealthy."""
     faults = (alert for alert in now.alerts if alert.category == "hardware" or alert.kind == Kind.NODE_SILENT)
-    return not (now.is_stale or now.gpu.status or any(faults))
+    stands = any(each.subject.gpu in (None, now.gpu.index) for each in now.summary.standing or ())
+    return not (now.is_stale or now.gpu.status or stands or any(faults))
 
 
 def _fields(now: LatestGpu) -> Row:

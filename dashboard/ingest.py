@@ -1,4 +1,4 @@
-"""Reads summaries, alerts and health from Kafka into the store, which saves the offsets with them."""
+"""Reads summaries, alerts, health and actions from Kafka into the store, which saves the offsets with them."""
 
 import threading
 import time
@@ -12,12 +12,15 @@ from gpuvigil.broker.connection import StoppedError
 from gpuvigil.broker.reader import Stored, TopicReader, decoded
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import Topics
+from gpuvigil.broker.watch import TopicWatch
 from gpuvigil.dashboard.present import ReceivedSummary
 from gpuvigil.dashboard.store import Store
+from gpuvigil.schemas.actions import ActionRecord
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.health import HEALTH_ENTRY
+from gpuvigil.schemas.operations import AnyOperation
 from gpuvigil.schemas.repairs import RepairLog
-from gpuvigil.schemas.summaries import SUMMARY_ENTRY, Facts, Summary
+from gpuvigil.schemas.summaries import SUMMARY_ENTRY, Facts, Resolved, Summary, Watermark
 
 BATCH = 2000
 PAUSE_S = 1.0
@@ -40,10 +43,15 @@ class Ingest:
         topics = Topics(self._settings.topic_prefix)
         with ExitStack() as stack, suppress(StoppedError):
             readers = [stack.enter_context(closing(self._open(topic, stop))) for topic in topics.for_dashboard]
+            # This topic exists only where actions or `verify` are used.
+            actions = TopicWatch(self._settings, [topics.actions])
             while not stop.is_set():
-                batches = summaries, alerts, health = [reader.read(0, BATCH) for reader in readers]
+                if readers[-1].topic != topics.actions:
+                    actions.poll()
+                    readers += [stack.enter_context(closing(self._open(each, stop))) for each in actions.topics]
+                batches = [reader.read(0, BATCH) for reader in readers]
                 if any(batches):
-                    self._store_batch(summaries, alerts, health, {reader.topic: reader.log for reader in readers})
+                    self._store_batch(batches, {reader.topic: reader.log for reader in readers})
                 self._lag.set(sum(reader.lag for reader in readers))
                 self._roll_up_and_expire(has_caught_up=all(reader.has_caught_up for reader in readers))
                 on_progress()
@@ -60,17 +68,23 @@ class Ingest:
         self._store.add(positions={(reader.log, part): at for (name, part), at in positions.items() if name == log})
         return reader
 
-    def _store_batch(
-        self, summaries: list[Stored], alerts: list[Stored], health: list[Stored], logs: Mapping[str, str]
-    ) -> None:
+    def _store_batch(self, batches: Sequence[list[Stored]], logs: Mapping[str, str]) -> None:
+        summaries, alerts, health, actions, *_ = *batches, []
         reports = self._decoded(summaries, SUMMARY_ENTRY.validate_json)
+        for _, mark in reports:
+            if isinstance(mark, Watermark) and mark.config:
+                self._store.present.configs[mark.origin.partition] = mark.config
         self._store.add(
             windows=[ReceivedSummary(each, stored.written_at) for stored, each in reports if isinstance(each, Summary)],
-            retired=[each for _, each in reports if isinstance(each, Facts) and each.retired],
+            facts=[each for _, each in reports if isinstance(each, Facts)],
+            operations=[
+                *(each for _, each in reports if isinstance(each, AnyOperation | Resolved)),
+                *(each for _, each in self._decoded(actions, ActionRecord.model_validate_json)),
+            ],
             repair_logs=[each for _, each in reports if isinstance(each, RepairLog)],
             alerts=[each for _, each in self._decoded(alerts, Alert.model_validate_json)],
             health=[each for _, each in self._decoded(health, HEALTH_ENTRY.validate_json)],
-            positions={(logs[each.topic], each.partition): each.offset + 1 for each in (*summaries, *alerts, *health)},
+            positions={(logs[each.topic], each.partition): each.offset + 1 for batch in batches for each in batch},
         )
 
     def _decoded(self, batch: Sequence[Stored], decode: Callable[[bytes], Entry]) -> list[tuple[Stored, Entry]]:

@@ -14,6 +14,7 @@ from gpuvigil.dashboard.errors import error_response
 
 log = logging.getLogger(__name__)
 
+WRITE_PATH = "/api/v1/operations"
 CONTENT_SECURITY_POLICY = "default-src 'self'; base-uri 'none'; frame-ancestors 'none'"
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -39,7 +40,7 @@ class RequestRules:
         answer = self._early_response(Request(scope)) or self._app
         try:
             # HEAD is routed as GET, and the server leaves out the body.
-            await answer({**scope, "method": "GET"}, receive, send_with_headers)
+            await answer({**scope, "method": scope["method"].replace("HEAD", "GET")}, receive, send_with_headers)
         except Exception as error:
             log.warning("A request failed: %r", error)
             failure = error_response("The request failed. See the server's log.", HTTPStatus.INTERNAL_SERVER_ERROR)
@@ -48,6 +49,9 @@ class RequestRules:
     def _early_response(self, request: Request) -> Response | None:
         # Not `request.url.path`, which is built from the Host header too.
         path = request.scope["path"]
+        if (request.method, path) == ("POST", WRITE_PATH):
+            denial = self._access.denial_to_write(request.headers)
+            return error_response(*denial) if denial else None
         if request.method not in ("GET", "HEAD"):
             return error_response("Only GET and HEAD are supported.", HTTPStatus.NOT_IMPLEMENTED)
         if path == "/" and self._access.is_token(request.query_params.get("token", "")):

@@ -72,6 +72,15 @@ MIGRATIONS = {
             AND coalesce(resolution, '') NOT IN ('merged', 'false_alarm')
             AND (subject.gpu IS NOT NULL OR subject.uuid IS NOT NULL);
     """,
+    # What operators and `notify` did, and what a GPU's record needs.
+    3: """
+        CREATE TABLE operations (
+            id VARCHAR, time DOUBLE, action VARCHAR, who VARCHAR, reason VARCHAR,
+            cluster VARCHAR, node VARCHAR, alert_id VARCHAR, record VARCHAR
+        );
+        CREATE TABLE identities (uuid VARCHAR, serial VARCHAR, vbios VARCHAR, counters VARCHAR);
+        CREATE TABLE log_lines (cluster VARCHAR, node VARCHAR, uuid VARCHAR, time DOUBLE, text VARCHAR);
+    """,
 }
 
 

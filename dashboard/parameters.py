@@ -44,3 +44,7 @@ Since = Annotated[float | None, _number("since", "In seconds since 1970. Default
 Until = Annotated[float | None, _number("until", "In seconds since 1970. Default: now.")]
 Span = Annotated[float, _number("span", "The time range in seconds, or 0 for the page's default.")]
 GpuIndex = Annotated[float, _number("gpu", "The index that nvidia-smi shows.")]
+
+
+def clusters_of(store: Store, cluster: str | None) -> list[str]:
+    return [cluster] if cluster else store.present.clusters()

@@ -9,6 +9,7 @@ from gpuvigil.dashboard.forecasts import Forecasts
 from gpuvigil.dashboard.rows import readings_of
 from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.health import Forecast, Heartbeat, Ranking
+from gpuvigil.schemas.selection import gravest_first
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.telemetry import Gpu
 
@@ -68,6 +69,7 @@ class FleetState:
     rankings: dict[str, Ranking] = field(default_factory=dict)
     forecasts: dict[str, Forecasts] = field(default_factory=dict)
     heartbeats: dict[int, Heartbeat] = field(default_factory=dict)
+    configs: dict[int, str] = field(default_factory=dict)  # the digest of each telemetry partition's worker
     logged_clusters: set[str] = field(default_factory=set)  # those that have a repair log
 
     def take_ranking(self, ranking: Ranking) -> None:
@@ -82,9 +84,8 @@ class FleetState:
         return [seen for (name, _), seen in [*self.nodes.items()] if name == cluster]
 
     def alerts_of(self, cluster: str) -> list[Alert]:
-        """The most severe first, then the newest. Suppressed ones come last."""
         own = (alert for alert in [*self.open_alerts.values()] if alert.cluster == cluster)
-        return sorted(own, key=lambda alert: (alert.suppressed, -alert.severity.rank, -alert.started_at.timestamp()))
+        return sorted(own, key=gravest_first)
 
     def newest(self, cluster: str) -> float:
         """The time of the cluster's latest data, where the pages' time ranges end."""

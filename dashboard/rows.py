@@ -36,6 +36,10 @@ READINGS = {
 }
 
 
+class NotFoundError(Exception):
+    pass
+
+
 def readings_of(summary: Summary, position: int) -> dict[str, float | None]:
     features = summary.features
     return {column: features[name][position] if name in features else None for column, name in READINGS.items()}

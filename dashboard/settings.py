@@ -15,6 +15,9 @@ class DashboardSettings(BaseModel):
     currency: str = Field("USD", max_length=16)
     token: SecretStr | None = None
     token_file: FilePath | None = None
+    write_token: SecretStr | None = None
+    write_token_file: FilePath | None = None
+    url: str | None = Field(None, repr=False)  # where others reach `serve`
     otlp_url: SecretStr | None = None
     otlp_headers: dict[str, SecretStr] = {}
     otlp_interval_s: float = Field(60, ge=1, le=3600)

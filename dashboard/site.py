@@ -6,7 +6,8 @@ from importlib.metadata import version
 from fastapi import APIRouter, FastAPI, HTTPException, Response
 from fastapi.middleware.gzip import GZipMiddleware
 
-from gpuvigil.dashboard import api
+from gpuvigil.broker.settings import KafkaSettings
+from gpuvigil.dashboard import api, on_call_api
 from gpuvigil.dashboard.access import Access
 from gpuvigil.dashboard.assets import served_files
 from gpuvigil.dashboard.errors import add_error_handlers
@@ -17,11 +18,11 @@ from gpuvigil.dashboard.store import Store
 COMPRESSED_FROM_BYTES = 4096
 
 
-def create_app(store: Store, token: str | None, monitoring: APIRouter) -> FastAPI:
+def create_app(store: Store, access: Access, monitoring: APIRouter, kafka: KafkaSettings | None) -> FastAPI:
     app = FastAPI(
         title="gpuvigil",
         version=version("gpuvigil"),
-        summary="The health, open alerts and cost of a GPU fleet. The API is read-only.",
+        summary="The health, open alerts and cost of a GPU fleet.",
         # Relative to the document, so that it holds behind a proxy that adds a path.
         servers=[{"url": "."}],
         # FastAPI's own pages load their scripts from the internet.
@@ -30,11 +31,11 @@ def create_app(store: Store, token: str | None, monitoring: APIRouter) -> FastAP
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.store = store
+    app.state.store, app.state.kafka = store, kafka
     app.add_middleware(GZipMiddleware, minimum_size=COMPRESSED_FROM_BYTES, compresslevel=1)
-    app.add_middleware(RequestRules, access=Access(token))
+    app.add_middleware(RequestRules, access=access)
     add_error_handlers(app)
-    for router in (api.router, pages.router, monitoring, _file_routes()):
+    for router in (api.router, on_call_api.router, pages.router, monitoring, _file_routes()):
         app.include_router(router)
     return app
 

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from gpuvigil.dashboard.database import Database, as_json, mean
+from gpuvigil.dashboard.gpu_record import add_identities, add_log_lines
+from gpuvigil.dashboard.operations import Done, add_operations
 from gpuvigil.dashboard.present import FleetState, ReceivedSummary
 from gpuvigil.dashboard.rows import READINGS, alert_row, departure_rows, step_rows, window_rows
 from gpuvigil.dashboard.settings import DashboardSettings
@@ -54,16 +56,19 @@ class Store:
         windows: Sequence[ReceivedSummary] = (),
         alerts: Iterable[Alert] = (),
         health: Iterable[HealthEntry] = (),
-        retired: Iterable[Facts] = (),
+        facts: Sequence[Facts] = (),
         positions: Positions | None = None,
         repair_logs: Sequence[RepairLog] = (),
+        operations: Iterable[Done] = (),
     ) -> None:
         """In one transaction, so the records and their Kafka offsets are stored together."""
         with self.db.transaction() as change:
             self._add_windows(change, windows)
             self._add_alerts(change, alerts)
             self._add_health(change, health)
-            self._retire(change, retired)
+            self._retire(change, (each for each in facts if each.retired))
+            add_log_lines(change, facts)
+            add_operations(change, operations)
             for log in repair_logs:
                 add_repair_log(change, log)
             rows = [
@@ -92,6 +97,7 @@ class Store:
             with self.db.transaction() as change:
                 old = "WHERE cluster = $cluster AND time < $before"
                 kept_from = {"windows": short, "steps": short, "departures": short, "hours": long, "alerts": long}
+                kept_from["log_lines"] = long
                 gone = {
                     table: change.row(f"DELETE FROM {table} {old}", cluster=cluster, before=before)["Count"]
                     for table, before in kept_from.items()
@@ -105,10 +111,13 @@ class Store:
         by_key = {(seen.summary.cluster, seen.summary.node, seen.summary.start.timestamp()): seen for seen in windows}
         for key in self._already_stored(change, [key for key, seen in by_key.items() if not self._is_surely_new(seen)]):
             del by_key[key]
+        before: dict[tuple[str, str], Summary | None] = {}
         for seen in windows:
             node = seen.summary.cluster, seen.summary.node
             if node not in nodes or seen.is_newer_than(nodes[node]):
+                before.setdefault(node, nodes[node].summary if node in nodes else None)
                 nodes[node] = latest[node] = seen
+        add_identities(change, ((before[node], seen.summary) for node, seen in latest.items()))
         # Windows from an expired period are dropped: we could not detect duplicates there, nor recompute the hour.
         fresh = [seen.summary for (cluster, _, start), seen in by_key.items() if start >= self.expired.get(cluster, 0)]
         change.insert("windows", [row for summary in fresh for row in window_rows(summary)])

@@ -1,12 +1,14 @@
 """Answers what the settings and rules say about one kind on one GPU or node."""
 
+import hashlib
+import json
 from collections.abc import Mapping
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from pydantic import ValidationError
 
-from gpuvigil.models.settings import DetectionSettings, DetectorSettings, Rule, Target
+from gpuvigil.models.settings import DetectionSettings, DetectorSettings, Expectation, Rule, Target
 from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.kinds import CATEGORIES, SITE_CATEGORY, Severity
@@ -50,6 +52,7 @@ class Policy:
         self.config, self.kinds, self.has_rules = config, kinds, bool(config.rules)
         self._rules_for = lru_cache(maxsize=1 << 16)(self._match_rules)
         self._tuning = cache(self._apply_rules)
+        self.expectation = lru_cache(maxsize=1 << 16)(self._merge_expectations)
         self._check()
 
     def tuning(self, kind: str, place: Place, gpu: Gpu | None) -> Tuning:
@@ -72,6 +75,17 @@ class Policy:
             window.start <= report.time < window.end and window.selects(_target_of(finding, report))
             for window in self.config.maintenance
         )
+
+    @cached_property
+    def digest(self) -> str:
+        """The same for workers whose detection settings are."""
+        plain = self.config.model_dump(mode="json", include=set(DetectionSettings.model_fields))
+        return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:12]
+
+    def _merge_expectations(self, cluster: str, node: str, labels: tuple[tuple[str, str], ...]) -> Expectation:
+        """Later ones win, key by key."""
+        own = (each for each in self.config.expect if each.applies_to(cluster, node, dict(labels)))
+        return Expectation(**{name: value for each in own for name, value in each if value is not None})
 
     def _match_rules(self, target: Target) -> tuple[int, ...]:
         return tuple(number for number, rule in enumerate(self.config.rules) if rule.selects(target))

@@ -1,12 +1,13 @@
 """The part of the configuration that controls detection."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from gpuvigil.schemas.kinds import BUILT_IN_KINDS, CATEGORIES, Action, KindName, Severity
+from gpuvigil.schemas.node_names import NodeNames, node_set
 from gpuvigil.schemas.site_metrics import MetricSettings, all_metrics
 
 MAX_THRESHOLDS = 256
@@ -132,6 +133,32 @@ class Threshold(_Strict):
         return self
 
 
+class Expectation(_Strict):
+    """The hardware that some nodes must have. Text values are shell patterns."""
+
+    clusters: list[str] = []
+    nodes: list[NodeNames] = []
+    labels: dict[str, str] = {}
+
+    gpus: int | None = Field(None, ge=1)
+    model: str | None = None
+    pcie_generation: int | None = Field(None, ge=1)
+    pcie_width: int | None = Field(None, ge=1)
+    nvlinks: int | None = Field(None, ge=1)
+    ports: int | None = Field(None, ge=1)
+    port_rate_gbps: Positive | None = None
+    driver: str | None = None
+    vbios: str | None = None
+    ecc: bool | None = None
+
+    def applies_to(self, cluster: str, node: str, labels: Mapping[str, str]) -> bool:
+        return (
+            _matches([cluster], self.clusters)
+            and (not self.nodes or any(node_set(each).has(node) for each in self.nodes))
+            and all(name in labels and fnmatchcase(labels[name], pattern) for name, pattern in self.labels.items())
+        )
+
+
 class XidOverride(_Strict):
     kind: Literal["xid", "app_fault", "ignore"] | None = None
     severity: Severity | None = None
@@ -149,6 +176,7 @@ class DetectionSettings(MetricSettings):
     thresholds: list[Threshold] = Field([], max_length=MAX_THRESHOLDS)
     rules: list[Rule] = []
     maintenance: list[Maintenance] = []
+    expect: list[Expectation] = []
     boot_grace_s: float = Field(600, ge=0, le=86_400)
     silent_after_s: float = Field(120, ge=60, le=86_400)
     forget_after_s: float = Field(7 * 86_400, ge=600)

@@ -6,6 +6,9 @@ from pydantic import Field
 
 from gpuvigil.schemas.base import Record, Time
 
+VERIFY = "verify"
+HOLD, RELEASE = "hold", "release"
+
 Outcome = Literal["started", "done", "failed", "refused"]
 
 
@@ -14,7 +17,7 @@ class ActionRecord(Record):
     cluster: str
     action: str = Field(
         description="`hold` takes a node out of service, and `release` ends that. Between them come `drain`, `resume`, "
-        "`cordon`, `uncordon` and `command`. `signal` asks a job to checkpoint."
+        "`cordon`, `uncordon` and `command`. `signal` asks a job to checkpoint. `verify` is that command's verdict."
     )
     outcome: Outcome = Field(description="`started` is written before anything is changed.")
     dry_run: bool = Field(description="Nothing was changed.")
@@ -23,3 +26,4 @@ class ActionRecord(Record):
     job: str | None = None
     alert_id: str
     revision: int
+    by: str | None = Field(None, description="Who ran `verify`.")

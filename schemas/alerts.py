@@ -46,3 +46,12 @@ class Alert(Record):
 
     def encode(self) -> bytes:
         return self.model_dump_json().encode()
+
+
+# In the evidence of an alert that was closed by hand while its fault still held.
+UNREPAIRED = "unrepaired"
+
+
+def name_of(subject: Subject) -> str:
+    gpu = (subject.pci or subject.uuid) if subject.gpu is None else subject.gpu
+    return subject.node if gpu is None else f"GPU {gpu} on {subject.node}"

@@ -19,3 +19,10 @@ def is_hard_fault(fault: Finding | Alert) -> bool:
         and fault.evidence.get("status") != "api_mismatch"
         and (fault.severity is Severity.CRITICAL or fault.action == Action.REPLACE)
     )
+
+
+def is_unfit_for(category: str, severity: Severity) -> bool:
+    """Whether such a fault makes a node unfit for work."""
+    return (
+        severity is not Severity.INFO if category == "hardware" else (category, severity) == ("site", Severity.CRITICAL)
+    )

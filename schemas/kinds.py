@@ -42,6 +42,7 @@ class Resolution(StrEnum):
     SWITCHED_OFF = "switched_off"
     BY_HAND = "by_hand"
     FALSE_ALARM = "false_alarm"
+    VERIFIED = "verified"
 
 
 class Kind(StrEnum):
@@ -113,6 +114,12 @@ class Kind(StrEnum):
         "hardware",
         "PCIe: reseat the GPU and its riser. NVLink: check nvidia-smi nvlink -s and -e, then reset the GPU. "
         "InfiniBand: reseat or swap the cable, and check the switch's port.",
+    )
+    UNEXPECTED_HARDWARE = (
+        "unexpected_hardware",
+        "hardware",
+        "Drain the node. Look for a missing device in lspci and the kernel log, and reseat it or its cable. "
+        "If the difference is meant, change the expectation in the config.",
     )
     FAILURE_RISK = (
         "failure_risk",

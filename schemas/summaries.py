@@ -7,9 +7,10 @@ from pydantic import Field, TypeAdapter, model_validator
 from gpuvigil.schemas.alerts import Alert, Evidence, Subject
 from gpuvigil.schemas.base import Integer, Label, Model, Name, Record, Time
 from gpuvigil.schemas.kinds import Severity, category_of
+from gpuvigil.schemas.operations import AnyOperation
 from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.surroundings import Host, Job, Port, Process, Steps
-from gpuvigil.schemas.telemetry import MAX_PARTITIONS, Gpu, Readings, Resolve, require_one_value_per_gpu
+from gpuvigil.schemas.telemetry import MAX_PARTITIONS, Event, Gpu, Readings, Resolve, require_one_value_per_gpu
 
 
 class Origin(Model):
@@ -61,6 +62,7 @@ class Facts(NodeReport):
 
     type: Literal["facts"] = "facts"
     retired: bool | None = Field(None, description="The node is forgotten, and all its alerts end.")
+    logged: list[Event] | None = Field(None, description="The events that changed these facts.")
 
 
 class Summary(NodeReport):
@@ -76,6 +78,9 @@ class Summary(NodeReport):
     processes: list[Process] | None = None
     steps: list[Steps] | None = Field(None, description="One for each training process, over the whole window.")
     features: Readings = Field(description="One array per feature, in the order of `gpus`.")
+    standing: list[Finding] | None = Field(
+        None, description="Hard facts that hold, and faults that await a repair, even if their alerts were closed."
+    )
     blind: dict[str, str] = Field({}, description="Kinds that cannot be judged on this node, and why.")
 
     @model_validator(mode="after")
@@ -94,6 +99,7 @@ class Watermark(Record):
     cluster: Name | None = None
     recording: Name | None = None
     end: bool = False
+    config: Label | None = Field(None, description="A digest of the worker's detection settings.")
 
 
 class Resolved(Record):
@@ -103,6 +109,7 @@ class Resolved(Record):
     origin: Origin
     cluster: str
     command: Resolve
+    unrepaired: bool | None = Field(None, description="The fault still holds, as far as can be seen.")
 
 
 class Published(Record):
@@ -114,6 +121,6 @@ class Published(Record):
 
 
 NodeOutput = Facts | Summary | Watermark | Resolved
-SummaryEntry = NodeOutput | RepairLog | Published
+SummaryEntry = NodeOutput | RepairLog | Published | AnyOperation
 
 SUMMARY_ENTRY = TypeAdapter[SummaryEntry](Annotated[SummaryEntry, Field(discriminator="type")])

@@ -11,6 +11,7 @@ from pydantic_core import from_json, to_json
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import Integer, Label, Model, Name, Record, Time
 from gpuvigil.schemas.metrics import METRICS
+from gpuvigil.schemas.operations import Reason
 from gpuvigil.schemas.surroundings import Host, Job, MigInstance, Port, Process, Steps
 
 MAX_GPUS_PER_NODE = 64
@@ -18,6 +19,7 @@ MAX_JOBS_PER_GPU = 64
 MAX_METRICS = 512
 MAX_PORTS = 64
 MAX_EVENTS = 4096
+MAX_LOG_LINE = 500
 MAX_PARTITIONS = 65_536
 MAX_DETAILS = 1024  # of each kind: instances, processes, jobs and steps
 
@@ -42,6 +44,9 @@ class Gpu(Model):
     uuid: Label | None = None
     pci: Label | None = Field(None, description="Domain, bus and device, as in 0000:9b:00.")
     model: Label | None = None
+    serial: Label | None = None
+    vbios: Label | None = None
+    ecc: bool | None = Field(None, description="Whether error correction is on.")
     status: Label | None = Field(
         None, description="Absent if the GPU answered; `lost` if it is gone; `stalled` if a call hangs."
     )
@@ -81,6 +86,7 @@ class Event(Model):
     recovery_action: int | None = Field(None, ge=0, lt=2**31, description="What Xid 154 asks for, as in the metric.")
     library_version: Label | None = Field(None, description="In an API mismatch, that of the program's library.")
     module_version: Label | None = Field(None, description="In an API mismatch, that of the kernel module.")
+    text: str | None = Field(None, max_length=MAX_LOG_LINE, description="The line of the kernel log.")
 
 
 class Telemetry(Record):
@@ -151,6 +157,10 @@ class Resolve(Record):
     alert: Alert = Field(description="Its latest revision.")
     false_alarm: bool = False
     relearn: bool = Field(False, description="Accept the present behaviour as normal.")
+    repaired: bool | None = Field(None, description="The operator vouches for a repair that the source cannot show.")
+    verified: bool | None = Field(None, description="The node has passed `gpuvigil verify`.")
+    by: Label | None = None
+    reason: Reason | None = None
 
 
 class Handover(Record):

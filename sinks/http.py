@@ -21,11 +21,16 @@ _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPSt
 _TOO_SLOW = "it does not answer in time"
 
 
-class RefusedError(GpuvigilError):
+class HttpError(GpuvigilError):
+    status: int | None = None
+    content = b""
+
+
+class RefusedError(HttpError):
     """The server rejected the request, and a retry would not help."""
 
 
-class UnavailableError(GpuvigilError):
+class UnavailableError(HttpError):
     def __init__(self, message: str, retry_after_s: float = 0.0) -> None:
         super().__init__(message)
         self.retry_after_s = retry_after_s
@@ -63,9 +68,10 @@ class Http:
             return content
         detail = " ".join(content[:300].decode(errors="replace").split())
         answer = f"it answers {status} {response.reason}{f' ({detail})' if detail[:1] not in ('', '<') else ''}"
-        if status in _REFUSALS:
-            raise RefusedError(answer)
-        raise UnavailableError(answer, _retry_after_s(response.headers.get("Retry-After", "")))
+        wait_s = _retry_after_s(response.headers.get("Retry-After", ""))
+        failure = RefusedError(answer) if status in _REFUSALS else UnavailableError(answer, wait_s)
+        failure.status, failure.content = status, content
+        raise failure
 
     def _exchange(
         self, method: str, url: str, body: bytes | None, headers: Mapping[str, str]

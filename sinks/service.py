@@ -30,20 +30,24 @@ def receiver_task(receiver: Receiver) -> Task:
 
 
 def run_notify(
-    tasks: Sequence[Task], context: NotifyContext, session_timeout_s: float, on_progress: Callable[[], None]
+    current_tasks: Callable[[], Sequence[Task]],
+    context: NotifyContext,
+    session_timeout_s: float,
+    on_progress: Callable[[], None],
 ) -> None:
-    """Returns once `context.stop` is set."""
+    """Returns once `context.stop` is set. The tasks start again when the config gives others."""
     topics = Topics(context.kafka.topic_prefix)
     with closing(Leadership(context.kafka, topics.alerts, topics.notify_group, session_timeout_s)) as leadership:
 
         def is_leader() -> bool:
             on_progress()
-            return leadership.check(POLL_S) and not context.stop.is_set()
+            return leadership.check(POLL_S) and not context.stop.is_set() and tasks is current_tasks()
 
         while not context.stop.is_set():
+            tasks = current_tasks()
             if is_leader():
                 _run_as_leader(tasks, context._replace(stop=threading.Event()), is_leader)
-                if not context.stop.is_set():
+                if not context.stop.is_set() and tasks is current_tasks():
                     log.info("Standing by, while another copy leads or Kafka is away.")
 
 

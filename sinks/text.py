@@ -1,8 +1,10 @@
 """Cleans and shortens an alert's text for messages of limited size."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 
 from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.jobs import workload_of
 
 
 def one_line(text: str, limit: int) -> str:
@@ -23,12 +25,25 @@ def nodes_of(alert: Alert) -> list[str]:
     return distinct(subject.node for subject in alert.subjects)
 
 
+def next_command(alert: Alert) -> str:
+    """What to run first."""
+    subject, cluster = alert.subjects[0], ["--cluster", alert.cluster] * (alert.cluster != "default")
+    if alert.category in ("workload", "efficiency") and alert.jobs:
+        words = ["explain", "job", workload_of(alert.jobs[0])]
+    elif subject.uuid or subject.gpu is not None:
+        words = ["explain", "gpu", *([subject.uuid] if subject.uuid else [subject.node, str(subject.gpu)])]
+    else:
+        words = ["check", subject.node]
+    return shlex.join(["gpuvigil", *words, *cluster])
+
+
 def alert_details(alert: Alert) -> dict[str, str]:
     """The details to show beside the summary, each cut to 1,000 bytes."""
     gpus = [f"{each.node}/{each.gpu}" for each in alert.subjects if each.gpu is not None]
     parts = {
         "action": alert.action,
         "runbook": alert.runbook,
+        "next": next_command(alert),
         "nodes": shortened_list(nodes_of(alert)),
         "gpus": shortened_list(gpus),
         "jobs": shortened_list(alert.jobs),

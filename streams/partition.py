@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.streams.checkpoints import Checkpoint, Logs, restore_latest
 from gpuvigil.streams.stages import Place, Stage
 
@@ -19,6 +20,7 @@ class Partition:
     logs: Logs
     has_lost_input: bool = False  # or its state, so that it may not know of alerts that are open
     has_lost_output: bool = False
+    is_reconfigured: bool = False  # since its last checkpoint
     generation: int = -1  # of the consumer group
     gap_at: int | None = None
     # The rest is used only by the metrics and the watchdog.
@@ -36,10 +38,17 @@ class Partition:
     def lag(self) -> int:
         return max(self.end_offset - self.next_offset, 0)
 
+    def configure(self, detectors: Registry) -> None:
+        """A checkpoint follows at once, so that a restart does not judge earlier records by the new config."""
+        stage = self.stage
+        if stage.place.detectors is not detectors:
+            self.stage = type(stage)(stage.place._replace(detectors=detectors), stage.snapshot())
+            self.is_reconfigured = True
+
     def is_due(self, interval_s: float) -> bool:
         """Whether a checkpoint is due. Partitions are staggered, so that no alert waits for all of them to be saved."""
         phase = zlib.crc32(self.name.encode()) / 2**32
-        return int(time.time() / interval_s + phase) != int(self.saved_at / interval_s + phase)
+        return self.is_reconfigured or int(time.time() / interval_s + phase) != int(self.saved_at / interval_s + phase)
 
 
 def restore(

@@ -66,7 +66,7 @@ class Stage(ABC):
     name: ClassVar[str]
 
     def __init__(self, place: Place, snapshot: bytes | None) -> None:
-        self._place = place
+        self.place = place
 
     @abstractmethod
     def process(self, records: Sequence[Incoming]) -> list[Outgoing]: ...
@@ -93,7 +93,7 @@ class Stage(ABC):
         )
 
     def _set_aside(self, letter: DeadLetter) -> Outgoing:
-        topic = self._place.topics.dead_letters
+        topic = self.place.topics.dead_letters
         log.warning("A record of %s went to %s: %s", letter.topic, topic, letter.reason)
         return Outgoing(topic, letter.encode(), f"{letter.topic}/{letter.partition}")
 
@@ -128,11 +128,11 @@ class TelemetryToSummaries(Stage):
             for record, entry in self._decoded(records, self._decoder.decode, self._dead_letters)
         )
         if refused := set(self.engine.take_refused()):
-            no_room = f"its node is new, and its partition is at max_nodes_per_partition ({self._place.max_nodes:,})"
+            no_room = f"its node is new, and its partition is at max_nodes_per_partition ({self.place.max_nodes:,})"
             self._dead_letters += [self._dead_letter(record, no_room) for record in records if record.offset in refused]
 
     def take_outgoing(self) -> list[Outgoing]:
-        place, outgoing, self._dead_letters = self._place, self._dead_letters, []
+        place, outgoing, self._dead_letters = self.place, self._dead_letters, []
         for output in self.engine.take_outputs():
             value = output.encode()
             if len(value) > MAX_RECORD_BYTES:
@@ -164,7 +164,7 @@ class SummariesToAlerts(Stage):
 
     def process(self, records: Sequence[Incoming]) -> list[Outgoing]:
         outgoing: list[Outgoing] = []
-        engine, place = self.engine, self._place
+        engine, place = self.engine, self.place
         before = engine.judged_until
         alerts = engine.process(self._entries(records, outgoing))
         outgoing += map(place.alert, alerts)
@@ -178,7 +178,7 @@ class SummariesToAlerts(Stage):
 
     def _entries(self, records: Sequence[Incoming], outgoing: list[Outgoing]) -> Iterator[SummaryEntry]:
         """`import-repairs` does not know the layout, so a repair log may have to be sent on."""
-        place = self._place
+        place = self.place
         for record, entry in self._decoded(records, SUMMARY_ENTRY.validate_json, outgoing):
             if isinstance(entry, RepairLog) and partition_of(entry.cluster, place.layout.partitions) != place.partition:
                 outgoing.append(place.summary(record.value or b"", entry.cluster))

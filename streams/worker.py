@@ -46,7 +46,7 @@ _Unread = tuple[Partition, Sequence[Incoming]]
 
 class WorkerOptions(NamedTuple):
     prepare_topics: Callable[[], object]
-    detectors: Registry
+    detectors: Callable[[], Registry]  # gives another when the config has changed
     max_nodes_per_partition: int
     session_timeout_s: float
     checkpoint_interval_s: float | None  # None: never
@@ -140,6 +140,9 @@ class Worker:
         return unread
 
     async def _advance(self, unread: Sequence[_Unread]) -> None:
+        detectors = self._options.detectors()
+        for partition, _ in unread:
+            partition.configure(detectors)
         outgoing = process_together({partition.stage: records for partition, records in unread})
         await self._deliver(chain.from_iterable(outgoing.values()))
         for partition, records in unread:
@@ -184,7 +187,7 @@ class Worker:
         checkpoint = Checkpoint(offset, partition.stage.snapshot(), 1 - partition.slot, partition.logs)
         records, place = checkpoint_records(partition.name, checkpoint), tp.partition % self._layout.partitions
         await self._deliver(Outgoing(self._topics.checkpoints, value, key, place) for key, value in records)
-        partition.slot, partition.saved_offset = checkpoint.slot, offset
+        partition.slot, partition.saved_offset, partition.is_reconfigured = checkpoint.slot, offset, False
         partition.saved_at, partition.saved_bytes = time.time(), len(checkpoint.snapshot)
         # The checkpoint decides where to resume, so it does no harm if a rebalance makes this commit fail.
         if self._owned.get(tp) is partition:
@@ -275,7 +278,7 @@ class Worker:
     def _place(self, partition: int) -> Place:
         options, telemetry_id = self._options, self._found[self._topics.telemetry].id
         limit = options.max_nodes_per_partition
-        return Place(self._topics, partition, self._partitions, options.detectors, limit, self._layout, telemetry_id)
+        return Place(self._topics, partition, self._partitions, options.detectors(), limit, self._layout, telemetry_id)
 
     async def _restore(self, tp: TP, first_offset: int) -> Partition:
         logs = Logs(input=self._found[tp.topic].id, alerts=self._found[self._topics.alerts].id)

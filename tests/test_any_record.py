@@ -16,6 +16,7 @@ from gpuvigil.dashboard.store import Store
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.health import HEALTH_ENTRY
+from gpuvigil.schemas.operations import AnyOperation, EndSilence, Note, Silence
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY, Facts, Published, Resolved, Summary, Watermark
 from gpuvigil.schemas.telemetry import Handover, Resolve, Telemetry, Tick
 from gpuvigil.streams.stages import LOG_APPEND_TIME, Place, SummariesToAlerts, TelemetryToSummaries
@@ -63,7 +64,8 @@ class Pipeline:
             [ReceivedSummary(each, START.timestamp()) for each in summaries if isinstance(each, Summary)],
             _decoded(new, TOPICS.alerts, Alert.model_validate_json, strictly=True),
             _decoded(new, TOPICS.health, HEALTH_ENTRY.validate_json, strictly=True),
-            [each for each in summaries if isinstance(each, Facts) and each.retired],
+            [each for each in summaries if isinstance(each, Facts)],
+            operations=[each for each in summaries if isinstance(each, AnyOperation | Resolved)],
         )
         self.store.expire()
         self.store = Store(self.store.db, self.store.settings)
@@ -130,7 +132,11 @@ def test_any_summary_passes_the_fleet_stage_a_checkpoint_and_the_history(seed):
         pipeline = Pipeline(database)
         for step in range(400):
             records.now += timedelta(seconds=10)
-            record = records.of(model := chance.choice([Summary] * 3 + [Facts, Resolved, Published, Watermark]))
+            record = records.of(
+                model := chance.choice(
+                    [Summary] * 3 + [Facts, Resolved, Published, Watermark, Silence, EndSilence, Note]
+                )
+            )
             record["origin"] = {"partition": 0, "offset": step, "sequence": 0}
             if model in (Summary, Facts):
                 with_gpus(record, records, chance, ["metrics", "features"] * (model is Summary))

@@ -33,7 +33,9 @@ def test_systemd_accepts_the_unit_and_finds_it_little_exposed(tmp_path):
     assert (verified.returncode, unit.name in verified.stderr, rated.returncode) == (0, False, 0)
 
 
-@pytest.mark.parametrize("name", [*manifest("kustomization.yaml")["resources"], "notify.yaml", "notify-rbac.yaml"])
+@pytest.mark.parametrize(
+    "name", [*manifest("kustomization.yaml")["resources"], "notify.yaml", "notify-rbac.yaml", "init-container.yaml"]
+)
 def test_the_manifests_follow_the_schemas_of_kubernetes(name):
     for document in yaml.safe_load_all((DEPLOY / "kubernetes" / name).read_text()):
         assert kubernetes_validate.validate(document, "1.33", strict=True)
@@ -51,7 +53,7 @@ def test_each_path_of_the_host_has_its_reason_and_the_worker_has_none():
 def test_every_variable_is_a_setting():
     text = "".join(path.read_text() for path in DEPLOY.glob("*/*"))
 
-    assert set(re.findall(r"GPUVIGIL_(\w+)", text)) < {name.upper() for name in Settings.model_fields}
+    assert set(re.findall(r"GPUVIGIL_(\w+)", text)) < {"CONFIG", *map(str.upper, Settings.model_fields)}
 
 
 def test_the_prometheus_rules_fire_when_they_should_and_not_otherwise():

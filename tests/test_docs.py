@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from gpuvigil import GpuWindow
-from gpuvigil.config import Settings, load_settings
+from gpuvigil.config import Settings, VerifySettings, load_settings
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.features.readings import READINGS
-from gpuvigil.models.settings import Rule, Threshold
+from gpuvigil.models.settings import Expectation, Rule, Threshold
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Action, Kind, Resolution
 from gpuvigil.schemas.metrics import METRICS
@@ -44,6 +44,7 @@ def test_each_kind_has_a_section_with_the_runbook_that_its_alerts_carry(kind):
         ("actions.md", ActionSettings.model_fields.keys() - {"slurm", "kubernetes", "dry_run"}),
         ("actions.md", SlurmSettings.model_fields | KubernetesSettings.model_fields),
         ("tuning.md", Rule.model_fields),
+        ("fitness.md", [*Expectation.model_fields, *VerifySettings.model_fields]),
         ("extending.md", [*Threshold.model_fields, *GpuWindow.__annotations__.keys() - {"samples"}]),
         ("alerts.md", [*Action, *Resolution]),
         ("anomalies.md", [each.name for each in READINGS]),
@@ -69,7 +70,9 @@ def test_the_examples_are_valid(tmp_path):
     assert Alert.model_validate_json(example).model_fields_set == Alert.model_fields.keys()
     configs = blocks(
         "toml",
-        page("tuning.md") + page("extending.md") + page("notifications.md") + page("actions.md") + page("history.md"),
+        "".join(
+            page(f"{name}.md") for name in ("tuning", "extending", "notifications", "actions", "history", "fitness")
+        ),
     )
     assert configs
     for text in configs:

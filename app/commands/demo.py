@@ -97,9 +97,10 @@ def _run(
     logging.getLogger("gpuvigil").setLevel(logging.WARNING)
     fleet = Fleet(GPUS, SEED, DEMO_FAULTS, start=datetime.now(UTC).replace(microsecond=0))
     records = paced(fleet.records(seconds * SPEED), SPEED, done)
+    detectors = load_detectors(settings)
     worker_options = WorkerOptions(
         lambda: prepare_topics(settings, settings.topics.for_workers),
-        load_detectors(settings),
+        lambda: detectors,
         settings.max_nodes_per_partition,
         settings.session_timeout_s,
         checkpoint_interval_s=None if embedded else settings.checkpoint_interval_s,

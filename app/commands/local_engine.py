@@ -8,7 +8,7 @@ from pathlib import Path
 from gpuvigil.commands.recorded import RecordCounts
 from gpuvigil.config import Settings
 from gpuvigil.display import AlertPrinter, say
-from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.alerts import Alert, name_of
 from gpuvigil.schemas.base import collect_garbage_rarely
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.summaries import Summary
@@ -72,8 +72,6 @@ class LocalRun:
             self._page.write(notes)
 
     def _notes(self) -> Iterator[str]:
-        from gpuvigil.models.alerts.composition import name_of
-
         yield f"{self.counts}; {self._printer.tally()}."
         for place, risk in enumerate(self.engine.riskiest[:RISKS_SHOWN], 1):
             yield f"Risk {place}: {name_of(risk.subject)}: {'; '.join(risk.reasons)}."

@@ -1,6 +1,7 @@
 import secrets
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import SecretStr
@@ -11,13 +12,15 @@ from gpuvigil.commands import options
 from gpuvigil.commands.running import listen, new_monitor, prepare_topics, stop_on_signal
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import plural, say
+from gpuvigil.reloading import Reloading
 from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.errors import GpuvigilError, InputError
 from gpuvigil.schemas.kinds import Action, Severity
-from gpuvigil.sinks.settings import ReceiverSettings, ReceiverType
+from gpuvigil.sinks.settings import NotifySettings, ReceiverSettings, ReceiverType
 
 if TYPE_CHECKING:
     from gpuvigil.sinks.receivers.base import Receiver
+    from gpuvigil.sinks.service import Task
 
 NOTIFY_PORT = 9642
 
@@ -39,19 +42,23 @@ def notify(
     config: options.Config = None,
 ) -> None:
     """Deliver alerts to Alertmanager, Slack, PagerDuty or a webhook, and act on them if the config says so."""
+    flags = {"brokers": brokers, "topic_prefix": topic_prefix, "create_topics": create_topics, "cluster": cluster}
+    load = partial(load_settings, config, listen=address, **flags)
+    urls: dict[ReceiverType, Urls] = {"alertmanager": alertmanager, "webhook": webhook, "dead_man": dead_man}
+    if test:
+        settings = load().model_copy(update={"actions": None})
+        _send_test_alert(_receivers(urls, settings), settings)
+    else:
+        _serve(Reloading(config, load, partial(_tasks, urls), [*NotifySettings.model_fields, "url"]))
+
+
+def _receivers(urls: dict[ReceiverType, Urls], settings: Settings) -> list["Receiver"]:
     from gpuvigil.sinks.receivers import receiver_for
 
-    settings = load_settings(
-        config, brokers=brokers, topic_prefix=topic_prefix, create_topics=create_topics, cluster=cluster, listen=address
-    )
-    from_flags = _from_flags({"alertmanager": alertmanager, "webhook": webhook, "dead_man": dead_man}, settings)
-    receivers = [receiver_for(each) for each in (*settings.receivers, *from_flags)]
-    if not receivers and (test or not settings.actions):
+    receivers = [receiver_for(each, settings.url) for each in (*settings.receivers, *_from_flags(urls, settings))]
+    if not (receivers or settings.actions):
         raise InputError("There is no receiver. Pass --alertmanager or --webhook, or see docs/notifications.md.")
-    if test:
-        _send_test_alert(receivers, settings)
-    else:
-        _serve(receivers, settings)
+    return receivers
 
 
 def _from_flags(urls: dict[ReceiverType, Urls], settings: Settings) -> list[ReceiverSettings]:
@@ -66,21 +73,29 @@ def _from_flags(urls: dict[ReceiverType, Urls], settings: Settings) -> list[Rece
     return from_flags
 
 
-def _serve(receivers: Sequence["Receiver"], settings: Settings) -> None:
+def _tasks(urls: dict[ReceiverType, Urls], settings: Settings) -> list["Task"]:
     from gpuvigil.sinks.actions.runner import action_task
-    from gpuvigil.sinks.context import NotifyContext
-    from gpuvigil.sinks.metrics import NotifyMetrics
-    from gpuvigil.sinks.service import receiver_task, run_notify
+    from gpuvigil.sinks.service import receiver_task
 
-    stop, topics, actions = stop_on_signal(), settings.topics, settings.actions
+    receivers, topics, actions = _receivers(urls, settings), settings.topics, settings.actions
     tasks = [*map(receiver_task, receivers), *([action_task(actions, settings.cluster)] if actions else [])]
     prepare_topics(settings, [topics.alerts, topics.health, topics.dead_letters, *[topics.actions] * bool(actions)])
+    mode = "off" if not actions else f"{'a dry run' if actions.dry_run else 'ON'} for cluster {settings.cluster}"
+    say(f"Receivers: {', '.join(each.name for each in receivers) or 'none'}. Actions are {mode}.")
+    return tasks
+
+
+def _serve(tasks: Reloading[list["Task"]]) -> None:
+    from gpuvigil.sinks.context import NotifyContext
+    from gpuvigil.sinks.metrics import NotifyMetrics
+    from gpuvigil.sinks.service import run_notify
+
+    stop, settings = stop_on_signal(), tasks.settings
     monitor = new_monitor("notify", settings)
     context = NotifyContext(settings, Publisher(settings), NotifyMetrics(monitor.registry), stop)
     listen(monitor, settings, NOTIFY_PORT)
-    mode = "off" if not actions else f"{'a dry run' if actions.dry_run else 'ON'} for cluster {settings.cluster}"
-    say(f"Receivers: {', '.join(each.name for each in receivers) or 'none'}. Actions are {mode}.")
-    run_notify(tasks, context, settings.session_timeout_s, monitor.note_progress)
+    tasks.watch(monitor.registry, stop)
+    run_notify(tasks.current, context, settings.session_timeout_s, monitor.note_progress)
 
 
 def _send_test_alert(receivers: Sequence["Receiver"], settings: Settings) -> None:

@@ -21,6 +21,12 @@ Port = Annotated[int | None, Option(min=0, max=65535, metavar="N", help="The das
 History = Annotated[Path | None, Option(metavar="FILE", help="The history's file. Default: in state_dir.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line, and nothing else.")]
 Cluster = Annotated[str | None, Option(metavar="NAME", help="The cluster's name in alerts.")]
+Url = Annotated[
+    str | None, Option("--url", metavar="URL", help="The address of `gpuvigil serve`. Default: the local one.")
+]
+OnlyCluster = Annotated[str | None, Option(metavar="NAME", help="Only this cluster. Default: all.")]
+By = Annotated[str | None, Option(metavar="NAME", help="Who does it, for the history. Default: your login.")]
+Reason = Annotated[str, Option(metavar="TEXT", help="Why, for the history.")]
 Node = Annotated[
     str | None, Option(metavar="NAME", help="The node's name. Default: the host's, or a recording's file name.")
 ]

@@ -1,6 +1,10 @@
+from functools import partial
+
 from gpuvigil.commands import options
 from gpuvigil.commands.running import listen, new_monitor, prepare_topics, stop_on_signal
 from gpuvigil.config import load_settings
+from gpuvigil.models.settings import DetectionSettings
+from gpuvigil.reloading import Reloading
 
 PROCESS_PORT = 9641
 
@@ -13,9 +17,10 @@ def process(
     config: options.Config = None,
 ) -> None:
     """Run a worker, which turns telemetry into alerts. Start more to scale."""
-    settings = load_settings(
-        config, brokers=brokers, topic_prefix=topic_prefix, create_topics=create_topics, listen=address
+    load = partial(
+        load_settings, config, brokers=brokers, topic_prefix=topic_prefix, create_topics=create_topics, listen=address
     )
+    settings = load()
     stop, monitor = stop_on_signal(), new_monitor("process", settings)
 
     from gpuvigil.models.online.river_model import check_model
@@ -23,8 +28,10 @@ def process(
     from gpuvigil.streams.service import run_worker
     from gpuvigil.streams.worker import WorkerOptions
 
+    detectors = Reloading(config, load, load_detectors, DetectionSettings.model_fields)
+    detectors.watch(monitor.registry, stop)
     worker_options = WorkerOptions(
-        detectors=load_detectors(settings),
+        detectors=detectors.current,
         prepare_topics=lambda: prepare_topics(settings, settings.topics.for_workers),
         checkpoint_interval_s=settings.checkpoint_interval_s,
         session_timeout_s=settings.session_timeout_s,

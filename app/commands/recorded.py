@@ -86,11 +86,17 @@ def period(since: str, until: str | None, options: ReadOptions) -> tuple[int, in
     return start, end
 
 
+def duration_s(text: str) -> float | None:
+    """Of a text such as `1h30m`."""
+    parts = [] if _DURATION.sub("", text).strip() else _DURATION.findall(text)
+    return sum(float(count) * _SECONDS[unit] for count, unit in parts) if parts else None
+
+
 def _parse_time(flag: str, text: str, options: ReadOptions) -> int:
     from gpuvigil.collectors.recordings.times import TimeReader
 
-    if not _DURATION.sub("", text).strip() and (parts := _DURATION.findall(text)):
-        return max(round(time.time() - sum(float(count) * _SECONDS[unit] for count, unit in parts)), 1)
+    if (seconds := duration_s(text)) is not None:
+        return max(round(time.time() - seconds), 1)
     try:
         return round(TimeReader(options).read_date_or_time(text))
     except ValueError:

@@ -46,10 +46,12 @@ def report(
 
     if as_csv and as_json:
         raise InputError("Pass --csv or --json, not both.")
-    settings = load_settings(config, topic_prefix=topic_prefix, history_file=history)
+    settings = load_settings(config, topic_prefix=topic_prefix, history_file=history, url=url)
+    if history and not url:
+        settings = settings.model_copy(update={"url": None})
     start, end = period(since, until, read_options(cluster=None, node=None, zone=zone, date_order=None))
     nothing = f"The history has nothing {f'of cluster {cluster} ' * bool(cluster)}"
-    with open_history(settings, url, cluster) as source:
+    with open_history(settings, cluster) as source:
         if only_survival:
             if not (survival := source.survival()):
                 say(f"{nothing}in service yet. `gpuvigil import-repairs` starts it from a repair log.")

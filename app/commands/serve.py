@@ -1,6 +1,7 @@
 import secrets
 import threading
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlencode
@@ -13,11 +14,13 @@ from gpuvigil.commands.running import new_monitor, prepare_topics, stop_on_signa
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import say
 from gpuvigil.listening import LOOPBACK, Address
+from gpuvigil.reloading import Reloading
 from gpuvigil.schemas.base import collect_garbage_rarely
 from gpuvigil.schemas.errors import InputError
 
 SERVE_PORT = 9643
 MIN_TOKEN_LENGTH = 16
+_LIVE = ("gpu_hour_prices", "currency", "keep_windows_days", "keep_hours_days")
 _LOOPBACK_OF = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
@@ -41,7 +44,8 @@ def serve(
     from gpuvigil.sinks.otlp import Otlp
     from gpuvigil.web import start_dashboard
 
-    settings = load_settings(
+    load = partial(
+        load_settings,
         config,
         brokers=brokers,
         topic_prefix=topic_prefix,
@@ -49,7 +53,11 @@ def serve(
         history_file=history,
         otlp_url=otlp,
     )
+    settings = load()
     token = secrets.token_urlsafe(24) if new_token else token_of(settings)
+    write_token = _checked(read_secret(settings.write_token, settings.write_token_file))
+    if write_token and write_token == token:
+        raise InputError("write_token must differ from token, or whoever may read could write.")
     if not (token or is_loopback(host)):
         raise InputError(f"To serve on {host} it needs a token. Set GPUVIGIL_TOKEN or token_file, or pass --new-token.")
     exporter = Otlp(settings.otlp_url, settings.otlp_headers) if settings.otlp_url else None
@@ -59,8 +67,10 @@ def serve(
     with closing(Database.open(settings.history_path)) as database:
         store = Store(database, settings)
         ingest = Ingest(settings, store, monitor.registry)
+        Reloading(config, load, partial(setattr, store, "settings"), _LIVE).watch(monitor.registry, stop)
         wanted = Address(host.strip("[]"), SERVE_PORT if port is None else port)
-        server = start_dashboard(store, monitor, wanted, token, or_any_port=False)
+        writing = (write_token, settings) if write_token else None
+        server = start_dashboard(store, monitor, wanted, token, or_any_port=False, writing=writing)
         url = f"http://{Address(_LOOPBACK_OF.get(wanted.host, wanted.host), server.port)}"
         login_url = f"{url}/?{urlencode({'token': token})}" if new_token else url
         _write_private(address_file(settings), login_url)
@@ -76,7 +86,10 @@ def serve(
 
 
 def token_of(settings: Settings) -> str | None:
-    token = read_secret(settings.token, settings.token_file)
+    return _checked(read_secret(settings.token, settings.token_file))
+
+
+def _checked(token: str | None) -> str | None:
     if token is not None and (len(token := token.strip()) < MIN_TOKEN_LENGTH or not token.isascii()):
         raise InputError(f"The token must be at least {MIN_TOKEN_LENGTH} ASCII characters. Try `openssl rand -hex 16`.")
     return token

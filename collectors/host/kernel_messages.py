@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpuvigil.collectors.host.pcie_errors import PcieErrors
 from gpuvigil.schemas.metrics import FELL_OFF_THE_BUS, RECOVERY_ASKED
-from gpuvigil.schemas.telemetry import Event, EventType
+from gpuvigil.schemas.telemetry import MAX_LOG_LINE, Event, EventType
 
 SAME_LOSS_S = 60.0
 # One fault takes several lines, and a program that retries can log it many times a second.
@@ -67,7 +67,8 @@ class KernelMessages:
     def events(self, text: str, time: float) -> list[Event]:
         """A fatal error on a PCIe bridge gives one for each GPU behind it."""
         found = [self._fault(EventType.PCIE_FATAL, pci, time) for pci in self._pcie.gpus_hit(text, time)]
-        return [event for event in (*found, self.event(text, time)) if event]
+        events = filter(None, (*found, self.event(text, time)))
+        return [event.model_copy(update={"text": text[:MAX_LOG_LINE]}) for event in events]
 
     def event(self, text: str, time: float) -> Event | None:
         """Reads a message of the NVIDIA drivers."""

@@ -129,16 +129,19 @@ RARE_READS: tuple[tuple[Read, ...], ...] = (
     (_sram_threshold,),
 )
 
-_IDENTITY: dict[str, Callable[[Handle], str | bool]] = {
+_IDENTITY: dict[str, Callable[[Handle], str | bool | None]] = {
     "uuid": nvml.nvmlDeviceGetUUID,
     "pci": lambda handle: nvml.nvmlDeviceGetPciInfo(handle).busId,
     "model": nvml.nvmlDeviceGetName,
-    "vgpu": lambda handle: nvml.nvmlDeviceGetVirtualizationMode(handle) == _VGPU_GUEST,
+    "serial": nvml.nvmlDeviceGetSerial,
+    "vbios": nvml.nvmlDeviceGetVbiosVersion,
+    "ecc": lambda handle: bool(nvml.nvmlDeviceGetEccMode(handle)[0]),
+    "vgpu": lambda handle: nvml.nvmlDeviceGetVirtualizationMode(handle) == _VGPU_GUEST or None,
 }
 
 
 def read_identity(caller: Caller) -> dict[str, str | bool]:
-    return {name: value for name, read in _IDENTITY.items() if (value := caller.first_of(read))}
+    return {name: value for name, read in _IDENTITY.items() if (value := caller.first_of(read)) not in (None, "")}
 
 
 def read_all(caller: Caller, entries: tuple[tuple[Read, ...], ...]) -> Values:

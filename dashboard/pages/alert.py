@@ -1,8 +1,9 @@
 """An alert's charts: the signal, its expected value, and the same signal on the GPU's peers."""
 
 from gpuvigil.dashboard.charts import SIGNALS, Grid, Role, Signal, Values, means_of
-from gpuvigil.dashboard.pages.common import NotFoundError, View, alert_overview
-from gpuvigil.dashboard.rows import Row, subject_key
+from gpuvigil.dashboard.operations import history_of
+from gpuvigil.dashboard.pages.common import View, alert_overview
+from gpuvigil.dashboard.rows import NotFoundError, Row, subject_key
 from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.jobs import workload_of
@@ -44,9 +45,11 @@ _LEVELS: dict[str, tuple[tuple[str, str, Role, float], ...]] = {
 
 
 def find_alert(store: Store, alert_id: str) -> Alert:
-    for row in store.db.rows("SELECT record FROM alerts WHERE id = $id", id=alert_id):
-        return Alert.model_validate_json(row["record"])
-    raise NotFoundError("There is no alert with this id.")
+    """By its id, or by a start that no other id has."""
+    rows = store.db.rows("SELECT id, record FROM alerts WHERE starts_with(id, $id) ORDER BY id LIMIT 2", id=alert_id)
+    if not rows or (len(rows) > 1 and rows[0]["id"] != alert_id):
+        raise NotFoundError("Several ids begin like this." if rows else "There is no alert with this id.")
+    return Alert.model_validate_json(rows[0]["record"])
 
 
 def alert_page(view: View, alert: Alert) -> Row:
@@ -62,6 +65,7 @@ def alert_page(view: View, alert: Alert) -> Row:
         "subjects": [
             each.model_dump() for each in [main, *(each for each in alert.subjects if each != main)][:SUBJECTS_SHOWN]
         ],
+        "history": [each.model_dump() | {"time": each.time.timestamp()} for each in history_of(view.store.db, alert)],
         "more_subjects": len(alert.subjects[SUBJECTS_SHOWN:]),
         "jobs": sorted(set(map(workload_of, alert.jobs))),
         "charts": [

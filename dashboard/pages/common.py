@@ -7,10 +7,6 @@ from gpuvigil.schemas.alerts import Alert
 LISTED_ALERTS = 100
 
 
-class NotFoundError(Exception):
-    pass
-
-
 class View(NamedTuple):
     store: Store
     cluster: str

@@ -2,9 +2,9 @@
 
 from gpuvigil.dashboard.charts import SIGNALS, Grid, means_of
 from gpuvigil.dashboard.forecasts import predictor_of
-from gpuvigil.dashboard.pages.common import NotFoundError, View, alert_overview
+from gpuvigil.dashboard.pages.common import View, alert_overview
 from gpuvigil.dashboard.present import HEALTH
-from gpuvigil.dashboard.rows import Row, subject_key
+from gpuvigil.dashboard.rows import NotFoundError, Row, subject_key
 from gpuvigil.dashboard.store import HOUR_S
 from gpuvigil.schemas.jobs import workload_of
 

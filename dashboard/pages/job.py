@@ -6,8 +6,8 @@ from statistics import median
 from gpuvigil.dashboard.charts import Grid, Signal
 from gpuvigil.dashboard.costs import total_cost
 from gpuvigil.dashboard.database import mean
-from gpuvigil.dashboard.pages.common import NotFoundError, View, alert_overview
-from gpuvigil.dashboard.rows import Row
+from gpuvigil.dashboard.pages.common import View, alert_overview
+from gpuvigil.dashboard.rows import NotFoundError, Row
 from gpuvigil.dashboard.store import DAY_S
 
 GPUS_SHOWN = 256

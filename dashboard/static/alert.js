@@ -22,6 +22,11 @@ function alertPage(alert) {
         "If it is wrong": addressOf && alert.state === "firing" ? h("code", `gpuvigil resolve ${alert.id} --false`) : null,
       }),
     ),
+    section(
+      "History",
+      table(["Time", "What", "Who", "Why"], alert.history.map((step) => [when(step.time), words(step.action), step.by ?? "", step.reason])),
+      addressOf && operationButtons(alert),
+    ),
     evidence.length > 0 && section("Evidence", facts(Object.fromEntries(evidence))),
   ];
 }

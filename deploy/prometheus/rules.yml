@@ -54,3 +54,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Faulty nodes that the cap on actions has left in service: {{ $value }}."
+      - alert: GpuvigilConfigRefused
+        expr: gpuvigil_config_refused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} runs on an older config, since its file has a mistake. See its log."

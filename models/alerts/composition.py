@@ -7,7 +7,7 @@ from datetime import datetime
 from gpuvigil.models.alerts.episodes import Episode
 from gpuvigil.models.alerts.runbooks import runbook_for
 from gpuvigil.models.features.node_traits import NodeTraits
-from gpuvigil.schemas.alerts import Alert, Evidence, Subject
+from gpuvigil.schemas.alerts import Alert, Evidence, Subject, name_of
 from gpuvigil.schemas.jobs import workload_of
 from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.summaries import Finding
@@ -62,11 +62,6 @@ def essentials(alert: Alert) -> tuple[object, ...]:
     """A change in these makes a new revision. A change in the other evidence does not."""
     counted = (alert.evidence.get(name) for name in ("xids", "nodes"))
     return alert.severity, alert.subjects, alert.action, alert.runbook, alert.suppressed, *counted
-
-
-def name_of(subject: Subject) -> str:
-    gpu = (subject.pci or subject.uuid) if subject.gpu is None else subject.gpu
-    return subject.node if gpu is None else f"GPU {gpu} on {subject.node}"
 
 
 def _shared(episode: Episode, traits: NodeTraits) -> dict[str, str]:

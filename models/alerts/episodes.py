@@ -6,6 +6,7 @@ from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.jobs import workload_of
 from gpuvigil.schemas.kinds import Kind
+from gpuvigil.schemas.operations import Silence
 from gpuvigil.schemas.summaries import Finding, NodeReport
 
 # Each source reports all its findings for a node at once, and at its own pace. Facts come in no fixed
@@ -40,6 +41,18 @@ class Episode:
         del self.suppressed[node]
         self.labels.pop(node, None)
         return self.members.pop(node)
+
+    def is_silenced(self, cluster: str, silences: list[Silence]) -> bool:
+        """Only if each of its findings is, or is suppressed otherwise."""
+        return all(
+            self.suppressed[node]
+            or any(
+                each.covers(cluster, own.kind, own.category, own.subject, self.labels.get(node, {}))
+                for each in silences
+            )
+            for node, findings in self.members.items()
+            for own in findings
+        )
 
     def findings(self) -> list[Finding]:
         return [finding for members in self.members.values() for finding in members]

@@ -14,6 +14,7 @@ from gpuvigil.models.features.node_traits import NodeTraits
 from gpuvigil.models.policy import Policy, Tuning
 from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.kinds import Resolution
+from gpuvigil.schemas.operations import Silence
 from gpuvigil.schemas.summaries import Facts, Finding, NodeReport
 
 _SOURCES: tuple[Source, ...] = ("facts", "windows")
@@ -31,6 +32,7 @@ class Lifecycle:
     groups: Groups = stored("groups", factory=Groups)
     ids: Ids = stored("ids", factory=Ids)
     orphans: Orphans = stored("orphans", factory=Orphans)
+    silences: list[Silence] = stored("silences", factory=list)
 
     def report(self, source: Source, report: NodeReport, findings: list[Finding], policy: Policy) -> None:
         node = report.node
@@ -51,6 +53,11 @@ class Lifecycle:
         if grouped:
             self.episodes_of[source, node] = list(grouped)
 
+    def set_silences(self, silences: list[Silence], time: datetime, traits: NodeTraits) -> list[Alert]:
+        self.silences = silences
+        self.changed = dict.fromkeys(self.episodes, (time, Resolution.RECOVERED)) | self.changed
+        return self.revise_all(traits) + self.orphans.apply_silences(silences, time)
+
     def lose_track(self, node: str, time: datetime) -> None:
         """The node stage has started afresh on a node, so a finding that it leaves out may still hold."""
         for source in _SOURCES:
@@ -66,7 +73,7 @@ class Lifecycle:
             is_alike = published.state == own.state and essentials(published) == essentials(own)
             if published.revision < own.revision or is_alike:
                 episode.alert = max(own, published, key=lambda each: each.revision)
-            elif published.resolution in (Resolution.BY_HAND, Resolution.FALSE_ALARM):
+            elif published.resolution in (Resolution.BY_HAND, Resolution.FALSE_ALARM, Resolution.VERIFIED):
                 self.close(published.id)
                 self.ids.end(published)
             else:
@@ -192,6 +199,8 @@ class Lifecycle:
             return earlier and self.ids.end(resolved(earlier, time, resolution))
         episode.alert = earlier = earlier or self.orphans.take_for(episode.findings())
         alert = compose(self.cluster, episode, time, traits, self._new_id)
+        if self.silences and episode.is_silenced(self.cluster, self.silences):
+            alert = alert.model_copy(update={"suppressed": True})
         if earlier and essentials(alert) == essentials(earlier):
             return None
         if key.source == "facts" and not earlier:

@@ -11,6 +11,7 @@ from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import REPAIRS, Action, Kind, Resolution
+from gpuvigil.schemas.operations import Silence
 from gpuvigil.schemas.summaries import Finding, Summary
 
 # Long enough for nearly every detector to fire again.
@@ -70,6 +71,18 @@ class Orphans:
             if all(subject.node == node for subject in alert.subjects):
                 del self.by_id[alert.id]
                 yield alert, time, Resolution.RETIRED
+
+    def apply_silences(self, silences: list[Silence], time: datetime) -> list[Alert]:
+        revised = [
+            alert.model_copy(
+                update={"suppressed": is_silenced, "revision": alert.revision + 1, "time": max(time, alert.time)}
+            )
+            for alert in self.alerts()
+            if (is_silenced := any(all(each.covered(alert)) for each in silences)) != alert.suppressed
+        ]
+        for alert in revised:
+            self.by_id[alert.id].alert = alert
+        return revised
 
     def alerts(self) -> list[Alert]:
         return [each.alert for each in self.by_id.values()]

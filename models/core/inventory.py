@@ -194,5 +194,7 @@ def _same_place(a: Gpu, b: Gpu) -> bool:
 
 def _completed(gpu: Gpu, known: Gpu) -> Gpu:
     """A lost GPU no longer reports its identity or its jobs, so the last known ones are kept."""
-    identity = {name: getattr(gpu, name) or getattr(known, name) for name in ("uuid", "pci", "model")}
+    identity = {
+        name: getattr(gpu, name) or getattr(known, name) for name in ("uuid", "pci", "model", "serial", "vbios")
+    }
     return gpu.model_copy(update=identity | {"jobs": gpu.jobs or (known.jobs if gpu.status else None)})

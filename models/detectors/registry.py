@@ -15,6 +15,7 @@ from gpuvigil.models.detectors.facts.name_clash import NameClash
 from gpuvigil.models.detectors.facts.node_silent import NodeSilent, NodeSilentSettings
 from gpuvigil.models.detectors.facts.ports import Ports
 from gpuvigil.models.detectors.facts.sxid import Sxids
+from gpuvigil.models.detectors.facts.unexpected_hardware import UnexpectedHardware
 from gpuvigil.models.detectors.facts.version_mismatch import VersionMismatch
 from gpuvigil.models.detectors.facts.xid import AppFaultSettings, Xids, XidSettings
 from gpuvigil.models.detectors.fleet.anomaly import Anomaly, AnomalyHoldSettings
@@ -63,12 +64,13 @@ class FactDetectors(_Fields[FactDetector]):
     gsp_timeouts: GspTimeouts = stored("gsp_timeouts", factory=GspTimeouts)
     driver_stalled: DriverStalled = stored("driver_stalled", factory=DriverStalled)
     ports: Ports = stored("ports", factory=Ports)
+    unexpected_hardware: UnexpectedHardware = stored("unexpected_hardware", factory=UnexpectedHardware)
     node_silent: NodeSilent = stored("node_silent", factory=NodeSilent)
     name_clash: NameClash = stored("name_clash", factory=NameClash)
 
     def of_readings(self) -> tuple[FactDetector, ...]:
         """The others find nothing while a node answers, logs nothing and has no open fact."""
-        return self.gpu_lost, self.xids, self.driver_stalled, self.ports
+        return self.gpu_lost, self.xids, self.driver_stalled, self.ports, self.unexpected_hardware
 
 
 # Causes come before their symptoms.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpuvigil.models.core.arrays import Floats
+from gpuvigil.models.core.arrays import Floats, only
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.features.baselines import Baselines
 from gpuvigil.models.features.readings import ACROSS_NODES
@@ -32,6 +32,13 @@ _LATEST = (
     "pcie_link_width",
     "nvlink_links_up",
 )
+# These are for a GPU's record. They are zero on most, and are then left out.
+_WEAR = (
+    "ecc_corrected_lifetime_total",
+    "ecc_uncorrected_lifetime_total",
+    "remapped_rows_corrected_total",
+    "retired_pages",
+)
 
 
 def rolling_features(window: Window, baselines: Baselines, site_metrics: Iterable[str]) -> dict[str, Floats]:
@@ -42,6 +49,7 @@ def rolling_features(window: Window, baselines: Baselines, site_metrics: Iterabl
         **{f"{metric}.slope": window.slope[metric] for metric in _SLOPES},
         **{f"{metric}.rate": window.growth[metric] / window.elapsed for metric in _RATES},
         **{f"{metric}.latest": window.latest[metric] for metric in _LATEST},
+        **{f"{metric}.latest": only(window.latest[metric] > 0, window.latest[metric]) for metric in _WEAR},
         "sm_clock_mhz.busy": baselines.clock.actual,
         "power_w.busy": baselines.clock.draw,
         "temperature_c.expected": baselines.thermal.temperature,

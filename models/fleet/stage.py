@@ -6,6 +6,7 @@ never changes them. Urgent facts concern one node, and are decided at once.
 """
 
 from collections.abc import Iterable
+from datetime import datetime
 from itertools import product
 
 from gpuvigil.models.alerts.composition import resolved
@@ -16,10 +17,11 @@ from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.fleet.cluster import Cluster, Marks
 from gpuvigil.models.fleet.migrations import MIGRATIONS
 from gpuvigil.models.fleet.rankings import with_forecasts
-from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.alerts import UNREPAIRED, Alert
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.health import Ranking
 from gpuvigil.schemas.kinds import Resolution
+from gpuvigil.schemas.operations import EndSilence, Operation, Silence
 from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.summaries import NodeOutput, Published, Resolved, SummaryEntry, Watermark
 from gpuvigil.schemas.telemetry import Resolve
@@ -39,6 +41,7 @@ class FleetStageState:
     live_window: int = stored("live_window", default=0)
     resent_in: int = stored("resent_in", default=0)
     clusters: dict[tuple[str, str | None], Cluster] = stored("clusters", factory=dict)
+    silences: list[Silence] = stored("silences", factory=list)
 
 
 _CODEC = SnapshotCodec(FleetStageState, MIGRATIONS)
@@ -69,6 +72,8 @@ class FleetStage:
                 self._cluster(entry.cluster, None).detectors.failure_risk.take_repair_log(entry)
             elif isinstance(entry, Published):
                 alerts += self._reconcile(entry.cluster, entry.alert)
+            elif isinstance(entry, Operation):
+                alerts += self._obey(entry)
             elif self._is_new(entry):
                 alerts += self._take(entry)
         return alerts
@@ -95,7 +100,7 @@ class FleetStage:
         if isinstance(entry, Watermark):
             return self._advance_recording(entry) if entry.recording else self._advance_live(entry)
         if isinstance(entry, Resolved):
-            return [self._resolve(entry.command)]
+            return [self._resolve(entry.command, unrepaired=bool(entry.unrepaired))]
         cluster = self._cluster(entry.cluster, entry.recording)
         marks = cluster.marks if entry.recording else self._state.live_marks
         return cluster.take(entry, marks, self._policy)
@@ -107,7 +112,23 @@ class FleetStage:
                 return []
         return self._cluster(cluster_name, None).lifecycle.reconcile(published)
 
-    def _resolve(self, command: Resolve) -> Alert:
+    def _obey(self, operation: Operation) -> list[Alert]:
+        """A note is only for the history."""
+        silences = self._state.silences
+        if isinstance(operation, Silence) and operation.until.timestamp() > self.judged_until:
+            silences = [*(each for each in silences if each.id != operation.id), operation]
+        elif isinstance(operation, EndSilence):
+            silences = [each for each in silences if each.id != operation.silence]
+        return self._set_silences(silences, operation.time)
+
+    def _set_silences(self, silences: list[Silence], time: datetime) -> list[Alert]:
+        if silences == self._state.silences:
+            return []
+        self._state.silences = silences
+        clusters = self._state.clusters.values()
+        return [alert for each in clusters for alert in each.lifecycle.set_silences(silences, time, each.traits)]
+
+    def _resolve(self, command: Resolve, *, unrepaired: bool) -> Alert:
         """An alert that is not known here, such as one of a recording that has ended, is closed all the same."""
         alert = command.alert
         for (name, _), cluster in self._state.clusters.items():
@@ -117,7 +138,9 @@ class FleetStage:
                     detector.dismiss(alert.kind, subject, relearn=command.relearn)
             if name == alert.cluster and command.false_alarm:
                 cluster.detectors.failure_risk.retract(alert, command.time.timestamp())
-        alert = resolved(alert, command.time, Resolution.FALSE_ALARM if command.false_alarm else Resolution.BY_HAND)
+        evidence = {name: each for name, each in alert.evidence.items() if name != UNREPAIRED}
+        alert = alert.model_copy(update={"evidence": evidence | ({UNREPAIRED: True} if unrepaired else {})})
+        alert = resolved(alert, command.time, _resolution_of(command))
         for (name, _), cluster in self._state.clusters.items():
             if name == alert.cluster:
                 cluster.lifecycle.ids.end(alert)
@@ -126,7 +149,7 @@ class FleetStage:
     def _cluster(self, name: str, recording: str | None) -> Cluster:
         clusters = self._state.clusters
         if (name, recording) not in clusters:
-            clusters[name, recording] = Cluster(Lifecycle(name))
+            clusters[name, recording] = Cluster(Lifecycle(name, silences=self._state.silences))
         clusters[name, recording].last_window = self._state.live_window
         return clusters[name, recording]
 
@@ -171,7 +194,8 @@ class FleetStage:
             return []
         ranks = _is_time_to_rank(state.live_window, passed)
         state.live_window, state.resent_in = passed, state.resent_in or passed
-        alerts = []
+        now = utc(self.judged_until)
+        alerts = self._set_silences([each for each in state.silences if each.until > now], now)
         for (name, recording), cluster in list(state.clusters.items()):
             cluster.last_window = cluster.last_window or passed
             if not recording:
@@ -189,6 +213,12 @@ class FleetStage:
                     alerts += cluster.drop_expired(passed, self._policy)
             alerts += self.open_alerts()
         return alerts
+
+
+def _resolution_of(command: Resolve) -> Resolution:
+    if command.false_alarm:
+        return Resolution.FALSE_ALARM
+    return Resolution.VERIFIED if command.verified else Resolution.BY_HAND
 
 
 def _is_time_to_rank(before: int, passed: int) -> bool:

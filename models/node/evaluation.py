@@ -22,6 +22,7 @@ from gpuvigil.models.node.node import ClosedWindow
 from gpuvigil.models.node.scoring import Scorer
 from gpuvigil.models.node.steps import per_process
 from gpuvigil.models.node.window_state import Rows
+from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.summaries import Summary
@@ -37,6 +38,7 @@ class Evaluator:
     def __init__(self, registry: Registry) -> None:
         self.layout, self._metrics = Rows(registry.node_detectors, registry.metrics.site), registry.metrics
         self._scorer, self._blindness = Scorer(self.layout, registry.policy), Blindness(registry)
+        self._policy = registry.policy
         self._site_detectors_of: dict[str, list[int]] = defaultdict(list)  # by the metric that they read
         for place, detector in list(enumerate(registry.node_detectors))[len(NODE_DETECTORS) :]:
             for metric in chain.from_iterable(detector.choices()):
@@ -88,7 +90,7 @@ class Evaluator:
             if features[place].keys().isdisjoint(signals):
                 blind[place][Kind.ANOMALY] = "has no load to judge"
         return [
-            _summarise(each, float(window.seconds[place, 0]), features[place], blind[place])
+            _summarise(each, float(window.seconds[place, 0]), features[place], blind[place], self._policy)
             for place, each in enumerate(batch)
         ]
 
@@ -104,8 +106,10 @@ def _per_node(features: dict[str, Floats]) -> list[Readings]:
     ]
 
 
-def _summarise(closed: ClosedWindow, seconds: float, features: Readings, blind: dict[str, str]) -> Summary:
-    return Summary(
+def _summarise(
+    closed: ClosedWindow, seconds: float, features: Readings, blind: dict[str, str], policy: Policy
+) -> Summary:
+    summary = Summary(
         **closed.owner.report_fields(closed.origin, closed.time, closed.info),
         gpus=list(closed.buffer.gpus.values()),
         findings=list(closed.owner.windows.findings.values()),
@@ -120,3 +124,5 @@ def _summarise(closed: ClosedWindow, seconds: float, features: Readings, blind: 
         features=features,
         blind=blind,
     )
+    standing = [each for each in closed.info.standing or () if policy.tuning_of(each, summary).enabled]
+    return summary.model_copy(update={"standing": standing}) if standing else summary

@@ -88,7 +88,7 @@ class Intake:
             # Readings may be repeated or out of order, but an Xid is never dropped for being late.
             is_news = has_new_events or (time > node.time and not record.events)
             if is_news and node.check_events(record, time := max(time, node.time), self._policy):
-                self._reporter.report_facts(node, time)
+                self._reporter.report_facts(node, time, record.events)
             return
 
         node.activity.note_sample(time - node.time)
@@ -103,4 +103,4 @@ class Intake:
         node.buffer.add(sample, self._metrics)
         # Facts that hold are repeated with each window, so the fleet stage recovers from any loss.
         if node.check_facts(sample, self._policy) or (closes and node.facts):
-            self._reporter.report_facts(node, time)
+            self._reporter.report_facts(node, time, record.events)

@@ -11,10 +11,12 @@ from gpuvigil.models.detectors.registry import FactDetectors
 from gpuvigil.models.node.activity import Activity
 from gpuvigil.models.node.clock import NodeClock
 from gpuvigil.models.node.machines import Namesakes
+from gpuvigil.models.node.standing import Standing
 from gpuvigil.models.node.window_state import Rows, WindowState
 from gpuvigil.models.policy import Policy
+from gpuvigil.schemas.alerts import Subject
 from gpuvigil.schemas.base import utc
-from gpuvigil.schemas.summaries import Origin
+from gpuvigil.schemas.summaries import Finding, Origin
 from gpuvigil.schemas.surroundings import Job
 from gpuvigil.schemas.telemetry import Resolve, Telemetry
 
@@ -32,6 +34,7 @@ class NodeInfo(NamedTuple):
     labels: dict[str, str] | None = None
     uptime_s: float | None = None
     jobs: list[Job] | None = None
+    standing: list[Finding] | None = None  # set when a window closes
 
     def later_by(self, seconds: float) -> "NodeInfo":
         return self if self.uptime_s is None else self._replace(uptime_s=self.uptime_s + seconds)
@@ -56,6 +59,7 @@ class Node:
     facts: Findings = stored("facts", factory=dict)
     windows: WindowState = stored("learned", factory=WindowState)
     namesakes: Namesakes = stored("namesakes", factory=Namesakes)
+    standing: Standing = stored("standing", factory=Standing)
 
     @property
     def key(self) -> NodeKey:
@@ -88,6 +92,8 @@ class Node:
     def check_facts(self, sample: Sample, policy: Policy) -> bool:
         """Returns whether they changed."""
         before, self.facts = self.facts, {}
+        if self.standing.unrepaired:
+            self.standing.observe(sample)
         is_quiet = sample.all_answer and not (before or sample.record.events)
         for detector in self.fact_detectors.of_readings() if is_quiet else self.fact_detectors:
             if found := detector.observe(sample, self.facts, policy):
@@ -142,12 +148,23 @@ class Node:
         self.facts = {key: each for key, each in self.facts.items() if key != SILENT}
         return True
 
-    def dismiss(self, command: Resolve, rows: Rows) -> None:
+    def dismiss(self, command: Resolve, rows: Rows) -> bool:
+        """Returns whether the fault stands all the same."""
+        stands = False
         for subject in command.alert.subjects:
             if subject.node == self.name and (key := self.inventory.key_of(subject)) is not None:
+                facts, others = (
+                    _about(each, command.alert.kind, subject) for each in (self.facts, self.windows.findings)
+                )
+                stands |= self.standing.close(command, key, facts, others, self.time)
                 self.windows.dismiss(command.alert.kind, key, rows, relearn=command.relearn)
                 for detector in self.fact_detectors:
                     detector.dismiss(command.alert.kind, key, relearn=command.relearn)
+        return stands
+
+
+def _about(findings: Findings, kind: str, subject: Subject) -> list[Finding]:
+    return [each for each in findings.values() if (each.kind, each.subject) == (kind, subject)]
 
 
 class ClosedWindow(NamedTuple):

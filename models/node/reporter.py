@@ -1,10 +1,15 @@
 """Collects the node stage's output, and gives each record a position that follows from the input log alone."""
 
+from collections.abc import Sequence
+
 from gpuvigil.models.core.window_buffer import WindowBuffer
 from gpuvigil.models.node.evaluation import Evaluator
 from gpuvigil.models.node.node import ClosedWindow, Node, NodeInfo
 from gpuvigil.models.node.stage_state import NodeStageState, Waiting
 from gpuvigil.schemas.summaries import Facts, NodeOutput, Origin
+from gpuvigil.schemas.telemetry import Event
+
+MAX_LOGGED = 32
 
 
 class Reporter:
@@ -24,7 +29,9 @@ class Reporter:
 
     def close_window(self, node: Node) -> None:
         if node.buffer.is_usable():
-            self._state.waiting.append(Waiting(node.key, node.buffer, node.facts, node.info, node.time))
+            standing = node.standing.findings(node.facts)
+            info = node.info._replace(standing=standing) if standing else node.info
+            self._state.waiting.append(Waiting(node.key, node.buffer, node.facts, info, node.time))
         node.buffer = WindowBuffer()
 
     def release(self, count: int | None = None) -> None:
@@ -43,12 +50,11 @@ class Reporter:
         self.release()
         self.evaluate_closed()
 
-    def report_facts(self, node: Node, time: float) -> None:
+    def report_facts(self, node: Node, time: float, events: Sequence[Event] = ()) -> None:
         self._state.confirm(node)
         report_fields = node.report_fields(self.origin(), time, node.info.later_by(time - node.time))
-        self.outputs.append(
-            Facts(**report_fields, gpus=[*node.inventory.gpus.values()], findings=[*node.facts.values()])
-        )
+        gpus, findings = [*node.inventory.gpus.values()], [*node.facts.values()]
+        self.outputs.append(Facts(**report_fields, gpus=gpus, findings=findings, logged=[*events[:MAX_LOGGED]] or None))
 
     def retire(self, node: Node, time: float) -> None:
         self._state.remove(node)

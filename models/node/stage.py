@@ -180,15 +180,18 @@ class NodeStage:
         if self._forward((alert.cluster, None, command.node), command):
             return
         self._reporter.settle()
+        nodes = [
+            node for node in self._state.nodes.values() if (node.cluster, node.name) == (alert.cluster, command.node)
+        ]
+        stands = [node.dismiss(command, self._evaluator.layout) for node in nodes]
         if command.node == alert.subjects[0].node:
+            origin, unrepaired = self._reporter.origin(), any(stands) or None
             self._reporter.outputs.append(
-                Resolved(origin=self._reporter.origin(), cluster=alert.cluster, command=command)
+                Resolved(origin=origin, cluster=alert.cluster, command=command, unrepaired=unrepaired)
             )
-        for node in list(self._state.nodes.values()):
-            if (node.cluster, node.name) == (alert.cluster, command.node):
-                node.dismiss(command, self._evaluator.layout)
-                if command.relearn and alert.kind == Kind.NODE_SILENT and node.is_silent:
-                    self._reporter.retire(node, node.activity.ticked_at or node.time)
+        for node in nodes:
+            if command.relearn and alert.kind == Kind.NODE_SILENT and node.is_silent:
+                self._reporter.retire(node, node.activity.ticked_at or node.time)
 
     def _check_silence(self, tick: Tick) -> None:
         time = tick.time.timestamp()
@@ -239,5 +242,6 @@ class NodeStage:
                 cluster=tick.cluster,
                 recording=tick.recording,
                 end=tick.end,
+                config=None if tick.recording else self._policy.digest,
             )
         )

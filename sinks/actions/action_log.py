@@ -1,16 +1,16 @@
 """The actions topic. It is the audit trail, and also the only state that actions keep across restarts."""
 
 import logging
-from contextlib import closing
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple, Self
 
 from pydantic import ValidationError
 
-from gpuvigil.broker.reader import TopicReader
+from gpuvigil.broker.reader import Stored, TopicReader
 from gpuvigil.broker.topics import Topics
-from gpuvigil.schemas.actions import ActionRecord, Outcome
+from gpuvigil.schemas.actions import HOLD, RELEASE, VERIFY, ActionRecord, Outcome
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import GpuvigilError
@@ -18,8 +18,9 @@ from gpuvigil.sinks.context import NotifyContext
 
 log = logging.getLogger(__name__)
 
-HOLD, RELEASE, COMMAND, SIGNAL = "hold", "release", "command", "signal"
+COMMAND, SIGNAL = "command", "signal"
 CAP_REACHED = "the cap is reached"
+PASSED, RELAPSE = "it has passed verify", "a relapse on probation"
 
 
 class AlertRevision(NamedTuple):
@@ -52,7 +53,21 @@ class ActionLog:
         self.handled: dict[str, set[tuple[str, str]]] = {}
         # The reason for each refusal, by revision and node. The node is None if the whole alert was refused.
         self.refusals: dict[AlertRevision, dict[str | None, str]] = {}
-        self._load()
+        self.passed_at: dict[str, float] = {}  # by node, if that was the last verdict of `verify`
+        self.probation_since: dict[str, float] = {}
+        self._reader = TopicReader(context.kafka, self._topic, context.stop)
+        for record in self._decoded(self._reader.to_the_end()):
+            if record.action == VERIFY or record.dry_run == dry_run:
+                self._apply(record)
+
+    def read_verdicts(self) -> None:
+        """`verify` writes to the topic too."""
+        for record in self._decoded(self._reader.read(0)):
+            if record.action == VERIFY:
+                self._apply(record)
+
+    def close(self) -> None:
+        self._reader.close()
 
     def write(
         self,
@@ -85,16 +100,15 @@ class ActionLog:
         elif outcome == "done" or (outcome == "refused" and (node or job)):
             log.info("%s: %s.", subject, reason)
 
-    def _load(self) -> None:
-        with closing(TopicReader(self._context.kafka, self._topic, self._context.stop)) as reader:
-            for stored in reader.to_the_end():
-                try:
-                    record = ActionRecord.model_validate_json(stored.value)
-                except ValidationError as error:
-                    self._skip_record(stored.offset, first_problem(error))
-                    continue
-                if (record.cluster, record.dry_run) == (self._cluster, self.dry_run):
-                    self._apply(record)
+    def _decoded(self, batch: Iterable[Stored]) -> Iterator[ActionRecord]:
+        for stored in batch:
+            try:
+                record = ActionRecord.model_validate_json(stored.value)
+            except ValidationError as error:
+                self._skip_record(stored.offset, first_problem(error))
+                continue
+            if record.cluster == self._cluster:
+                yield record
 
     def _skip_record(self, offset: int, problem: str) -> None:
         if problem.startswith("schema_version"):
@@ -103,7 +117,9 @@ class ActionLog:
 
     def _apply(self, record: ActionRecord) -> None:
         cause, node = AlertRevision(record.alert_id, record.revision), record.node or ""
-        if record.action == SIGNAL:
+        if record.action == VERIFY:
+            self.passed_at[node] = record.time.timestamp() if record.outcome == "done" else 0.0
+        elif record.action == SIGNAL:
             self.handled.setdefault(record.alert_id, set()).add((SIGNAL, record.job or ""))
         elif record.action == HOLD and record.outcome == "refused":
             self.refusals.setdefault(cause, {})[record.node] = record.reason
@@ -112,6 +128,7 @@ class ActionLog:
             self.holds.setdefault(node, Hold(cause, record.reason, record.time.timestamp()))
         elif record.action == RELEASE:
             self.holds.pop(node, None)
+            self.probation_since[node] = record.time.timestamp() if record.reason == PASSED else 0.0
             for handled in self.handled.values():
                 handled.discard((HOLD, node))
         elif node in self.holds:

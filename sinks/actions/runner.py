@@ -11,9 +11,11 @@ from functools import cache, partial
 
 from gpuvigil.broker.reader import TopicReader
 from gpuvigil.broker.topics import Topics
+from gpuvigil.schemas.actions import HOLD, RELEASE
 from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.kinds import Severity
 from gpuvigil.sinks.actions import guards
-from gpuvigil.sinks.actions.action_log import CAP_REACHED, COMMAND, HOLD, RELEASE, ActionLog, AlertRevision, Hold
+from gpuvigil.sinks.actions.action_log import CAP_REACHED, COMMAND, PASSED, RELAPSE, ActionLog, AlertRevision, Hold
 from gpuvigil.sinks.actions.command import RunningCommand, require_command
 from gpuvigil.sinks.actions.kubernetes import Kubernetes
 from gpuvigil.sinks.actions.open_alerts import OpenAlerts
@@ -56,9 +58,10 @@ class ActionRunner:
     def run(self) -> None:
         kafka, stop = self._context.kafka, self._context.stop
         backoff_s, next_round_at = ROUND_S, 0.0
-        with closing(TopicReader(kafka, Topics(kafka.topic_prefix).alerts, stop)) as reader:
+        with closing(self._action_log), closing(TopicReader(kafka, Topics(kafka.topic_prefix).alerts, stop)) as reader:
             reader.start()
             while not stop.is_set():
+                self._action_log.read_verdicts()
                 for stored in reader.read():
                     if not isinstance(alert := read_alert(stored), str):
                         self._alerts.update(alert, stored.written_at)
@@ -74,6 +77,7 @@ class ActionRunner:
         for alert in sorted(self._alerts.open.values(), key=lambda each: (each.time, each.id)):
             if self._settings.slurm:
                 signal_jobs(alert, self._settings.slurm, action_log, self._why_not_act(alert))
+            self._hold_relapses(alert)
             self._hold_nodes(alert)
         for node, hold in list(action_log.holds.items()):
             self._advance_hold(node, hold)
@@ -81,6 +85,17 @@ class ActionRunner:
         over_cap = {node for each in refusals for node, why in each.items() if why.startswith(CAP_REACHED)}
         self._context.metrics.nodes_over_cap.set(len(over_cap - action_log.holds.keys()))
         self._context.metrics.nodes_held.set(len(action_log.holds))
+
+    def _hold_relapses(self, alert: Alert) -> None:
+        """No guard protects a node on probation. A relapse is likeliest after a boot, when alerts are suppressed."""
+        action_log, settings = self._action_log, self._settings
+        if alert.cluster != self._cluster or alert.kind not in settings.kinds or alert.severity is Severity.INFO:
+            return
+        for node in nodes_of(alert):
+            since = action_log.probation_since.get(node)
+            if since and node not in action_log.holds and 0 <= alert.time.timestamp() - since < settings.probation_s:
+                reason = f"{RELAPSE}: {alert.kind}: {alert.summary}"
+                action_log.write(HOLD, "done", AlertRevision.of(alert), reason, node=node)
 
     def _hold_nodes(self, alert: Alert) -> None:
         settings, action_log, cause = self._settings, self._action_log, AlertRevision.of(alert)
@@ -117,6 +132,10 @@ class ActionRunner:
         quiet_since = self._alerts.quiet_since(node, default=hold.since)
         if quiet_since is None:
             self._take_out(node, hold)
+        elif self._action_log.passed_at.get(node, 0) > max(hold.since, self._alerts.faulty_since.get(node, 0)):
+            self._release(node, hold, PASSED)
+        elif self._settings.needs_verify or hold.reason.startswith(RELAPSE):
+            return
         elif not quiet_since:
             self._release(node, hold, "its alert was closed by hand")
         elif time.time() - quiet_since >= self._settings.quiet_s:

@@ -45,6 +45,8 @@ class ActionSettings(_Strict):
     max_share_out: float = Field(0.1, ge=0, le=1)
     max_age_s: float = Field(900, gt=0, le=86_400)
     quiet_s: float = Field(1800, ge=0, le=30 * 86_400)
+    needs_verify: bool = False
+    probation_s: float = Field(86_400, ge=0, le=365 * 86_400)
 
     slurm: SlurmSettings | None = None
     kubernetes: KubernetesSettings | None = None

@@ -16,5 +16,5 @@ _TYPES: dict[ReceiverType, type[Receiver]] = {
 }
 
 
-def receiver_for(settings: ReceiverSettings) -> Receiver:
-    return _TYPES[settings.type](settings)
+def receiver_for(settings: ReceiverSettings, dashboard_url: str | None) -> Receiver:
+    return _TYPES[settings.type](settings, dashboard_url)

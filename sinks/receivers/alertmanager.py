@@ -24,28 +24,35 @@ class Alertmanager(Receiver):
         kept = {frozenset(each.items()) for each in labels}
         ended = [each for each in _label_sets(earlier) if frozenset(each.items()) not in kept] if earlier else []
         ends_at = now + (TEST_EXPIRES_AFTER if alert.kind == "test" else EXPIRES_AFTER)
-        self._post(_entries(earlier or alert, ended, now, ends_at=now) + _entries(alert, labels, now, ends_at))
+        self._post(
+            self._entries(earlier or alert, ended, now, ends_at=now) + self._entries(alert, labels, now, ends_at)
+        )
 
     def refresh(self, open_alerts: Sequence[Alert]) -> None:
         now = datetime.now(UTC)
         self._post(
-            [each for alert in open_alerts for each in _entries(alert, _label_sets(alert), now, now + EXPIRES_AFTER)]
+            [
+                each
+                for alert in open_alerts
+                for each in self._entries(alert, _label_sets(alert), now, now + EXPIRES_AFTER)
+            ]
         )
+
+    def _entries(self, alert: Alert, label_sets: list[Labels], now: datetime, ends_at: datetime) -> list[Entry]:
+        shared: Entry = {
+            "annotations": {"summary": one_line(alert.summary, 1000), **alert_details(alert)},
+            # Alertmanager rejects an alert that starts after it ends, which a node with a fast clock could cause.
+            "startsAt": min(alert.started_at, now - timedelta(seconds=1)).isoformat(),
+            "endsAt": ends_at.isoformat(),
+        }
+        if link := self.link_to(alert):
+            shared["generatorURL"] = link
+        return [{"labels": labels, **shared} for labels in label_sets]
 
     def _post(self, entries: list[Entry]) -> None:
         headers = {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
         for start in range(0, len(entries), BATCH):
             self._http.request("POST", "/api/v2/alerts", json.dumps(entries[start : start + BATCH]).encode(), headers)
-
-
-def _entries(alert: Alert, label_sets: list[Labels], now: datetime, ends_at: datetime) -> list[Entry]:
-    shared = {
-        "annotations": {"summary": one_line(alert.summary, 1000), **alert_details(alert)},
-        # Alertmanager rejects an alert that starts after it ends, which a node with a fast clock could cause.
-        "startsAt": min(alert.started_at, now - timedelta(seconds=1)).isoformat(),
-        "endsAt": ends_at.isoformat(),
-    }
-    return [{"labels": labels, **shared} for labels in label_sets]
 
 
 def _label_sets(alert: Alert) -> list[Labels]:

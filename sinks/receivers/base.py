@@ -1,5 +1,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from urllib.parse import urlencode
 
 from gpuvigil.broker.settings import read_secret
 from gpuvigil.schemas.alerts import Alert
@@ -12,9 +13,15 @@ class Receiver(ABC):
 
     default_url = ""
 
-    def __init__(self, settings: ReceiverSettings) -> None:
-        self.settings, self.name = settings, settings.name
+    def __init__(self, settings: ReceiverSettings, dashboard_url: str | None = None) -> None:
+        self.settings, self.name, self._dashboard_url = settings, settings.name, dashboard_url
         self.read_secrets()
+
+    def link_to(self, alert: Alert) -> str | None:
+        """The alert's page. A token in the dashboard's address is left out."""
+        if not self._dashboard_url:
+            return None
+        return f"{self._dashboard_url.partition('?')[0].rstrip('/')}/#alert?{urlencode({'id': alert.id})}"
 
     def read_secrets(self) -> None:
         """Called again when a delivery fails, since a key may have been rotated. Raises `InputError`."""

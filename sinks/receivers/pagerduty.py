@@ -35,6 +35,8 @@ class PagerDuty(Receiver):
                 "class": one_line(alert.kind, FIELD_LIMIT),
                 "custom_details": alert_details(alert),
             }
+            if link := self.link_to(alert):
+                event["links"] = [{"href": link, "text": "The alert in gpuvigil"}]
         try:
             self._http.request("POST", body=json.dumps(event).encode())
         except RefusedError as refusal:

@@ -9,13 +9,13 @@ from gpuvigil.sinks.receivers.base import Receiver
 from gpuvigil.sinks.text import alert_details, one_line
 
 # Slack would split a message of over 4,000 characters.
-LINE_LIMIT = 900
-SHOWN = ("action", "jobs", "users")
+LINE_LIMIT = 780
+SHOWN = ("action", "jobs", "users", "next")
 
 
 class Slack(Receiver):
     def send(self, alert: Alert, earlier: Alert | None) -> None:
-        text = "\n".join(map(_as_text, _lines(alert, earlier)))
+        text = "\n".join(map(_as_text, [*_lines(alert, earlier), *filter(None, [self.link_to(alert)])]))
         message = {"text": text, "mrkdwn": False, "parse": "none", "unfurl_links": False, "unfurl_media": False}
         self._http.request("POST", body=json.dumps(message).encode())
 

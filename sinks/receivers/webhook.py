@@ -30,14 +30,16 @@ class Webhook(Receiver):
             ) from None
 
     def send(self, alert: Alert, earlier: Alert | None) -> None:
-        self._post(f"{quote(alert.id, safe='')}-{alert.revision}", alert.encode())
+        self._post(f"{quote(alert.id, safe='')}-{alert.revision}", alert.encode(), self.link_to(alert))
 
-    def _post(self, message_id: str, body: bytes) -> None:
+    def _post(self, message_id: str, body: bytes, link: str | None = None) -> None:
         headers = {"webhook-id": message_id, "webhook-timestamp": str(int(time.time()))}
         if self._key:
             signed = ".".join([*headers.values(), ""]).encode() + body
             headers["webhook-signature"] = f"v1,{base64.b64encode(hmac.digest(self._key, signed, 'sha256')).decode()}"
-        self._http.request("POST", body=body, headers=headers)
+        self._http.request(
+            "POST", body=body, headers=headers | ({"Link": f'<{link}>; rel="alternate"'} if link else {})
+        )
 
 
 class DeadMan(Webhook):

@@ -127,5 +127,5 @@ def page(browser):
     )
     yield page
     assert (page.evaluate("window.hit"), page.locator("img").count()) == (None, 0)
-    assert [each for each in troubles if "Failed to fetch" not in str(each)] == []
+    assert [each for each in troubles if not re.search("Failed to fetch|status of 401", str(each))] == []
     page.close()

@@ -37,7 +37,7 @@ FAULTS = [
 IN_GANGS = [fault for fault in FAULTS if SCENARIOS[fault.scenario].needs_gang]
 GANGS = [[fault.node, len(FAULTS) + 2 * n, len(FAULTS) + 2 * n + 1] for n, fault in enumerate(IN_GANGS)]
 # These come of how a site names and describes its machines, and have tests of their own.
-OF_THE_SITE = {Kind.NAME_CLASH}
+OF_THE_SITE = {Kind.NAME_CLASH, Kind.UNEXPECTED_HARDWARE}
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +130,10 @@ def test_every_fact_and_fleet_detector_survives_restores_while_it_has_findings(m
     )
 
     check_batches_and_restores([Logged(offset, *each) for offset, each in enumerate(entries)], Registry())
-    check_batches_and_restores([Logged(*each) for each in enumerate(as_recording(messages, "r"))], Registry())
+    check_batches_and_restores(
+        [Logged(*each) for each in enumerate(as_recording(messages, "r"))],
+        Registry(DetectionSettings(expect=[{"gpus": 2}])),
+    )
 
     # That one only holds back the findings of another.
     assert had_findings == methods.keys() - {SavingRank}

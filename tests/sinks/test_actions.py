@@ -216,3 +216,16 @@ def test_nothing_is_held_while_a_scheduler_cannot_be_asked(alerts, notify, k8s, 
     token.write_text(k8s.token_file.read_text())
 
     running.wait_for(lambda: k8s.cordoned() == ["gpu01"])
+
+
+def test_an_alert_that_is_closed_while_its_fault_holds_does_not_put_the_node_back(alerts, notify, slurm):
+    running = notify(env=slurm.env, actions=ON | {"slurm": {}})
+    alerts.fire("a")
+    running.wait_for_log("drain gpu01 done")
+
+    alerts.resolve("a", "by_hand", evidence={"unrepaired": True})
+    time.sleep(3)
+    assert slurm.reason().startswith("drained")
+
+    alerts.resolve("a", "by_hand", evidence={})
+    running.wait_for_log("release gpu01 done")

@@ -76,3 +76,13 @@ def test_a_silence_on_a_node_holds_when_other_nodes_join_its_alert(alerts, notif
     eventually(lambda: len(alertmanager.firing()) == 2)
     states = {each["labels"]["node"]: each["status"]["state"] for each in alertmanager.firing()}
     assert states == {"gpu01": "suppressed", "gpu02": "active"}
+
+
+def test_a_notification_links_to_its_page_and_gives_the_next_command(alerts, notify, alertmanager):
+    notify("--alertmanager", alertmanager.url, env={"GPUVIGIL_URL": "https://gpus.example/"})
+    alerts.fire("a", ["n; 1"])
+
+    (entry,) = eventually(alertmanager.firing)
+
+    assert entry["generatorURL"] == "https://gpus.example/#alert?id=a"
+    assert entry["annotations"]["next"] == "gpuvigil explain gpu 'n; 1' 0"

@@ -20,7 +20,7 @@ def environment(extra=None):
 def run(*arguments, env=None, status=0):
     command = [GPUVIGIL, *map(str, arguments)]
     result = subprocess.run(command, env=environment(env), capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    assert result.returncode == status, result.stderr
+    assert status in (None, result.returncode), result.stderr or result.stdout
     return result
 
 

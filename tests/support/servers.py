@@ -56,7 +56,7 @@ def prometheus(folder, open_metrics, *flags, config=""):
 
 
 @contextmanager
-def slurm(folder):
+def slurm(folder, *settings):
     """A cluster of one node, gpu01, with four GPUs. Yields a function that runs its commands, and their environment."""
     require("munged", "slurmctld", "slurmd", "scontrol")
     host, user, (controller, daemon) = socket.gethostname().partition(".")[0], getpass.getuser(), free_ports(2)
@@ -86,6 +86,7 @@ def slurm(folder):
         MpiDefault=none
         NodeName=gpu01 NodeHostname={host} NodeAddr=127.0.0.1 CPUs=8 Gres=gpu:a100:4
         PartitionName=all Nodes=ALL Default=YES State=UP
+        {chr(10).join(settings)}
     """)
     env = {"SLURM_CONF": str(folder / "slurm.conf")}
 

@@ -52,6 +52,9 @@ class Site:
         for node in dict.fromkeys(subject.node for subject in alert.subjects):
             self._send(Resolve(time=at(self.now), node=node, alert=alert, **options))
 
+    def obey(self, operation):
+        self.alerts += self.fleet.process([SUMMARY_ENTRY.validate_json(operation.encode())])
+
     def restart(self, lose=(), **settings):
         """`lose` names the stages, `node` and `fleet`, whose checkpoints and past input are gone."""
         self._registry = Registry(DetectionSettings(**settings))

@@ -11,6 +11,9 @@
  *   fan_error_<gpu>, replays_error_<gpu>, sram_error_<gpu>, link_error_<gpu>, field_error_<gpu>  the same for one call
  *   retired_<gpu>  holds the pages retired for double-bit errors; it then has 2 more, and a retirement pending
  *   sram_<gpu>, uncorrected_<gpu>  hold the SRAM threshold flag and the volatile count
+ *   swapped_<gpu>, ecc_off_<gpu>   that GPU is another one, or has ECC off
+ *   width_<gpu>    holds its PCIe lanes
+ *   idle           no GPU is busy
  *   gpus           holds their number, up to 8
  *   generation     holds 1 for Hopper or 2 for Blackwell, which add GPM, a fabric and other NVLink fields
  *   vgpu           they are vGPU guests, with no sensors
@@ -76,6 +79,7 @@ static u64 microseconds(void) {
 }
 
 #define HAS_MIG(gpu) control("mig", (gpu)->index, 0)
+#define SWAPPED(gpu) control("swapped", (gpu)->index, 0)
 #define LINKS (vgpu ? 0 : generation ? 18 : 12)
 #define FAIL_IF(name, gpu) do { int code = control(name, (gpu)->index, 0); if (code) return code; } while (0)
 #define CHECK(gpu) FAIL_IF("error", gpu)
@@ -99,6 +103,7 @@ int nvmlDeviceGetPciInfo_v3(Gpu *gpu, Pci *out) { CHECK(gpu); sprintf(out->bus_i
 
 int nvmlDeviceGetUUID(Gpu *gpu, char *out, unsigned size) {
     CHECK(gpu);
+    if (SWAPPED(gpu)) return snprintf(out, size, "GPU-spare-%d", gpu->index), OK;
     snprintf(out, size, gpu->instance ? "MIG-fake-%d-%d" : "GPU-fake-%d", gpu->index, gpu->instance);
     return OK;
 }
@@ -109,6 +114,10 @@ int nvmlDeviceGetName(Gpu *gpu, char *out, unsigned size) {
     return OK;
 }
 
+int nvmlDeviceGetSerial(Gpu *gpu, char *out, unsigned size) { CHECK(gpu); snprintf(out, size, "165%d00%d", !!SWAPPED(gpu), gpu->index); return OK; }
+int nvmlDeviceGetVbiosVersion(Gpu *gpu, char *out, unsigned size) { CHECK(gpu); snprintf(out, size, "92.00.19.00.10"); return OK; }
+int nvmlDeviceGetEccMode(Gpu *gpu, unsigned *now, unsigned *next) { CHECK(gpu); *now = *next = !control("ecc_off", gpu->index, 0); return OK; }
+
 GETTER(VirtualizationMode, unsigned, vgpu ? 2 : 1)
 GETTER(MaxMigDeviceCount, unsigned, 7)
 GETTER(GpuInstanceId, unsigned, gpu->instance)
@@ -117,7 +126,7 @@ GETTER(PowerManagementDefaultLimit, unsigned, 400000)
 GETTER(TotalEnergyConsumption, u64, 5000000000000ULL + 250000 * gpu->reads)
 GETTER(CurrentClocksThrottleReasons, u64, 0x4)
 GETTER(CurrPcieLinkGeneration, unsigned, 4)
-GETTER(CurrPcieLinkWidth, unsigned, 16)
+GETTER(CurrPcieLinkWidth, unsigned, control("width", gpu->index, 0) ?: 16)
 CHOOSER(TemperatureThreshold, 92, 89, 95, 85)
 CHOOSER(ClockInfo, 1395, 1395, 1215, 1275)
 CHOOSER(MaxClockInfo, 1410, 1410, 1215, 1290)
@@ -134,7 +143,7 @@ int nvmlDeviceGetTemperature(Gpu *gpu, unsigned sensor, unsigned *out) {
 int nvmlDeviceGetUtilizationRates(Gpu *gpu, unsigned out[2]) {
     if (control("crash", -1, 1)) _exit(134);
     CHECK(gpu);
-    out[0] = 97, out[1] = 40;
+    out[0] = control("idle", -1, 0) ? 0 : 97, out[1] = 40;
     return HAS_MIG(gpu) ? NOT_SUPPORTED : OK;
 }
 

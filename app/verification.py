@@ -1,0 +1,121 @@
+"""Judges a node by its own records: as it stands, for `check`, and under a load, for `verify`."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from statistics import median_low
+
+from gpuvigil.dashboard.answers import UnderLoad
+from gpuvigil.models.core.samples import BUSY_PCT
+from gpuvigil.models.detectors.facts.unexpected_hardware import compare, expectation_of
+from gpuvigil.models.detectors.registry import Registry
+from gpuvigil.models.features.baselines.hot_spot import ROOM_C
+from gpuvigil.models.node.stage import Logged, NodeStage
+from gpuvigil.schemas.alerts import Subject, name_of
+from gpuvigil.schemas.faults import is_unfit_for
+from gpuvigil.schemas.metrics import is_plausible
+from gpuvigil.schemas.summaries import Finding, NodeReport
+from gpuvigil.schemas.telemetry import Gpu, Telemetry
+from gpuvigil.schemas.timeline import as_recording
+
+# The margins of `cooling_degraded` and `slow_gpu`. Against the past they allow for another program and room.
+HOTTER_THAN_PAST_C, HOTTER_THAN_PEERS_C = 12.0, 21.0
+SLOWER = 0.87
+WEAKER, DRAWS_LESS = 0.75, 0.97
+LONGEST_INTERVAL_S = 60.0
+
+_METRICS = {
+    "temperature_c": "temperature_c",
+    "power_w": "power_w",
+    "clock_mhz": "sm_clock_mhz",
+    "pcie_generation": "pcie_link_generation",
+    "pcie_width": "pcie_link_width",
+    "nvlinks_up": "nvlink_links_up",
+}
+_LINKS = {
+    "pcie_generation": "its PCIe generation is",
+    "pcie_width": "its PCIe width is",
+    "nvlinks_up": "its NVLinks up are",
+}
+
+
+def faults_in(records: Sequence[Telemetry], registry: Registry) -> list[str]:
+    """The detectors' own verdict. A boot or a maintenance window excuses nothing here."""
+    faults: dict[tuple[str, Subject], Finding] = {}
+    outputs = NodeStage(registry=registry).process(Logged(*each) for each in enumerate(as_recording(records, "check")))
+    for report in (each for each in outputs if isinstance(each, NodeReport)):
+        for finding in report.findings:
+            tuning = registry.policy.tuning_of(finding, report)
+            severity = tuning.severity or finding.severity
+            if tuning.enabled and is_unfit_for(finding.category, severity):
+                faults[finding.kind, finding.subject] = finding
+    return [f"{name_of(each.subject)} {each.text}" for each in faults.values()]
+
+
+def unknowns_in(record: Telemetry, registry: Registry) -> list[str]:
+    """An idle link's generation says nothing, and is not asked for."""
+    if record.driver_status:
+        return [f"the driver is {record.driver_status}"]
+    comparisons = compare(expectation_of(record, registry.policy), record, record.ports)
+    unread = sorted({each.setting for each in comparisons if each.is_met is None} - {"pcie_generation"})
+    return [
+        *(f"GPU {gpu.index} is {gpu.status}" for gpu in record.gpus if gpu.status),
+        *(f"{setting} is expected, and cannot be read" for setting in unread),
+    ]
+
+
+def under_load(records: Sequence[Telemetry], gpu: Gpu) -> tuple[UnderLoad, float]:
+    """How it read, and for how long it was loaded. Only the later half counts, since heat takes time to build."""
+
+    def reading(record: Telemetry, metric: str) -> float | None:
+        place = next((place for place, each in enumerate(record.gpus) if each.index == gpu.index), None)
+        value = record.metrics[metric][place] if place is not None and metric in record.metrics else None
+        return value if value is not None and is_plausible(metric, value) else None
+
+    loaded = [pair for pair in pairwise(records) if (reading(pair[1], "utilization_pct") or 0) >= BUSY_PCT]
+    seconds = sum(min((now.time - before.time).total_seconds(), LONGEST_INTERVAL_S) for before, now in loaded)
+    later = [now for _, now in loaded[len(loaded) // 2 :]]
+    medians = {name: _middle([reading(each, metric) for each in later]) for name, metric in _METRICS.items()}
+    return UnderLoad(gpu=gpu.index, model=gpu.model, **medians), seconds
+
+
+def shortfalls(own: UnderLoad, on_node: Sequence[UnderLoad], sound: Sequence[UnderLoad]) -> Iterator[str]:
+    """Against its slot's sound past, and against like GPUs on its node or, failing those, on other nodes."""
+    past, cohort = (
+        next((each for each in sound if (each.gpu, each.model) == (slot, own.model)), None) for slot in (own.gpu, None)
+    )
+    if past:
+        yield from _against(own, past, "this slot had", HOTTER_THAN_PAST_C, has_links=True)
+    peers = [each for each in on_node if each.model == own.model and each.gpu != own.gpu]
+    if peers:
+        typical = UnderLoad(
+            gpu=None, model=own.model, **{name: _middle([getattr(each, name) for each in peers]) for name in _METRICS}
+        )
+        # A slot may be narrower than its neighbours by design, which only its past can show.
+        yield from _against(own, typical, "its peers have", HOTTER_THAN_PEERS_C, has_links=not past and len(peers) > 1)
+        if own.power_w and typical.power_w and own.power_w < WEAKER * typical.power_w:
+            yield f"GPU {own.gpu} draws {own.power_w:.0f} W under load, where its peers draw {typical.power_w:.0f} W"
+    if cohort and not past:
+        yield from _against(own, cohort, "other nodes have", HOTTER_THAN_PEERS_C, has_links=False)
+
+
+def _against(own: UnderLoad, other: UnderLoad, whose: str, hotter_c: float, *, has_links: bool) -> Iterator[str]:
+    name = f"GPU {own.gpu}"
+    for field, words in _LINKS.items() if has_links else ():
+        if (now := getattr(own, field)) is not None and now < round(usual := getattr(other, field) or 0):
+            yield f"{name}: {words} {now:.0f} under load, where {whose} {usual:.0f}"
+    if not (own.power_w and other.power_w):
+        return
+    heavier = max(own.power_w / other.power_w, 1)
+    if own.temperature_c and other.temperature_c:
+        expected = ROOM_C + (other.temperature_c - ROOM_C) * heavier
+        if own.temperature_c > expected + hotter_c:
+            yield f"{name} runs at {own.temperature_c:.0f} °C, where {whose} {expected:.0f} °C at that power"
+    # A harder program meets the power limit at a lower clock. A GPU that is held back draws less as well.
+    is_held_back = own.power_w < DRAWS_LESS * other.power_w
+    if own.clock_mhz and other.clock_mhz and is_held_back and own.clock_mhz < SLOWER * other.clock_mhz:
+        yield f"{name} runs at {own.clock_mhz:.0f} MHz under load, where {whose} {other.clock_mhz:.0f} MHz"
+
+
+def _middle(values: Sequence[float | None]) -> float | None:
+    known = [each for each in values if each is not None]
+    return median_low(known) if known else None

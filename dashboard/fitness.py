@@ -1,0 +1,119 @@
+"""Whether a node is fit for work, and how the fleet stands. Not knowing is never taken for fit."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from gpuvigil.dashboard import operations
+from gpuvigil.dashboard.answers import ClusterStatus, NodeFitness, Status
+from gpuvigil.dashboard.present import FRESH_S, FleetState, ReceivedSummary
+from gpuvigil.dashboard.rows import natural_sort_key
+from gpuvigil.dashboard.store import Store
+from gpuvigil.schemas.alerts import UNREPAIRED, Alert, name_of
+from gpuvigil.schemas.base import utc
+from gpuvigil.schemas.faults import is_unfit_for
+from gpuvigil.schemas.kinds import Kind, Severity
+from gpuvigil.schemas.node_names import node_set
+
+GRAVEST = 5
+# A node that cannot be judged for these is blind. Idleness, which blinds the others, is ordinary.
+_VITAL = (Kind.MEMORY_ERRORS, Kind.OVERHEATING, Kind.LINK_DEGRADED)
+
+
+def fitness_of(store: Store, clusters: Sequence[str], names: str) -> list[NodeFitness]:
+    """A node that is named outright is listed even if nothing is known of it."""
+    wanted, present, found = node_set(names), store.present, []
+    problems = list(pipeline_problems(present))
+    for cluster in clusters:
+        alerts: dict[str, list[Alert]] = defaultdict(list)
+        for alert in (*present.alerts_of(cluster), *_closed_unrepaired(store, cluster)):
+            for node in {subject.node for subject in alert.subjects}:
+                alerts[node].append(alert)
+        seen, newest = {each.summary.node: each for each in present.nodes_of(cluster)}, present.newest(cluster)
+        for node in sorted(filter(wanted.has, seen.keys() | alerts.keys()), key=natural_sort_key):
+            found.append(_fitness(cluster, node, seen.get(node), alerts[node], problems, newest))
+    listed, unheard = {each.node for each in found}, ["gpuvigil has no readings of it"]
+    return found + [
+        NodeFitness(cluster="", node=node, fitness="unknown", reasons=unheard)
+        for node in wanted.names
+        if node not in listed
+    ]
+
+
+def status_of(store: Store, clusters: Sequence[str]) -> Status:
+    problems, beat_at = list(pipeline_problems(store.present)), store.present.heartbeat_at()
+    configs = {*store.present.configs.values()}
+    differing = [f"the workers run {len(configs)} different configs"] * (len(configs) > 1)
+    return Status(
+        clusters=[_cluster_status(store, each, can_tell=not problems) for each in clusters],
+        pipeline_problems=problems + differing,
+        heartbeat_at=utc(beat_at) if beat_at else None,
+    )
+
+
+def pipeline_problems(present: FleetState) -> Iterator[str]:
+    if (beat_at := present.heartbeat_at()) is None:
+        yield "no heartbeat has come from the workers"
+    elif (age_s := time.time() - beat_at) > FRESH_S:
+        yield f"the workers, Kafka or this server have stopped, or are {age_s / 60:,.0f} min behind"
+
+
+def _fitness(
+    cluster: str, node: str, seen: ReceivedSummary | None, alerts: list[Alert], problems: list[str], newest: float
+) -> NodeFitness:
+    firing = [each for each in alerts if each.state == "firing"]
+    faults = [each for each in firing if each.kind != Kind.FAILURE_RISK and is_unfit_for(each.category, each.severity)]
+    told = {(alert.kind, subject) for alert in faults for subject in alert.subjects}
+    closed = [each for each in alerts if each.state != "firing"]
+    standing = [each for each in (seen.summary.standing or () if seen else ()) if (each.kind, each.subject) not in told]
+    # The next window will tell whether these still stand.
+    just_closed = [each for each in closed if not standing and (not seen or each.time >= seen.summary.start)]
+    reasons = [
+        *(f"{each.summary} (alert {each.id})" for each in faults),
+        *(f"{name_of(each.subject)} {each.text}, and no repair has been seen" for each in standing),
+        *(f"{each.summary}, and no repair has been seen" for each in just_closed),
+    ]
+    doubts = list(problems)
+    if not seen or seen.is_stale(time.time(), newest) or any(each.kind == Kind.NODE_SILENT for each in firing):
+        doubts.append(
+            f"it has not reported since {seen.summary.time:%Y-%m-%d %H:%M} UTC" if seen else "it has no readings"
+        )
+    elif unread := [str(gpu.index) for gpu in seen.summary.gpus if gpu.status]:
+        doubts.append(f"GPU {', '.join(unread)} does not answer")
+    return NodeFitness(
+        cluster=cluster,
+        node=node,
+        fitness="unfit" if reasons else "unknown" if doubts else "fit",
+        reasons=reasons or doubts,
+        gpus=seen.summary.gpus if seen else [],
+        alerts=alerts,
+    )
+
+
+def _closed_unrepaired(store: Store, cluster: str) -> list[Alert]:
+    query = f"""SELECT record FROM alerts WHERE cluster = $cluster AND resolution = 'by_hand'
+        AND json_exists(record, '$.evidence.{UNREPAIRED}')"""
+    return [Alert.model_validate_json(row["record"]) for row in store.db.rows(query, cluster=cluster)]
+
+
+def _cluster_status(store: Store, cluster: str, *, can_tell: bool) -> ClusterStatus:
+    present, now = store.present, time.time()
+    alerts, nodes, newest = present.alerts_of(cluster), present.nodes_of(cluster), present.newest(cluster)
+    silent = {each.summary.node for each in nodes if each.is_stale(now, newest)}
+    silent |= {subject.node for each in alerts if each.kind == Kind.NODE_SILENT for subject in each.subjects}
+    worst = max((each.severity for each in alerts), key=lambda each: each.rank, default=None)
+    is_known = can_tell and len(silent) < len(nodes)
+    blind = {kind.value: [each.summary.node for each in nodes if kind in each.summary.blind] for kind in _VITAL}
+    return ClusterStatus(
+        cluster=cluster,
+        verdict=(worst.value if worst else "ok") if is_known or worst is Severity.CRITICAL else "unknown",
+        nodes=len(nodes),
+        gpus=sum(len(each.summary.gpus) for each in nodes),
+        open_alerts=Counter("suppressed" if each.suppressed else each.severity.value for each in alerts),
+        gravest=alerts[:GRAVEST],
+        acked_by=operations.acks(store.db, alerts[:GRAVEST]),
+        out=sorted(operations.nodes_held(store.db, cluster), key=natural_sort_key),
+        silent=sorted(silent, key=natural_sort_key),
+        blind={kind: sorted(names, key=natural_sort_key) for kind, names in blind.items() if names},
+        silences=[each for each in operations.silences(store.db, now) if each.cluster in (None, cluster)],
+    )

@@ -1,0 +1,90 @@
+"""Answers a job's owner: was it my code, or your hardware?"""
+
+import math
+from collections.abc import Sequence
+
+from gpuvigil.dashboard.answers import JobRecord
+from gpuvigil.dashboard.costs import total_cost
+from gpuvigil.dashboard.rows import IDLE, STARVED, NotFoundError, Row, natural_sort_key
+from gpuvigil.dashboard.store import HOUR_S, Store
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.base import utc
+from gpuvigil.schemas.jobs import workload_of
+from gpuvigil.schemas.kinds import Kind, Resolution, Severity
+
+# A fault that kills a job may be logged a little after the job's last window.
+AFTERMATH_S = 60.0
+_OF_THE_JOB = (Kind.APP_FAULT, Kind.OOM_RISK, Kind.INPUT_BOUND, Kind.LOAD_IMBALANCE, Kind.IDLE_ALLOCATED)
+
+
+def records_of(store: Store, name: str, clusters: Sequence[str]) -> list[JobRecord]:
+    """One for each cluster that has had such a job."""
+    if found := [record for cluster in clusters if (record := _record(store, cluster, workload_of(name)))]:
+        return found
+    raise NotFoundError("No GPU has been seen with this job. It may be too short, or its node's source names no jobs.")
+
+
+def _record(store: Store, cluster: str, job: str) -> JobRecord | None:
+    gpus = store.db.rows(
+        """SELECT node, gpu, min(first_at) AS first_at, max(last_at) AS last_at, max(owner) AS owner FROM hours
+        WHERE cluster = $cluster AND job = $job GROUP BY node, gpu""",
+        cluster=cluster,
+        job=job,
+    )
+    alerts = _alerts(store, cluster, job, gpus)
+    if not (gpus or alerts):
+        return None
+    faults = [each for each in alerts if _is_of_hardware(each)]
+    own = [each for each in alerts if each.kind in _OF_THE_JOB]
+    fault_at = min((each.started_at.timestamp() for each in faults), default=math.inf)
+    cost = total_cost(store, cluster, 0, math.inf, job)
+    return JobRecord(
+        cluster=cluster,
+        job=job,
+        user=next((each["owner"] for each in gpus if each["owner"]), None),
+        started_at=utc(min(each["first_at"] for each in gpus)) if gpus else None,
+        seen_at=utc(max(each["last_at"] for each in gpus)) if gpus else None,
+        nodes=sorted({each["node"] for each in gpus}, key=natural_sort_key),
+        cause="hardware" if faults else "job" if own else "none_seen",
+        verdict=_verdict(faults, own, has_others=bool(alerts)),
+        alerts=alerts,
+        gpu_hours=cost.gpu_hours["total"],
+        gpu_hours_wasted=cost.gpu_hours[IDLE] + cost.gpu_hours[STARVED],
+        gpu_hours_after_fault=sum(max(each["last_at"] - max(fault_at, each["first_at"]), 0) for each in gpus) / HOUR_S,
+        money=cost.money["total"] or None,
+        currency=store.settings.currency,
+    )
+
+
+def _alerts(store: Store, cluster: str, job: str, gpus: list[Row]) -> list[Alert]:
+    """Those that name it, and faults that were open on its GPUs while it ran."""
+    rows = store.db.rows(
+        """SELECT DISTINCT record, started_at FROM alerts
+        LEFT JOIN (
+            SELECT unnest($gpus::STRUCT(node TEXT, gpu INT, first_at DOUBLE, last_at DOUBLE)[], recursive := true)
+        ) own
+            ON category = 'hardware' AND list_has_any(subjects, [gpu || '/' || node, '/' || node])
+            AND started_at <= last_at + $aftermath AND (state = 'firing' OR time >= first_at)
+        WHERE cluster = $cluster AND (list_contains(jobs, $job) OR own.node IS NOT NULL) ORDER BY started_at""",
+        cluster=cluster,
+        job=job,
+        gpus=[{name: each[name] for name in ("node", "gpu", "first_at", "last_at")} for each in gpus],
+        aftermath=AFTERMATH_S,
+    )
+    alerts = (Alert.model_validate_json(row["record"]) for row in rows)
+    return [each for each in alerts if each.resolution not in (Resolution.MERGED, Resolution.FALSE_ALARM)]
+
+
+def _is_of_hardware(alert: Alert) -> bool:
+    is_fault = alert.category == "hardware" and alert.kind != Kind.FAILURE_RISK
+    return is_fault and alert.severity is not Severity.INFO
+
+
+def _verdict(faults: list[Alert], own: list[Alert], *, has_others: bool) -> str:
+    if faults:
+        return f"The hardware was at fault: {max(faults, key=lambda each: each.severity.rank).summary}."
+    if own:
+        return f"No hardware fault was seen, and the job itself had trouble: {own[0].summary}."
+    if has_others:
+        return "No hardware fault was seen. Its alerts do not say whose trouble it was."
+    return "Nothing was seen on its GPUs. gpuvigil does not watch storage, or the network beyond a node's ports."

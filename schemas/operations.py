@@ -1,0 +1,67 @@
+"""What operators write to the summaries topic: silences, which the fleet stage obeys, and notes for the history."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gpuvigil.schemas.alerts import Alert, Subject
+from gpuvigil.schemas.base import Label, Name, Record, Time
+from gpuvigil.schemas.node_names import NodeNames, node_set
+
+MAX_SILENCE_S = 365 * 86_400
+
+Reason = Annotated[str, Field(max_length=2000)]
+
+
+class Operation(Record):
+    id: Name
+    time: Time
+    by: Name = Field(description="Who did it, as they named themselves.")
+    reason: Reason = ""
+
+
+class Silence(Operation):
+    """Suppresses the alerts that meet every condition that is given. It goes to every partition."""
+
+    type: Literal["silence"] = "silence"
+    until: Time
+    cluster: Name | None = None
+    nodes: NodeNames | None = None
+    kinds: list[Name] = Field([], max_length=64, description="Or categories.")
+    gpus: list[Name] = Field([], max_length=64, description="Indices or UUIDs.")
+    labels: dict[Name, Label] = Field({}, max_length=64, description="Shell patterns.")
+
+    def covers(self, cluster: str, kind: str, category: str, subject: Subject, labels: Mapping[str, str]) -> bool:
+        return (
+            self.cluster in (None, cluster)
+            and (not self.nodes or node_set(self.nodes).has(subject.node))
+            and (not self.kinds or kind in self.kinds or category in self.kinds)
+            and (not self.gpus or str(subject.gpu) in self.gpus or subject.uuid in self.gpus)
+            and all(name in labels and fnmatchcase(labels[name], pattern) for name, pattern in self.labels.items())
+        )
+
+    def covered(self, alert: Alert) -> list[bool]:
+        """For each of its subjects."""
+        labels = {name: values[0] for name, values in alert.labels.items() if len(values) == 1}
+        return [self.covers(alert.cluster, alert.kind, alert.category, each, labels) for each in alert.subjects]
+
+    def scope(self) -> str:
+        parts = {"cluster": self.cluster, "nodes": self.nodes, "GPU": ",".join(self.gpus), "kind": ",".join(self.kinds)}
+        named = [f"{name} {text}" for name, text in parts.items() if text]
+        return ", ".join([*named, *(f"{name}={pattern}" for name, pattern in self.labels.items())])
+
+
+class EndSilence(Operation):
+    type: Literal["end_silence"] = "end_silence"
+    silence: Name = Field(description="Its id.")
+
+
+class Note(Operation):
+    type: Literal["note"] = "note"
+    alert_id: Name
+    is_ack: bool = Field(False, description="Its writer is looking into the alert.")
+
+
+AnyOperation = Silence | EndSilence | Note

@@ -1,0 +1,55 @@
+"""Acks, silences and resolves from the dashboard, in Chromium, with write access apart from read access."""
+
+from contextlib import closing
+from urllib.parse import quote
+
+import requests
+from playwright.sync_api import expect
+
+from tests.chaos.live_fleet import LiveFleet
+from tests.support.commands import eventually, json_lines, run
+from tests.support.metrics import address_of
+
+READ, WRITE = "read+" + "r" * 16, "w" * 16
+
+
+def test_an_alert_is_handled_in_the_browser_and_its_gpu_stays_unfit(kafka, prefix, pipeline, start, page):
+    env = pipeline | {"GPUVIGIL_TOKEN": READ, "GPUVIGIL_WRITE_TOKEN": WRITE}
+    start("process", env=env).wait_for_log("Processing")
+    url = address_of(start("serve", "--port", 0, env=env))
+    fleet = LiveFleet(kafka.plain, f"{prefix}.telemetry")
+    with closing(fleet):
+        fleet.break_gpus(["n1"], gpu=3)
+        (alert,) = eventually(lambda: json_lines(run("alerts", "--open", "--json", "--url", url, env=env).stdout))
+        page.goto(f"{url}/?token={quote(READ)}")
+        page.goto(f"{url}/#alert?id={alert['id']}")
+
+        def operate(action, token=WRITE):
+            page.locator("main").get_by_role("button", name=action).click()
+            for label, text in {"Your name": "<b>day shift", "Why": f"to {action}", "Write token": token}.items():
+                page.get_by_label(label).fill(text)
+            page.locator("dialog").get_by_role("button", name=action).click()
+
+        operate("Acknowledge", READ)
+        expect(page.get_by_role("alert")).to_contain_text("It needs the write token")
+        page.get_by_role("button", name="Cancel").click()
+        for action in ("Acknowledge", "Silence", "Resolve"):
+            operate(action)
+            expect(page.locator("dialog")).to_be_hidden(timeout=30_000)
+
+        history = page.locator("section", has_text="History").locator("tbody tr")
+        expect(history).to_have_count(5, timeout=30_000)
+        expect(history.nth(3)).to_contain_text("resolve<b>day shiftto Resolve")
+
+        def free_on_n1():
+            free = requests.get(f"{url}/api/v1/gpus/free", headers={"Authorization": f"Bearer {READ}"}).json()["gpus"]
+            return {each["gpu"] for each in free if each["node"] == "n1"}
+
+        assert eventually(free_on_n1) == set(range(8)) - {3}
+        assert "no repair has been seen" in run("check", "n1", "--url", url, env=env, status=1).stdout
+
+    (silence,) = json_lines(run("silence", "--list", "--json", env=env).stdout)
+    assert (silence["nodes"], silence["kinds"]) == ("n1", ["xid"])
+    run("silence", "--end", silence["id"], env=env)
+    eventually(lambda: "No silence" in run("silence", "--list", env=env).stderr)
+    assert requests.get(f"{url}/api/v1/alerts", headers={"Authorization": f"Bearer {WRITE}"}).status_code == 401
