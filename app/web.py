@@ -14,7 +14,7 @@ from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.dashboard.access import Access
 from gpuvigil.dashboard.api import BEARER
 from gpuvigil.dashboard.metrics import FleetMetrics
-from gpuvigil.dashboard.parameters import Cluster
+from gpuvigil.dashboard.parameters import Cluster, PerGpu
 from gpuvigil.dashboard.site import create_app
 from gpuvigil.dashboard.store import Store
 from gpuvigil.listening import CLIENT_TIMEOUT_S, Address, bind, url_of
@@ -100,8 +100,8 @@ def _monitoring_routes(monitor: Monitor, store: Store) -> APIRouter:
         return _response(monitor.health())
 
     @router.get("/metrics", summary="Scrape the metrics", dependencies=[BEARER])
-    def get_metrics(cluster: Cluster = None, gpus: bool = True) -> Response:
-        """Those of the server and, unless `gpus` is false, of each GPU, in Prometheus's text format."""
+    def get_metrics(cluster: Cluster = None, gpus: PerGpu = True) -> Response:
+        """Those of each GPU and of the server itself, in Prometheus's text format."""
         own, of_fleet = monitor.metrics(), generate_latest(FleetMetrics(store.present, cluster, per_gpu=gpus))
         return _response(own._replace(body=own.body + of_fleet))
 

@@ -98,7 +98,8 @@ class Spool:
             if self.size_bytes + len(whole) > self._limit_bytes:
                 # Only events are left. New ones are always kept, but repeats are dropped so that a storm cannot fill
                 # the disk.
-                events = [each for each in dict.fromkeys(events) if (record.node, each) not in self._events_held]
+                bare = dict.fromkeys(each.model_copy(update={"text": None}) for each in events)
+                events = [each for each in bare if (record.node, each) not in self._events_held]
         if has_room or events:
             self._events_held.update((record.node, each) for each in events)
             events_only = self._compress(_only_events(record, events).encode()) if events else None

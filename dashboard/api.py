@@ -66,7 +66,7 @@ class SurvivalReport(BaseModel):
 
 @router.get("/alerts", summary="List the open alerts")
 def get_alerts(store: History, wanted: Annotated[AlertFilter, Query()]) -> Alerts:
-    """Within each cluster, the most severe come first, and suppressed ones last. `severity` is the least."""
+    """Within each cluster, the most severe come first, and suppressed ones last."""
     alerts = (alert for name in clusters_of(store, wanted.cluster) for alert in store.present.alerts_of(name))
     return Alerts(alerts=list(filter(wanted.takes, alerts)))
 

@@ -13,7 +13,7 @@ from gpuvigil.dashboard.answers import AlertHistory, GpuRecord, JobRecord, NodeF
 from gpuvigil.dashboard.api import api_router
 from gpuvigil.dashboard.middleware import WRITE_PATH
 from gpuvigil.dashboard.pages.alert import find_alert
-from gpuvigil.dashboard.parameters import Cluster, GpuIndex, History, Until, clusters_of
+from gpuvigil.dashboard.parameters import MAXIMA, Cluster, History, Until, clusters_of
 from gpuvigil.dashboard.rows import NotFoundError
 from gpuvigil.schemas.base import Name
 from gpuvigil.schemas.errors import InputError
@@ -21,6 +21,14 @@ from gpuvigil.schemas.node_names import NodeNames, as_node_names
 from gpuvigil.schemas.operations import MAX_SILENCE_S, Reason, Silence
 
 router = api_router("On call")
+
+NodesWanted = Annotated[NodeNames, Query(description="A shell pattern or a Slurm host list.")]
+ClusterName = Annotated[Name, Query(description="The node's cluster.")]
+NodeName = Annotated[Name, Query(description="One node.")]
+AlertId = Annotated[Name, Query(alias="id", description="The alert's id, or the start of it.")]
+GpuName = Annotated[Name, Query(description="Its UUID or serial number or, with `gpu`, its node.")]
+Slot = Annotated[int | None, Query(ge=0, le=MAXIMA["gpu"], description="The index that nvidia-smi shows.")]
+JobId = Annotated[Name, Query(description="A Slurm job's id, or a pod's namespace/name.")]
 
 
 class Nodes(BaseModel):
@@ -58,13 +66,13 @@ def get_status(store: History, cluster: Cluster = None) -> Status:
 
 
 @router.get("/nodes", summary="Ask whether nodes are fit for work")
-def get_nodes(store: History, cluster: Cluster = None, node: NodeNames = "*") -> Nodes:
-    """`node` is a shell pattern or a Slurm host list."""
+def get_nodes(store: History, cluster: Cluster = None, node: NodesWanted = "*") -> Nodes:
+    """Each is fit, unfit or unknown, with the reasons."""
     return Nodes(nodes=fitness.fitness_of(store, clusters_of(store, cluster), node))
 
 
 @router.get("/nodes/sound", summary="See how a node read under load while it was sound")
-def get_sound_readings(store: History, cluster: Name, node: Name, until: Until = None) -> Readings:
+def get_sound_readings(store: History, cluster: ClusterName, node: NodeName, until: Until = None) -> Readings:
     """The medians of each slot, and of each model on the cluster's other nodes."""
     return Readings(readings=gpu_record.sound_readings(store.db, cluster, node, until or time.time()))
 
@@ -76,20 +84,20 @@ def get_silences(store: History) -> Silences:
 
 
 @router.get("/explain/alert", summary="Get an alert's history")
-def get_alert_history(store: History, alert_id: Annotated[str, Query(alias="id")]) -> AlertHistory:
-    """Who did what about it, when and why. The start of an id will do."""
+def get_alert_history(store: History, alert_id: AlertId) -> AlertHistory:
+    """Who did what about it, when and why."""
     alert = find_alert(store, alert_id)
     return AlertHistory(alert=alert, history=operations.history_of(store.db, alert))
 
 
 @router.get("/explain/gpu", summary="Get a GPU's whole record")
-def get_gpu_record(store: History, name: Name, gpu: GpuIndex | None = None, cluster: Cluster = None) -> GpuRecord:
-    """`name` is its UUID or serial number or, with `gpu`, its node."""
-    return gpu_record.record_of(store.db, name, None if gpu is None else int(gpu), clusters_of(store, cluster))
+def get_gpu_record(store: History, name: GpuName, gpu: Slot = None, cluster: Cluster = None) -> GpuRecord:
+    """Where it sat, its faults with their log lines, its counters and its repairs."""
+    return gpu_record.record_of(store.db, name, gpu, clusters_of(store, cluster))
 
 
 @router.get("/explain/job", summary="See what happened on a job's GPUs")
-def get_job_records(store: History, job: Name, cluster: Cluster = None) -> Jobs:
+def get_job_records(store: History, job: JobId, cluster: Cluster = None) -> Jobs:
     """Whether the hardware was at fault, and what the job cost."""
     return Jobs(jobs=job_record.records_of(store, job, clusters_of(store, cluster)))
 

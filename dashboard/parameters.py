@@ -37,6 +37,7 @@ async def _store(request: Request) -> Store:
 History = Annotated[Store, Depends(_store)]
 
 Cluster = Annotated[str | None, Query(description="Only this cluster. Default: all.")]
+PerGpu = Annotated[bool, Query(description="Whether to include the series of each GPU.")]
 ModelPattern = Annotated[str, Query(description="A shell pattern for the GPU's model, such as `*H100*`.")]
 MinFreeBytes = Annotated[float, _number("min_free_bytes", "Only GPUs with at least this much free memory.")]
 Limit = Annotated[float | None, _number("limit", "At most this many GPUs. Default: all.")]

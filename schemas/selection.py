@@ -1,21 +1,21 @@
 """Which alerts an operator asks for."""
 
-from datetime import datetime
+from pydantic import Field
 
 from gpuvigil.schemas.alerts import Alert
-from gpuvigil.schemas.base import Model
+from gpuvigil.schemas.base import Model, Time
 from gpuvigil.schemas.jobs import workload_of
 from gpuvigil.schemas.kinds import Severity
 from gpuvigil.schemas.node_names import NodeNames, node_set
 
 
 class AlertFilter(Model):
-    cluster: str | None = None
-    node: NodeNames | None = None
-    job: str | None = None
-    kind: list[str] = []  # or categories
-    severity: Severity | None = None  # the least
-    since: datetime | None = None  # of its onset
+    cluster: str | None = Field(None, description="Only this cluster. Default: all.")
+    node: NodeNames | None = Field(None, description="A shell pattern or a Slurm host list.")
+    job: str | None = Field(None, description="A job's id.")
+    kind: list[str] = Field([], description="A kind or a category. It may be repeated.")
+    severity: Severity | None = Field(None, description="This one or worse.")
+    since: Time | None = Field(None, description="The earliest onset, in seconds since 1970 or as a date and time.")
 
     def takes(self, alert: Alert) -> bool:
         return (

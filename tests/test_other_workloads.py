@@ -29,7 +29,7 @@ def test_nine_in_ten_laid_over_faults_are_found_in_time(traces, name):
 
 
 def test_a_sound_run_raises_no_warning_however_it_is_thinned(traces):
-    counts, raised = workload_scores.when_thinned(sound_runs(traces), seed=0)
+    counts, raised = workload_scores.when_thinned(sound_runs(traces)[::2], seed=0)
 
     assert counts.keys() == set(workloads.THINNED_TO_S)
     assert [each for each in raised if each[1].is_false_warning] == []

@@ -54,7 +54,7 @@ class KernelExcerpts:
             unmatched = defaultdict(deque, {key: deque(sorted(each)) for key, each in times.items()})
             for time, _, event in sorted(self._read(lines, file), key=lambda each: each.time):
                 # Only some excerpts have the line that gives the UUID.
-                key = repr([item for item in (event or {}).items() if item[0] != "uuid"])
+                key = repr([item for item in (event or {}).items() if item[0] not in ("uuid", "text")])
                 if not _take_match(unmatched[key], time):
                     times[key].append(time)
                     yield LogLine(time, node, event)

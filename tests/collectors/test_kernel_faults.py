@@ -185,7 +185,7 @@ def test_a_live_node_finds_the_gpus_behind_a_bridge_and_the_faults_that_its_star
         host.log(f"pcieport {BRIDGE}: {FATAL}")
 
         assert [event.type for event in at_start] == ["init_failed", "api_mismatch"]
-        assert kmsg.read() == [Event(type="pcie_fatal", pci=GPU)]
+        assert kmsg.read() == [Event(type="pcie_fatal", pci=GPU, text=f"pcieport {BRIDGE}: {FATAL}")]
 
 
 @pytest.mark.parametrize(

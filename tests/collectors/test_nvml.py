@@ -34,6 +34,9 @@ def test_readings_arrive_in_their_documented_units(fake_nvml):
     assert record["gpus"][2] == {
         "index": 2,
         "uuid": "GPU-fake-2",
+        "serial": "1650002",
+        "vbios": "92.00.19.00.10",
+        "ecc": True,
         "pci": "0000:9c:00",
         "model": "NVIDIA A100-SXM4-40GB",
     }

@@ -206,12 +206,14 @@ def test_the_health_check_of_other_commands_answers_head():
 
 def test_the_openapi_document_describes_every_parameter_and_matches_the_answers(url):
     document = get(f"{url}/openapi.json").json()
-    routes = {path: each["get"] for path, each in document["paths"].items() if path.startswith("/api/")}
+    every = {path: each["get"] for path, each in document["paths"].items() if "get" in each}
+    routes = {path: each for path, each in every.items() if each["tags"] == ["Fleet"]}
 
+    assert all(each["description"] for route in every.values() for each in route.get("parameters", ()))
     assert {
         path.removeprefix("/api/v1/"): {each["name"] for each in route["parameters"]} for path, route in routes.items()
     } == {
-        "alerts": {"cluster"},
+        "alerts": {"cluster", "node", "job", "kind", "severity", "since"},
         "gpus": {"cluster"},
         "gpus/free": {"cluster", "model", "min_free_bytes", "limit"},
         "report": {"cluster", "since", "until"},
@@ -219,7 +221,6 @@ def test_the_openapi_document_describes_every_parameter_and_matches_the_answers(
         "survival": {"cluster"},
     }
     for path, route in routes.items():
-        assert all(each["description"] for each in route["parameters"])
         assert route["responses"].keys() == {"200", "4XX"}
         answer = get(f"{url}{path}?since=0").json()
         assert all(answer.values())

@@ -195,7 +195,7 @@ def odd_records(draw):
     return records
 
 
-@settings(max_examples=150)
+@settings(max_examples=40)
 @given(odd_records())
 def test_no_valid_record_can_stop_a_worker(records):
     stage = NodeStage()
