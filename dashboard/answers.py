@@ -45,6 +45,7 @@ class ClusterStatus(BaseModel):
     gravest: list[Alert]
     acked_by: dict[str, str] = Field(description="By alert id.")
     out: list[str] = Field(description="The nodes that `notify` holds out of service.")
+    unrepaired: list[str] = Field(description="The nodes with a hard fault that has no open alert.")
     silent: list[str]
     blind: dict[str, list[str]] = Field(description="By kind, the nodes that lack what it needs.")
     silences: list[Silence]

@@ -101,7 +101,10 @@ def _cluster_status(store: Store, cluster: str, *, can_tell: bool) -> ClusterSta
     alerts, nodes, newest = present.alerts_of(cluster), present.nodes_of(cluster), present.newest(cluster)
     silent = {each.summary.node for each in nodes if each.is_stale(now, newest)}
     silent |= {subject.node for each in alerts if each.kind == Kind.NODE_SILENT for subject in each.subjects}
-    worst = max((each.severity for each in alerts), key=lambda each: each.rank, default=None)
+    told = {(alert.kind, subject) for alert in alerts for subject in alert.subjects}
+    untold = [each for seen in nodes for each in seen.summary.standing or () if (each.kind, each.subject) not in told]
+    severities = [*(each.severity for each in alerts), *(each.severity for each in untold)]
+    worst = max(severities, key=lambda each: each.rank, default=None)
     is_known = can_tell and len(silent) < len(nodes)
     blind = {kind.value: [each.summary.node for each in nodes if kind in each.summary.blind] for kind in _VITAL}
     return ClusterStatus(
@@ -113,6 +116,7 @@ def _cluster_status(store: Store, cluster: str, *, can_tell: bool) -> ClusterSta
         gravest=alerts[:GRAVEST],
         acked_by=operations.acks(store.db, alerts[:GRAVEST]),
         out=sorted(operations.nodes_held(store.db, cluster), key=natural_sort_key),
+        unrepaired=sorted({each.subject.node for each in untold}, key=natural_sort_key),
         silent=sorted(silent, key=natural_sort_key),
         blind={kind: sorted(names, key=natural_sort_key) for kind, names in blind.items() if names},
         silences=[each for each in operations.silences(store.db, now) if each.cluster in (None, cluster)],

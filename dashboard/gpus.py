@@ -23,7 +23,9 @@ class GpuStatus(BaseModel):
     jobs: list[str]
     time: datetime = Field(description="When its last window closed.")
     stale: bool = Field(description="Its node has not reported lately, so the rest may be out of date.")
-    health: str = Field(description="`ok`, or the highest severity among its open alerts.", examples=list(HEALTH))
+    health: str = Field(
+        description="`ok`, or the highest severity among its open alerts and unrepaired faults.", examples=list(HEALTH)
+    )
     alerts: list[str] = Field(description="The ids of its open alerts, and of those on its whole node.")
     utilization_pct: float | None
     memory_used_bytes: float | None
@@ -66,8 +68,7 @@ def list_free_gpus(present: FleetState, clusters: list[str], model: str, min_fre
 def _is_healthy(now: LatestGpu) -> bool:
     """Alerts about a job, such as `oom_risk`, do not make its GPU unhealthy."""
     faults = (alert for alert in now.alerts if alert.category == "hardware" or alert.kind == Kind.NODE_SILENT)
-    stands = any(each.subject.gpu in (None, now.gpu.index) for each in now.summary.standing or ())
-    return not (now.is_stale or now.gpu.status or stands or any(faults))
+    return not (now.is_stale or now.gpu.status or now.standing or any(faults))
 
 
 def _fields(now: LatestGpu) -> Row:

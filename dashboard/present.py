@@ -10,7 +10,7 @@ from gpuvigil.dashboard.rows import readings_of
 from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.health import Forecast, Heartbeat, Ranking
 from gpuvigil.schemas.selection import gravest_first
-from gpuvigil.schemas.summaries import Summary
+from gpuvigil.schemas.summaries import Finding, Summary
 from gpuvigil.schemas.telemetry import Gpu
 
 FRESH_S = 180.0
@@ -45,7 +45,13 @@ class LatestGpu(NamedTuple):
     @property
     def health(self) -> int:
         """An index into `HEALTH`."""
-        return max((alert.severity.rank + 1 for alert in self.alerts), default=0)
+        severities = [*(each.severity for each in self.alerts), *(each.severity for each in self.standing)]
+        return max((each.rank + 1 for each in severities), default=0)
+
+    @property
+    def standing(self) -> list[Finding]:
+        """Its hard faults, whose alerts may have been closed."""
+        return [each for each in self.summary.standing or () if _concerns(each.subject, self.gpu)]
 
     @property
     def readings(self) -> dict[str, float | None]:

@@ -16,7 +16,7 @@ from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.sinks.text import shortened_list
 
-explain = typer.Typer(help="Tell the story of a GPU, a job or an alert.", no_args_is_help=True, rich_markup_mode=None)
+explain = typer.Typer(help="Tell the story of a GPU, a job or an alert.", rich_markup_mode=None)
 
 _STYLE = "body { font: 15px/1.45 system-ui; margin: 2rem } td { padding: 3px 14px 3px 0; vertical-align: top }"
 

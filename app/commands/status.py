@@ -51,6 +51,7 @@ def _cluster_lines(status: ClusterStatus) -> Iterator[str]:
     if (more := sum(status.open_alerts.values()) - len(status.gravest)) > 0:
         yield f"  and {more:,} more: gpuvigil alerts --open"
     yield from _nodes("Out of service", status.out)
+    yield from _nodes("Not repaired, with no open alert", status.unrepaired)
     yield from _nodes("Silent", status.silent)
     for kind, nodes in status.blind.items():
         yield from _nodes(f"Blind to {kind}", nodes)

@@ -92,13 +92,11 @@ def _judge(settings: Settings, node: NodeFitness, trial: Trial, sound: Sequence[
     # A program that never loaded a GPU has failed for reasons of its own, as when ssh is refused.
     if failures or (trouble and loaded):
         return verdict("failed", failures + trouble, loaded)
-    short = [
-        f"GPU {own.gpu} was loaded for {each:.0f} s, and needs {least_s:g} s"
-        for own, each in measured
-        if each < least_s
-    ]
-    if trouble or short:
-        return verdict("inconclusive", trouble + short, loaded)
+    if short := [str(own.gpu) for own, seconds in measured if seconds < least_s]:
+        seconds = min(seconds for _, seconds in measured)
+        trouble.append(f"GPU {', '.join(short)} had too little load: as little as {seconds:.0f} s of {least_s:g}")
+    if trouble:
+        return verdict("inconclusive", trouble, loaded)
     with_past = sum(any((each.gpu, each.model) == (own.gpu, own.model) for each in sound) for own in loaded)
     return verdict(
         "passed", [f"{len(loaded)} GPUs held their load; {with_past} had a sound past to compare with"], loaded
