@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from gpuvigil.dashboard.forecasts import predictor_of
 from gpuvigil.dashboard.pages.common import LISTED_ALERTS, View, alert_overview
-from gpuvigil.dashboard.present import FRESH_S, LatestGpu
+from gpuvigil.dashboard.present import FRESH_S, HEALTH, LatestGpu
 from gpuvigil.dashboard.rows import Row, natural_sort_key
 from gpuvigil.dashboard.store import DAY_S
 
@@ -20,6 +20,8 @@ def fleet_page(view: View) -> Row:
         "gpus": len(gpus),
         "stale_gpus": sum(each.is_stale for each in gpus),
         "open": Counter(alert.severity.value for alert in alerts if not alert.suppressed),
+        # These include the GPUs whose alerts are suppressed, or were closed by hand.
+        "faulty_gpus": sum(HEALTH[each.health] in ("warning", "critical") for each in gpus),
         "alerts": [alert_overview(alert) for alert in alerts[:LISTED_ALERTS]],
         "more_alerts": len(alerts[LISTED_ALERTS:]),
         "resolved": [

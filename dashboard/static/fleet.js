@@ -14,10 +14,11 @@ function fleetPage(fleet, { freshness, cluster, clusters }) {
 }
 
 // Stale or missing data is never shown as healthy.
-function verdict({ gpus, stale_gpus: stale, open }, freshness) {
+function verdict({ gpus, stale_gpus: stale, faulty_gpus: faulty, open }, freshness) {
   let [state, text] = ["ok", `All ${plural(gpus, "GPU")} are all right`];
   if (open.critical) [state, text] = ["critical", `${plural(open.critical, "critical alert")}: act now`];
   else if (open.warning) [state, text] = ["warning", `${plural(open.warning, "warning")}, nothing critical`];
+  else if (faulty && stale < gpus) [state, text] = ["warning", `${plural(faulty, "faulty GPU")}, with alerts suppressed or closed`];
   else if (!gpus) [state, text] = ["stale", "No GPU has reported yet"];
   else if (stale) [state, text] = ["stale", `No recent data from ${number(stale)} of ${plural(gpus, "GPU")}`];
   else if (freshness.heartbeat_is_late) [state, text] = ["stale", "Alerts may be missing"];

@@ -49,6 +49,8 @@ def test_an_alert_is_handled_in_the_browser_and_its_gpu_stays_unfit(kafka, prefi
         assert "no repair has been seen" in run("check", "n1", "--url", url, env=env, status=1).stdout
         (status,) = json_lines(run("status", "--json", "--url", url, env=env).stdout)[0]["clusters"]
         assert (status["verdict"], status["unrepaired"]) == ("critical", ["n1"])
+        page.get_by_role("link", name="Fleet").click()
+        expect(page.locator("h1")).to_have_text("1 faulty GPU, with alerts suppressed or closed")
 
     (silence,) = json_lines(run("silence", "--list", "--json", env=env).stdout)
     assert (silence["nodes"], silence["kinds"]) == ("n1", ["xid"])
