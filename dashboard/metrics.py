@@ -21,7 +21,7 @@ _READINGS = {
     "clock_hertz": ("Core clock under load.", "clock_mhz", 1e6),
 }
 _SCORES = {
-    "health": "The highest severity among its open alerts and unrepaired faults: 0 none, 1 info, 2 warning, 3 critical.",
+    "health": "The worst of its open alerts and unrepaired faults: 0 none, 1 info, 2 warning, 3 critical.",
     "stale": "1 if its node has not reported lately. Its readings are then left out.",
     "deviation_score": "Its largest load-adjusted signal. On healthy GPUs these have a spread of about 1.",
     "risk_score": "For the riskiest GPUs. A clean history is 1.",
