@@ -12,9 +12,9 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from gpuvigil.logs import printable
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Severity
+from gpuvigil.schemas.text import printable
 
 _STYLES = {Severity.CRITICAL: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "cyan"}
 _COLUMNS = {"TIME (UTC)": 19, "STATE": 8, "KIND": 16}

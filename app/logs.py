@@ -4,6 +4,8 @@ import logging
 import sys
 import time
 
+from gpuvigil.schemas.text import printable
+
 BURST = 5
 BURST_WINDOW_S = 60.0
 
@@ -46,11 +48,6 @@ class _CurrentStderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         print(self.format(record), file=sys.stderr, flush=True)
-
-
-def printable(text: str) -> str:
-    """Escapes control characters. Names come from users and files, and must not control the terminal."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def set_up_logging(*, debug: bool) -> None:

@@ -96,13 +96,13 @@ def _monitoring_routes(monitor: Monitor, store: Store) -> APIRouter:
     # Async, so that it never waits for a thread behind slow queries.
     @router.get("/healthz", summary="Check the server", responses={503: {"description": "Starting, or stalled"}})
     async def get_health() -> Response:
-        """It passes while the server keeps reading from Kafka, and needs no token."""
+        """It passes while the server works, even if Kafka is down, and needs no token."""
         return _response(monitor.health())
 
     @router.get("/metrics", summary="Scrape the metrics", dependencies=[BEARER])
     def get_metrics(cluster: Cluster = None, gpus: PerGpu = True) -> Response:
         """Those of each GPU and of the server itself, in Prometheus's text format."""
-        own, of_fleet = monitor.metrics(), generate_latest(FleetMetrics(store.present, cluster, per_gpu=gpus))
+        own, of_fleet = monitor.metrics(), generate_latest(FleetMetrics(store, cluster, per_gpu=gpus))
         return _response(own._replace(body=own.body + of_fleet))
 
     return router

@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 import time
+import zlib
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -13,19 +14,21 @@ import requests
 from benchmarks.speed import fleet
 from gpuvigil.dashboard.database import Database
 from gpuvigil.dashboard.present import ReceivedSummary
-from gpuvigil.dashboard.rows import READINGS
+from gpuvigil.dashboard.rows import DAY_S, READINGS
 from gpuvigil.dashboard.settings import DashboardSettings
-from gpuvigil.dashboard.store import DAY_S, Store
+from gpuvigil.dashboard.store import Store
 from gpuvigil.listening import LOOPBACK, Address
 from gpuvigil.models.engine import Engine
 from gpuvigil.monitor import Monitor
 from gpuvigil.schemas.summaries import Summary
+from gpuvigil.schemas.telemetry import Gpu
 from gpuvigil.schemas.timeline import WINDOW_S, as_recording
 from gpuvigil.web import start_dashboard
 
 SIMULATED_GPUS, COPIES = 1000, 10
 SIMULATED_S = 300
 WHOLE_FLEET = "job-of-half-the-fleet"
+PAST_JOBS, PAST_ALERTS = 1_000_000, 50_000
 REPEATS = 5
 _STEADY = ("memory_total_bytes", "pcie_generation", "pcie_width", "nvlinks_up", "corrected_errors_per_s")
 
@@ -35,14 +38,35 @@ def copies(summary: Summary) -> Iterator[Summary]:
     for copy in range(COPIES):
         job = WHOLE_FLEET if copy < COPIES / 2 else None
         gpus = [
-            gpu.model_copy(update={"jobs": [job or f"{copy}{each}" for each in gpu.jobs or [""]]})
+            gpu.model_copy(update={"jobs": [job or f"{copy}{each}" for each in gpu.jobs or [""]], **_ids(gpu, copy)})
             for gpu in summary.gpus
         ]
         steps = [each.model_copy(update={"job": job or f"{copy}{each.job}"}) for each in summary.steps or ()]
+        jobs = [each.model_copy(update={"id": job or f"{copy}{each.id}"}) for each in summary.jobs or ()]
         labels = {"rack": f"{copy}{summary.labels['rack']}"}
         yield summary.model_copy(
-            update={"node": f"{summary.node}{copy or ''}", "gpus": gpus, "steps": steps, "labels": labels}
+            update={"node": f"{summary.node}{copy or ''}", "gpus": gpus, "steps": steps, "labels": labels, "jobs": jobs}
         )
+
+
+def _ids(gpu: Gpu, copy: int) -> dict[str, str]:
+    return {"uuid": f"{gpu.uuid}{copy}", "serial": f"165{zlib.crc32(f'{gpu.uuid}{copy}'.encode()):010}"}
+
+
+def add_a_year(store: Store) -> None:
+    """What a search looks through: jobs and alerts that have ended."""
+    store.db.rows(
+        f"""INSERT INTO jobs BY NAME
+        SELECT 'bench' AS cluster, (1000000 + range)::TEXT AS name, name AS workload, name AS stem,
+            'user' || hash(range) % 500 AS owner, $now - {DAY_S} * (366 - 364 * range / {PAST_JOBS}) AS first_at,
+            first_at + 3600 AS last_at, floor(first_at / {DAY_S}) AS day FROM range({PAST_JOBS})""",
+        now=time.time(),
+    )
+    store.db.rows(
+        f"""INSERT INTO alerts SELECT one.* REPLACE (md5(range::TEXT)[:16] AS id, 'resolved' AS state,
+            started_at - 600 * range AS started_at, time - 600 * range AS time)
+        FROM (FROM alerts LIMIT 1) one, range({PAST_ALERTS})"""
+    )
 
 
 def fill(store: Store) -> float:
@@ -64,11 +88,14 @@ def fill(store: Store) -> float:
     for table, columns in noisy.items():
         store.db.rows(f"CREATE TABLE last AS FROM {table}; DELETE FROM {table}")
         noise = ", ".join(f"round({name} * (0.97 + 0.03 * random()), 3) AS {name}" for name in columns)
+        shifted = ", ".join(f"{name} - {WINDOW_S} * range AS {name}" for name in ("time", "last_at"))
         for first in range(round(DAY_S / WINDOW_S), 0, -120):
-            earlier = f"SELECT last.* REPLACE (time - {WINDOW_S} * range AS time, {noise}) FROM last"
+            earlier = f"SELECT last.* REPLACE ({shifted}, {noise}) FROM last"
             store.db.rows(f"INSERT INTO {table} {earlier}, range({first - 120}, {first}) ORDER BY time, node")
         store.db.rows("DROP TABLE last")
     store.db.rows("INSERT INTO unrolled SELECT DISTINCT cluster, floor(time / 3600) * 3600 FROM windows")
+    store.db.rows(f"UPDATE jobs SET first_at = first_at - {DAY_S}")
+    add_a_year(store)
     store.roll_up()
     store.db.rows("CHECKPOINT")
     return storing_s
@@ -80,9 +107,14 @@ def measure(store: Store, url: str) -> Iterator[tuple[str, list[float]]]:
     for name, path, query in (
         ("Fleet", "/page/fleet", {}),
         ("Alert, open for a day", "/page/alert", {"id": alert.id}),
+        ("Search for a node", "/page/search", {"q": alert.subjects[0].node}),
+        ("Search for a job of last year", "/page/search", {"q": "1012345"}),
+        ("Search for `1`, which nearly all names have", "/page/search", {"q": "1"}),
+        ("Node", "/page/node", {"node": alert.subjects[0].node}),
         ("GPU", "/page/gpu", {"node": alert.subjects[0].node, "gpu": 0}),
         ("Job of 64 GPUs", "/page/job", {"job": small}),
         ("Job of 5,000 GPUs", "/page/job", {"job": WHOLE_FLEET}),
+        ("User", "/page/user", {"user": "vision"}),
         ("Capacity", "/page/capacity", {}),
         ("`/api/v1/gpus/free`", "/api/v1/gpus/free", {}),
         ("`/metrics`", "/metrics", {}),

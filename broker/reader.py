@@ -80,6 +80,11 @@ class TopicReader:
         return not self._unread
 
     @property
+    def answered_at(self) -> float:
+        """When Kafka last told of the topic. `read` asks every few seconds."""
+        return self._watch.answered_at
+
+    @property
     def lag(self) -> int:
         """The number of unread records, as of the last fetch."""
         return sum(max(self._known_end(partition) - offset, 0) for partition, offset in self._positions.items())

@@ -26,6 +26,7 @@ class TopicWatch:
         self._client, self._names = AdminClient(Connection(settings).config()), list(names)
         self.topics: dict[str, TopicState] = {}  # as last seen
         self.missing: set[str] = set()
+        self.answered_at = time.time()
         self._replaced: set[str | None] = set()
         self._asked: dict[str, Future[Any]] = {}
         self._ask_at = 0.0
@@ -35,7 +36,9 @@ class TopicWatch:
         """Brings `topics` and `missing` up to date, a few seconds late. It never waits."""
         for name in [name for name, answer in self._asked.items() if answer.done()]:
             self._take(name, self._asked.pop(name))
-        if self._has_controller is not False and not self._asked and time.monotonic() >= self._ask_at:
+        if self._has_controller is False:
+            self.answered_at = time.time()
+        elif not self._asked and time.monotonic() >= self._ask_at:
             self._ask()
 
     def refresh(self) -> bool:
@@ -66,6 +69,7 @@ class TopicWatch:
         except KafkaException as failure:
             self.missing |= {name} if failure.args[0].code() in _ABSENT else set()
             return False
+        self.answered_at = time.time()
         uuid, before = description.topic_id, self.topics.get(name)
         topic_id = str(uuid) if uuid.get_most_significant_bits() or uuid.get_least_significant_bits() else None
         # A broker that has been away may still tell of what was before.

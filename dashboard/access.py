@@ -31,7 +31,7 @@ class Access:
                 return None
             return "Without a token it answers only as localhost. Set one to use another name.", HTTPStatus.FORBIDDEN
         cookies = re.findall(rf"(?:^|; *){COOKIE}=(\w+)", headers.get("cookie", ""))
-        if self.is_token(headers.get("authorization", "").removeprefix("Bearer ")) or any(
+        if _same(headers.get("authorization", "").removeprefix("Bearer "), self._token) or any(
             _same(each, self._cookie_value) for each in cookies
         ):
             return None
@@ -45,8 +45,9 @@ class Access:
             return None
         return "It needs the write token, as a bearer token.", HTTPStatus.UNAUTHORIZED
 
-    def is_token(self, given: str) -> bool:
-        return bool(self._token and _same(given, self._token))
+    def is_token_in_query(self, given: str) -> bool:
+        """A + that was pasted into an address arrives as a space."""
+        return bool(self._token and _same(given.replace(" ", "+"), self._token.replace(" ", "+")))
 
     @property
     def cookie(self) -> str:

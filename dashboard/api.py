@@ -18,14 +18,15 @@ from gpuvigil.dashboard.parameters import (
     ModelPattern,
     OutOfRangeError,
     Since,
+    Unallocated,
     Until,
     clusters_of,
 )
 from gpuvigil.dashboard.report import Figure, report
-from gpuvigil.dashboard.store import DAY_S
+from gpuvigil.dashboard.rows import DAY_S
 from gpuvigil.dashboard.survival.results import Survival
 from gpuvigil.schemas.alerts import Alert
-from gpuvigil.schemas.selection import AlertFilter
+from gpuvigil.schemas.selection import AlertFilter, Filter
 
 # This only documents the token. The middleware checks it, for every route.
 BEARER = Security(HTTPBearer(auto_error=False, description="Needed only if the server has a token."))
@@ -72,9 +73,12 @@ def get_alerts(store: History, wanted: Annotated[AlertFilter, Query()]) -> Alert
 
 
 @router.get("/gpus", summary="List every GPU")
-def get_gpus(store: History, cluster: Cluster = None) -> Gpus:
-    """Each has its health, its jobs, its latest readings and its probability of a hard fault."""
-    return Gpus(gpus=list_gpus(store.present, clusters_of(store, cluster)))
+def get_gpus(store: History, wanted: Annotated[Filter, Query()]) -> Gpus:
+    """Each has its health, its jobs, its latest readings and its probability of a hard fault.
+
+    `kind` and `severity` ask for GPUs with such an open alert or unrepaired fault.
+    """
+    return Gpus(gpus=list_gpus(store.present, clusters_of(store, wanted.cluster), wanted))
 
 
 @router.get("/gpus/free", summary="Find healthy GPUs with free memory")
@@ -84,29 +88,30 @@ def get_free_gpus(
     model: ModelPattern = "*",
     min_free_bytes: MinFreeBytes = 0,
     limit: Limit = None,
+    unallocated: Unallocated = False,
 ) -> FreeGpus:
     """Healthy means not stale, with no hardware alert of its own and no critical alert on its node.
 
     Those with no job come first, then those with the most free memory.
     """
-    gpus = list_free_gpus(store.present, clusters_of(store, cluster), model, min_free_bytes)
+    gpus = list_free_gpus(store.present, clusters_of(store, cluster), model, min_free_bytes, unallocated=unallocated)
     return FreeGpus(gpus=gpus if limit is None else gpus[: int(limit)])
 
 
 @router.get("/report", summary="Report health, cost and alerts for a period")
 def get_report(store: History, cluster: Cluster = None, until: Until = None, since: Since = None) -> Report:
-    """The period is rounded to whole hours. Each figure comes with that of the period before."""
+    """Each figure comes with that of the period before."""
     end = time.time() if until is None else until
     start = max(end - 7 * DAY_S, 0) if since is None else since
     if start > end:
         raise OutOfRangeError("since", end)
-    return Report(figures=report(store, cluster, start, max(end, DAY_S)))
+    return Report(figures=report(store, cluster, start, end))
 
 
 @router.get("/predictors", summary="See how failure forecasts have turned out")
 def get_predictors(store: History, cluster: Cluster = None) -> Predictors:
     """Each cluster has its own predictor, with its running precision, recall, calibration and lift."""
-    names = (name for name in store.present.clusters() if name == (cluster or name))
+    names = (name for name in clusters_of(store, cluster) if name in store.present.clusters())
     return Predictors(predictors=[predictor_of(name, store.present.rankings.get(name)) for name in names])
 
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from gpuvigil.dashboard.database import mean
-from gpuvigil.dashboard.rows import Row
-from gpuvigil.dashboard.store import HOUR_S, Store
+from gpuvigil.dashboard.database import Query, mean
+from gpuvigil.dashboard.rows import HOUR_S, Row
+from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.metrics import GIB
 from gpuvigil.schemas.timeline import WINDOW_S
 
@@ -14,7 +14,7 @@ POINTS = 360
 # A query that would pass either limit reads the hourly roll-ups instead.
 MAX_ROWS_SCANNED, MAX_ROWS_SUMMED = 32e6, 2e6
 
-Role = Literal["subject", "second", "expected", "limit", "peers", "low", "high"]
+Role = Literal["subject", "second", "expected", "limit", "peers", "low", "high", "member"]
 Values = list[float | None]
 
 
@@ -30,6 +30,7 @@ SIGNALS = {
     "utilization": Signal("Utilisation", "%", "utilization_pct", bounds=(0, 100)),
     "memory": Signal("Memory used", "GiB", f"memory_used_bytes / {GIB}"),
     "temperature": Signal("Temperature", "°C", "temperature_c", "expected_temperature_c"),
+    "memory_temperature": Signal("Memory temperature", "°C", "memory_temperature_c"),
     "power": Signal("Power", "W", "power_w"),
     "clock": Signal("Clock under load", "MHz", "clock_mhz", "expected_clock_mhz"),
     "swing": Signal("Swing of power", "W", "power_spread_w"),
@@ -45,8 +46,8 @@ class Grid:
     def __init__(self, store: Store, cluster: str, start: float, end: float, gpus: int = 1) -> None:
         """`gpus` is the number of GPUs that a query aggregates."""
         nodes = store.present.nodes_of(cluster)
-        # Sparse samples make long windows, and a finer grid would show gaps between them.
-        window_s = WINDOW_S * max((round(seen.summary.seconds / WINDOW_S) for seen in nodes), default=1) or WINDOW_S
+        # Sparse samples make long windows, and a finer grid would show no more.
+        window_s = WINDOW_S * min((round(seen.summary.seconds / WINDOW_S) for seen in nodes), default=1) or WINDOW_S
         windows, fleet = (end - start) / window_s, sum(len(seen.summary.gpus) for seen in nodes)
         hourly = start < store.expired.get(cluster, 0)
         self.table = (
@@ -62,35 +63,50 @@ class Grid:
         )
 
     def rows(self, query: str, **values: Any) -> list[Row]:
-        """In the query, `{range}` selects this cluster and period, and `{point}` is a row's index on the grid."""
+        sql, values = self.query(query, **values)
+        return self._store.db.rows(sql, **values)
+
+    def query(self, query: str, **values: Any) -> Query:
+        """In the query, `{range}` selects this cluster and period, and `{point}` is a row's index on the grid.
+
+        `{reach}` is an aggregate for the last point that the rows last into.
+        """
         parts = {
-            "range": "cluster = $cluster AND time >= $start AND time < $stop",
-            "point": f"floor((time - $start) / {self.step_s})::INTEGER",
+            "range": f"""cluster = $cluster AND time >= $start - {HOUR_S} AND time < $stop
+                AND (time >= $start OR last_at > $start)""",
+            "point": f"floor(greatest(time - $start, 0) / {self.step_s})::INTEGER",
+            "reach": f"ceil((max(last_at) - $start) / {self.step_s})::INTEGER - 1",
             "table": self.table,
         }
-        return self._store.db.rows(query.format(**parts), **self._within, **values)
+        return Query(query.format(**parts), self._within | values)
 
     def lines(
         self, aggregates: Mapping[str, str], where: str, table: str = "{table}", **values: Any
     ) -> dict[str, Values]:
-        columns = ", ".join(f'{sql} AS "{name}"' for name, sql in aggregates.items())
-        rows = self.rows(
-            f"SELECT {{point}} AS point, {columns} FROM {table} WHERE {{range}} AND {where} GROUP BY point", **values
-        )
-        return self.align(rows, [*aggregates])
+        return self.align(self.points(aggregates, where, table, **values), [*aggregates])
+
+    def points(self, columns: Mapping[str, str], where: str, table: str = "{table}", **values: Any) -> list[Row]:
+        """A column that is no aggregate divides each point's rows further."""
+        named = ", ".join(f'{sql} AS "{name}"' for name, sql in columns.items())
+        select = f"SELECT {{point}} AS point, {{reach}} AS reach, {named}"
+        return self.rows(f"{select} FROM {table} WHERE {{range}} AND {where} GROUP BY ALL", **values)
 
     def align(self, rows: Sequence[Row], names: Sequence[str]) -> dict[str, Values]:
-        by_point = {row["point"]: row for row in rows}
+        """A window that is longer than a step is drawn for as long as it lasted. So a gap is a time with no data."""
+        by_point: dict[int, Row] = {}
+        for row in sorted(rows, key=lambda row: row["point"]):
+            by_point |= dict.fromkeys(range(row["point"], max(row["point"], row["reach"] or 0) + 1), row)
         return {
             name: [_rounded(by_point.get(point, {}).get(name)) for point in range(len(self.times))] for name in names
         }
 
     def chart(self, signal: Signal, lines: Sequence[tuple[str, Role, Values]], marks: Sequence[Row] = ()) -> list[Row]:
-        """A list with one chart, or an empty list if the first line has no values."""
+        """A list with one chart, or an empty list if there are only lines to compare with."""
         drawn = [{"label": label, "role": role, "values": each} for label, role, each in lines if _has_any(each)]
         about = {"title": signal.title, "unit": signal.unit, "bounds": signal.bounds}
         times = [time + self.step_s / 2 for time in self.times]
-        return [about | {"times": times, "lines": drawn, "marks": marks}] if _has_any(lines[0][2]) else []
+        has_subject = any(each["role"] in ("subject", "member") for each in drawn)
+        return [about | {"times": times, "lines": drawn, "marks": marks}] if has_subject else []
 
 
 def means_of(names: Sequence[str]) -> dict[str, str]:

@@ -2,11 +2,11 @@
 
 import logging
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 from pydantic_core import to_json
@@ -20,6 +20,11 @@ log = logging.getLogger(__name__)
 MEMORY_LIMIT = "2GB"
 
 Schema = dict[str, dict[str, str]]  # the type of each column of each table
+
+
+class Query(NamedTuple):
+    sql: str
+    values: Row
 
 
 class InUseError(GpuvigilError):
@@ -62,12 +67,11 @@ class Database:
         return self.rows(query, **values)[0]
 
     def select_rows(self, table: str) -> str:
-        """A query for the JSON in `$rows`, as rows of this table. That is far quicker than a parameter a value."""
-        return f"SELECT unnest(from_json($rows, '{as_json([self._schema[table]])}'), max_depth := 2)"
+        return select_rows(self._schema[table])
 
     def insert(self, table: str, rows: Sequence[Row]) -> None:
         if rows:
-            self.rows(f"INSERT INTO {table} BY NAME {self.select_rows(table)}", rows=as_json(rows))
+            self.rows(f"INSERT INTO {table} BY NAME {self.select_rows(table)}", rows=as_lines(rows))
 
     def replace(self, table: str, rows: Sequence[Row], *keys: str) -> None:
         if rows:
@@ -77,7 +81,7 @@ class Database:
     def delete(self, table: str, rows: Sequence[Row], *keys: str) -> None:
         if rows:
             same = " AND ".join(f"{table}.{key} = gone.{key}" for key in keys)
-            only_keys = as_json([{key: row[key] for key in keys} for row in rows])
+            only_keys = as_lines([{key: row[key] for key in keys} for row in rows])
             self.rows(f"DELETE FROM {table} USING ({self.select_rows(table)}) gone WHERE {same}", rows=only_keys)
 
     @contextmanager
@@ -152,6 +156,16 @@ def _schema_of(connection: duckdb.DuckDBPyConnection) -> Schema:
 
 def _cause(error: duckdb.Error) -> str:
     return str(error).partition("\n")[0].rstrip(".")
+
+
+def select_rows(types: dict[str, str]) -> str:
+    """A query for `as_lines` in `$rows`. That is far quicker than a parameter a value, or than one JSON array."""
+    lines = "SELECT unnest(string_split($rows, chr(10))) AS line"
+    return f"SELECT unnest(from_json(line, '{as_json(types)}')) FROM ({lines}) WHERE line != ''"
+
+
+def as_lines(rows: Iterable[Row]) -> str:
+    return "\n".join(map(as_json, rows))
 
 
 def mean(sql: str) -> str:

@@ -27,7 +27,8 @@ def add_error_handlers(app: FastAPI) -> None:
         name = next((str(each) for each in reversed(problem["loc"]) if isinstance(each, str)), "")
         if problem["type"] == "missing":
             return error_response(f"The parameter {name} is missing.", HTTPStatus.BAD_REQUEST)
-        wrong = OutOfRangeError(name, MAXIMA[name]) if name in MAXIMA else f"{name} is wrong. {problem['msg']}."
+        is_number = name in MAXIMA and not problem["type"].startswith(("datetime", "timezone"))
+        wrong = OutOfRangeError(name, MAXIMA[name]) if is_number else f"{name} is wrong. {problem['msg']}."
         return error_response(str(wrong), HTTPStatus.BAD_REQUEST)
 
     @app.exception_handler(GpuvigilError)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from gpuvigil.dashboard import operations
 from gpuvigil.dashboard.answers import ClusterStatus, NodeFitness, Status
-from gpuvigil.dashboard.present import FRESH_S, FleetState, ReceivedSummary
+from gpuvigil.dashboard.present import FleetState, ReceivedSummary
 from gpuvigil.dashboard.rows import natural_sort_key
 from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.alerts import UNREPAIRED, Alert, name_of
@@ -52,10 +52,8 @@ def status_of(store: Store, clusters: Sequence[str]) -> Status:
 
 
 def pipeline_problems(present: FleetState) -> Iterator[str]:
-    if (beat_at := present.heartbeat_at()) is None:
-        yield "no heartbeat has come from the workers"
-    elif (age_s := time.time() - beat_at) > FRESH_S:
-        yield f"the workers, Kafka or this server have stopped, or are {age_s / 60:,.0f} min behind"
+    if outage := present.outage():
+        yield outage.cause + (f" (since {utc(outage.since):%Y-%m-%d %H:%M} UTC)" if outage.since else "")
 
 
 def _fitness(

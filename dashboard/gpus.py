@@ -6,8 +6,11 @@ from fnmatch import fnmatchcase
 from pydantic import BaseModel, Field
 
 from gpuvigil.dashboard.present import HEALTH, FleetState, LatestGpu
-from gpuvigil.dashboard.rows import Row
+from gpuvigil.dashboard.rows import ACTIVE_PCT, Row, activity_of
+from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Kind, Severity
+from gpuvigil.schemas.selection import Filter
+from gpuvigil.schemas.summaries import Finding
 
 _READINGS = ("utilization_pct", "memory_used_bytes", "memory_total_bytes", "temperature_c", "power_w")
 
@@ -40,29 +43,46 @@ class FreeGpu(GpuStatus):
     free_memory_bytes: int | None
 
 
-def list_gpus(present: FleetState, clusters: list[str]) -> list[GpuStatus]:
-    return [GpuStatus(**_fields(each)) for cluster in clusters for each in present.gpus_of(cluster)]
+def list_gpus(present: FleetState, clusters: list[str], wanted: Filter) -> list[GpuStatus]:
+    gpus = (each for cluster in clusters for each in present.gpus_of(cluster))
+    return [GpuStatus(**_fields(each)) for each in gpus if _is_wanted(each, wanted)]
 
 
-def list_free_gpus(present: FleetState, clusters: list[str], model: str, min_free_bytes: float) -> list[FreeGpu]:
+def list_free_gpus(
+    present: FleetState, clusters: list[str], model: str, min_free_bytes: float, *, unallocated: bool
+) -> list[FreeGpu]:
     """Those with no job first, then by free memory, then by how idle they are."""
     found = []
     for cluster in clusters:
-        gpus = present.gpus_of(cluster)
-        # A node with a critical fault is about to be drained, whichever GPU has it.
-        critical_nodes = {
-            each.summary.node for each in gpus if any(alert.severity is Severity.CRITICAL for alert in each.alerts)
-        }
-        for each in gpus:
+        for each in healthy_gpus(present, cluster, unallocated=unallocated):
             fields = _fields(each)
             used, total = fields["memory_used_bytes"], fields["memory_total_bytes"]
             free = None if used is None or total is None else max(round(total - used), 0)
-            is_wanted = fnmatchcase(each.gpu.model or "", model) and (free or 0) >= min_free_bytes
-            if is_wanted and _is_healthy(each) and fields["node"] not in critical_nodes:
+            if fnmatchcase(each.gpu.model or "", model) and (free or 0) >= min_free_bytes:
                 found.append(FreeGpu(**fields, free_memory_bytes=free))
     return sorted(
         found, key=lambda gpu: (bool(gpu.jobs), -(gpu.free_memory_bytes or 0), gpu.utilization_pct or 0, gpu.node)
     )
+
+
+def healthy_gpus(present: FleetState, cluster: str, *, unallocated: bool) -> list[LatestGpu]:
+    gpus = present.gpus_of(cluster)
+    # A node with a critical fault is about to be drained, whichever GPU has it.
+    draining = {each.summary.node for each in gpus if any(alert.severity is Severity.CRITICAL for alert in each.alerts)}
+    healthy = (each for each in gpus if _is_healthy(each) and each.summary.node not in draining)
+    return [each for each in healthy if not (unallocated and _is_in_use(each))]
+
+
+def _is_wanted(now: LatestGpu, wanted: Filter) -> bool:
+    faults: list[Alert | Finding] = [*now.alerts, *now.standing]
+    has_the_fault = not (wanted.kind or wanted.severity) or any(map(wanted.takes_fault, faults))
+    return wanted.takes_node(now.summary.node) and wanted.takes_jobs(now.gpu.jobs or ()) and has_the_fault
+
+
+def _is_in_use(now: LatestGpu) -> bool:
+    """Some sources name no jobs, so a process or any work counts too."""
+    has_process = any(each.gpu == now.gpu.index for each in now.summary.processes or ())
+    return bool(now.gpu.jobs) or has_process or (activity_of(now.summary, now.position) or 0) >= ACTIVE_PCT
 
 
 def _is_healthy(now: LatestGpu) -> bool:

@@ -25,7 +25,8 @@ from gpuvigil.schemas.summaries import SUMMARY_ENTRY, Facts, Resolved, Summary, 
 BATCH = 2000
 PAUSE_S = 1.0
 ROLL_UP_S = 2.0
-ROLL_UP_SHARE = 0.05  # the largest share of the time that roll-ups may take
+ROLL_UP_LIMIT_S = 2.0
+ROLL_UP_SHARE, BACKLOG_SHARE = 0.05, 0.3  # the largest share of the time that roll-ups may take
 EXPIRE_S = 3600.0
 
 Entry = TypeVar("Entry")
@@ -38,6 +39,7 @@ class Ingest:
         self._skipped = Counter("gpuvigil_history_records_skipped", "Those that did not parse.", registry=registry)
         self._lag = Gauge("gpuvigil_history_lag_records", "Records that wait to be read.", registry=registry)
         self._roll_up_at = self._expire_at = 0.0
+        store.present.kafka_answered_at = 0
 
     def run(self, stop: threading.Event, on_progress: Callable[[], None]) -> None:
         topics = Topics(self._settings.topic_prefix)
@@ -52,6 +54,7 @@ class Ingest:
                 batches = [reader.read(0, BATCH) for reader in readers]
                 if any(batches):
                     self._store_batch(batches, {reader.topic: reader.log for reader in readers})
+                self._store.present.kafka_answered_at = max(reader.answered_at for reader in readers)
                 self._lag.set(sum(reader.lag for reader in readers))
                 self._roll_up_and_expire(has_caught_up=all(reader.has_caught_up for reader in readers))
                 on_progress()
@@ -95,8 +98,10 @@ class Ingest:
 
     def _roll_up_and_expire(self, *, has_caught_up: bool) -> None:
         if (began_at := time.monotonic()) >= self._roll_up_at:
-            self._store.roll_up()
-            self._roll_up_at = began_at + max((time.monotonic() - began_at) / ROLL_UP_SHARE, ROLL_UP_S)
+            self._store.roll_up(ROLL_UP_LIMIT_S)
+            # A backfill leaves many hours. Those go in short turns, so that reading is never held up for long.
+            share = BACKLOG_SHARE if (took_s := time.monotonic() - began_at) > ROLL_UP_LIMIT_S else ROLL_UP_SHARE
+            self._roll_up_at = began_at + max(took_s / share, ROLL_UP_S)
         if has_caught_up and began_at >= self._expire_at:
             self._store.expire()
             self._expire_at = began_at + EXPIRE_S

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gpuvigil.dashboard.present import FleetState
+from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.health import Ranking
 
 _LABELS = ("cluster", "node", "gpu", "model")
@@ -47,11 +47,11 @@ _CALIBRATION = {
 
 
 class FleetMetrics(Collector):
-    def __init__(self, present: FleetState, cluster: str | None = None, *, per_gpu: bool = True) -> None:
-        self._present, self._cluster, self._per_gpu = present, cluster, per_gpu
+    def __init__(self, store: Store, cluster: str | None = None, *, per_gpu: bool = True) -> None:
+        self._store, self._cluster, self._per_gpu = store, cluster, per_gpu
 
     def collect(self) -> Iterator[Metric]:
-        present = self._present
+        present = self._store.present
         meanings = _SCORES | {name: meaning for name, (meaning, _, _) in _READINGS.items()}
         gauges = {
             name: GaugeMetricFamily(f"gpuvigil_gpu_{name}", text, labels=_LABELS) for name, text in meanings.items()
@@ -59,7 +59,7 @@ class FleetMetrics(Collector):
         alerts = GaugeMetricFamily(
             "gpuvigil_open_alerts", "Open alerts that are not suppressed.", labels=["cluster", "kind", "severity"]
         )
-        clusters = [self._cluster] if self._cluster else present.clusters()
+        clusters = [self._cluster] if self._cluster else self._store.clusters()
         for cluster in clusters:
             ranking = present.rankings.get(cluster)
             risks = (

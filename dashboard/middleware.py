@@ -54,7 +54,7 @@ class RequestRules:
             return error_response(*denial) if denial else None
         if request.method not in ("GET", "HEAD"):
             return error_response("Only GET and HEAD are supported.", HTTPStatus.NOT_IMPLEMENTED)
-        if path == "/" and self._access.is_token(request.query_params.get("token", "")):
+        if path == "/" and self._access.is_token_in_query(request.query_params.get("token", "")):
             return PlainTextResponse("", HTTPStatus.SEE_OTHER, {"Location": "./", "Set-Cookie": self._access.cookie})
         denial = None if path == "/healthz" else self._access.denial(request.headers)
         return error_response(*denial) if denial else None

@@ -81,6 +81,34 @@ MIGRATIONS = {
         CREATE TABLE identities (uuid VARCHAR, serial VARCHAR, vbios VARCHAR, counters VARCHAR);
         CREATE TABLE log_lines (cluster VARCHAR, node VARCHAR, uuid VARCHAR, time DOUBLE, text VARCHAR);
     """,
+    # What exact costs need: where each window ends, whose it is, and when each job's name was in use.
+    # The heartbeats tell a server that starts in an outage when that began.
+    4: """
+        ALTER TABLE windows ADD COLUMN last_at DOUBLE;
+        ALTER TABLE steps ADD COLUMN last_at DOUBLE;
+        ALTER TABLE departures ADD COLUMN last_at DOUBLE;
+        ALTER TABLE windows ADD COLUMN uuid VARCHAR;
+        ALTER TABLE hours ADD COLUMN uuid VARCHAR;
+        ALTER TABLE windows ADD COLUMN memory_temperature_c FLOAT;
+        ALTER TABLE hours ADD COLUMN memory_temperature_c FLOAT;
+        UPDATE windows SET use = 'unknown' WHERE utilization_pct IS NULL;
+        UPDATE hours SET use = 'unknown' WHERE utilization_pct IS NULL;
+        CREATE TABLE jobs (
+            cluster VARCHAR, name VARCHAR, workload VARCHAR, stem VARCHAR, number INTEGER, owner VARCHAR,
+            day DOUBLE, first_at DOUBLE, last_at DOUBLE
+        );
+        INSERT INTO jobs BY NAME
+        SELECT cluster, job AS name, job AS workload, job AS stem, owner, floor(time / 86400) AS day,
+            min(first_at) AS first_at, max(last_at) AS last_at
+        FROM (
+            SELECT cluster, job, owner, time, first_at, last_at FROM hours UNION ALL
+            SELECT cluster, job, owner, time, time, time + seconds FROM windows
+            WHERE time >= (SELECT min(time) FROM unrolled)
+        ) WHERE job IS NOT NULL GROUP BY ALL;
+        CREATE TABLE heartbeats (part INTEGER, record VARCHAR);
+        ALTER TABLE alerts ADD COLUMN worst TINYINT;  -- the highest severity that it has had: 0 info, 2 critical
+        UPDATE alerts SET worst = list_position(['info', 'warning', 'critical'], record ->> 'severity') - 1;
+    """,
 }
 
 

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Query, Request
 
-from gpuvigil.dashboard.store import DAY_S, Store
+from gpuvigil.dashboard.rows import DAY_S
+from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.base import LATEST
 
 _LATEST_S = LATEST.timestamp() - DAY_S
@@ -44,8 +45,9 @@ Limit = Annotated[float | None, _number("limit", "At most this many GPUs. Defaul
 Since = Annotated[float | None, _number("since", "In seconds since 1970. Default: 7 days before `until`.")]
 Until = Annotated[float | None, _number("until", "In seconds since 1970. Default: now.")]
 Span = Annotated[float, _number("span", "The time range in seconds, or 0 for the page's default.")]
+Unallocated = Annotated[bool, Query(description="Only GPUs that no job holds, and on which nothing runs.")]
 GpuIndex = Annotated[float, _number("gpu", "The index that nvidia-smi shows.")]
 
 
 def clusters_of(store: Store, cluster: str | None) -> list[str]:
-    return [cluster] if cluster else store.present.clusters()
+    return [cluster] if cluster else store.clusters()

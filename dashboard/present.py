@@ -15,6 +15,8 @@ from gpuvigil.schemas.telemetry import Gpu
 
 FRESH_S = 180.0
 MISSED_WINDOWS = 3
+# Kafka is asked every 2 s, and workers send a heartbeat every 30 s.
+KAFKA_LATE_S, HEARTBEAT_LATE_S = 15.0, 90.0
 HEALTH = ("ok", "info", "warning", "critical")
 
 
@@ -23,8 +25,8 @@ class ReceivedSummary(NamedTuple):
     written_at: float  # when Kafka received it
 
     def is_newer_than(self, other: "ReceivedSummary") -> bool:
-        """Event times of different recordings cannot be compared, so there the arrival time decides."""
-        if self.summary.recording == other.summary.recording:
+        """Of two recordings, the one that arrived later is shown. A backfill does not displace live data."""
+        if self.summary.recording == other.summary.recording or not other.summary.recording:
             return self.summary.start >= other.summary.start
         return self.written_at >= other.written_at
 
@@ -66,6 +68,13 @@ class LatestGpu(NamedTuple):
         return max((abs(value) for value in signals if value is not None), default=None)
 
 
+class Outage(NamedTuple):
+    """While it lasts, alerts may be missing."""
+
+    since: float | None
+    cause: str
+
+
 @dataclass
 class FleetState:
     """One thread writes while others read, so readers take copies."""
@@ -77,6 +86,7 @@ class FleetState:
     heartbeats: dict[int, Heartbeat] = field(default_factory=dict)
     configs: dict[int, str] = field(default_factory=dict)  # the digest of each telemetry partition's worker
     logged_clusters: set[str] = field(default_factory=set)  # those that have a repair log
+    kafka_answered_at: float | None = None  # None where nothing reads Kafka, and 0 if it has never answered
 
     def take_ranking(self, ranking: Ranking) -> None:
         self.rankings[ranking.cluster] = ranking
@@ -94,13 +104,24 @@ class FleetState:
         return sorted(own, key=gravest_first)
 
     def newest(self, cluster: str) -> float:
-        """The time of the cluster's latest data, where the pages' time ranges end."""
+        """The time of the latest window among the cluster's nodes."""
         return max((seen.summary.time.timestamp() for seen in self.nodes_of(cluster)), default=time.time())
 
     def heartbeat_at(self) -> float | None:
         """The last heartbeat of the slowest partition, or None until every partition has sent one."""
         beats = [*self.heartbeats.values()]
         return min(beat.time.timestamp() for beat in beats) if beats and len(beats) >= beats[0].partitions else None
+
+    def outage(self, *, expects_heartbeat: bool = True) -> Outage | None:
+        now, beat_at, answered_at = time.time(), self.heartbeat_at(), self.kafka_answered_at
+        if answered_at is not None and now - answered_at > KAFKA_LATE_S:
+            return Outage(answered_at or beat_at or self._written_at(), "this server has no answer from Kafka")
+        if beat_at is None:
+            return Outage(self._written_at(), "no heartbeat has come from the workers") if expects_heartbeat else None
+        return Outage(beat_at, "the workers have stopped, or are behind") if now - beat_at > HEARTBEAT_LATE_S else None
+
+    def _written_at(self) -> float | None:
+        return max((seen.written_at for seen in [*self.nodes.values()]), default=None)
 
     def gpus_of(self, cluster: str) -> list[LatestGpu]:
         on: dict[str, list[tuple[Subject, Alert]]] = defaultdict(list)  # by node and by UUID

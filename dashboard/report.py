@@ -1,18 +1,18 @@
 """Health, cost and alerts for a period, each figure beside that of the period before."""
 
-import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from pydantic import Field
 
-from gpuvigil.dashboard.costs import Cost, Grouping, costs, total_cost
+from gpuvigil.dashboard.costs import MEASURES, Books, Grouping
 from gpuvigil.dashboard.database import mean
-from gpuvigil.dashboard.rows import USES
-from gpuvigil.dashboard.store import HOUR_S, Store
+from gpuvigil.dashboard.rows import Row
+from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.base import Record, Time, utc
 
 _Key = tuple[str, str, str]  # section, name and measure
-_GROUPS: dict[str, Grouping] = {"user": "owner", "job": "job", "model": "model"}
+_SECTIONS: dict[str, Grouping] = {"cost": "total", "user": "user", "job": "job", "model": "model"}
 
 
 class Figure(Record):
@@ -24,37 +24,36 @@ class Figure(Record):
     measure: str
     value: float | None
     previous: float | None = Field(description="The value for the period of the same length before.")
+    currency: str | None = Field(None, description="For a measure of money.")
 
     def encode(self) -> bytes:
         return self.model_dump_json().encode()
 
 
 def report(store: Store, cluster: str | None, start: float, end: float) -> list[Figure]:
-    """The period is rounded to whole hours. With no cluster, it reports on each cluster."""
-    end = math.ceil(end / HOUR_S) * HOUR_S
-    start = min(math.ceil(start / HOUR_S) * HOUR_S, end - HOUR_S)
-    names = [
-        row["cluster"] for row in store.db.rows("SELECT cluster FROM hours UNION SELECT cluster FROM alerts ORDER BY 1")
-    ]
+    """With no cluster, it reports on each cluster."""
+    names = store.db.rows(
+        "SELECT cluster FROM hours UNION SELECT cluster FROM unrolled UNION SELECT cluster FROM alerts"
+    )
     figures = []
-    for name in (each for each in names if cluster in (None, each)):
-        now, before = (dict(_measure(store, name, *period)) for period in ((start, end), (2 * start - end, start)))
+    for name in sorted(row["cluster"] for row in names if cluster in (None, row["cluster"])):
+        books = [Books(store, name, *period) for period in ((start, end), (2 * start - end, start))]
+        now, before = (dict(_health(store, each)) | costs for each, costs in zip(books, _costs(books), strict=True))
         sections = [*dict.fromkeys(key[0] for key in now | before)]
         for key in sorted(now | before, key=lambda key: sections.index(key[0])):
             values = {"value": _rounded(now.get(key, 0)), "previous": _rounded(before.get(key, 0))}
             named = dict(zip(("section", "name", "measure"), key, strict=True))
-            figures.append(
-                Figure.model_validate({"cluster": name, "start": utc(start), "end": utc(end)} | named | values)
-            )
+            about = {"cluster": name, "start": utc(start), "end": utc(end)}
+            currency = {"currency": store.settings.currency} if key[2].startswith("money") else {}
+            figures.append(Figure.model_validate(about | named | values | currency))
     return figures
 
 
-def _measure(store: Store, cluster: str, start: float, end: float) -> Iterator[tuple[_Key, float | None]]:
-    within = {"cluster": cluster, "start": start, "stop": end}
+def _health(store: Store, books: Books) -> Iterator[tuple[_Key, float | None]]:
+    usage, within = books.usage
     fleet = store.db.row(
         f"""SELECT count(DISTINCT (node, gpu)) AS gpus, {mean("utilization_pct")} AS utilization_pct,
-        {mean("temperature_c")} AS temperature_c
-        FROM hours WHERE cluster = $cluster AND time >= $start AND time < $stop""",
+        {mean("temperature_c")} AS temperature_c FROM ({usage})""",
         **within,
     )
     begun = "FROM alerts WHERE cluster = $cluster AND started_at >= $start AND started_at < $stop"
@@ -76,21 +75,26 @@ def _measure(store: Store, cluster: str, start: float, end: float) -> Iterator[t
     yield from (
         (("alerts", each["kind"], measure), each[measure]) for each in kinds for measure in ("fired", "marked_false")
     )
-    yield from _of_cost("cost", total_cost(store, cluster, start, end))
-    for section, by in _GROUPS.items():
-        for cost in costs(store, cluster, start, end, by):
-            yield from _of_cost(section, cost)
 
 
-def _of_cost(section: str, cost: Cost) -> Iterator[tuple[_Key, float | None]]:
-    plain, name = cost.plain(), cost.name or ""
-    for measure in ("gpu_hours", "energy_kwh", "money"):
-        for use in ("total", *USES):
-            yield (
-                (section, name, measure if use == "total" else f"{measure}_{use}"),
-                plain[measure] and plain[measure][use],
-            )
-    yield (section, name, "gpu_hours_unpriced"), cost.unpriced_gpu_hours
+def _costs(periods: Sequence[Books]) -> list[dict[_Key, float | None]]:
+    found: list[dict[_Key, float | None]] = [{} for _ in periods]
+    for section, grouping in _SECTIONS.items():
+        rows = [(own, row) for own, books in zip(found, periods, strict=True) for row in books.rows(grouping)]
+        for (own, row), name in zip(rows, _distinct_names([row for _, row in rows]), strict=True):
+            own |= {(section, name, measure): row[measure] for measure in MEASURES}
+    return found
+
+
+def _distinct_names(rows: Sequence[Row]) -> list[str]:
+    """Jobs that share a name are told apart by their user and start."""
+    jobs = Counter(name for name, _, _ in {(row["name"], row.get("user"), row.get("started_at")) for row in rows})
+
+    def with_start(row: Row) -> str:
+        start = f"{utc(row['started_at']):%Y-%m-%d %H:%M:%S}" if row["started_at"] else None
+        return f"{row['name']} ({', '.join(filter(None, (row['user'], start)))})"
+
+    return [with_start(row) if jobs[row["name"]] > 1 else row["name"] or "" for row in rows]
 
 
 def _rounded(value: float | None) -> float | None:

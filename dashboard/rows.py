@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from statistics import median
 from typing import Any
 
@@ -14,8 +14,11 @@ from gpuvigil.schemas.surroundings import Steps
 
 Row = dict[str, Any]
 
-USED, IDLE, STARVED = USES = ("used", "idle", "starved")
+HOUR_S, DAY_S = 3600, 86_400
+
+USED, IDLE, STARVED, UNKNOWN = USES = ("used", "idle", "starved", "unknown")
 ACTIVE_PCT = 2.0
+_ACTIVITY = ("utilization_pct.mean", "sm_active_pct.mean")
 
 # The columns that hold readings, and the features that they come from.
 READINGS = {
@@ -24,6 +27,7 @@ READINGS = {
     "memory_total_bytes": "memory_total_bytes.latest",
     "temperature_c": "temperature_c.mean",
     "expected_temperature_c": "temperature_c.expected",
+    "memory_temperature_c": "memory_temperature_c.mean",
     "power_w": "power_w.mean",
     "power_spread_w": "power_w.spread",
     "clock_mhz": "sm_clock_mhz.busy",
@@ -45,28 +49,41 @@ def readings_of(summary: Summary, position: int) -> dict[str, float | None]:
     return {column: features[name][position] if name in features else None for column, name in READINGS.items()}
 
 
-def window_rows(summary: Summary) -> Iterator[Row]:
-    """A GPU that several jobs share has a row for each, with an equal share of its time."""
-    owners = {job.id: job.user for job in summary.jobs or ()}
-    where = {"cluster": summary.cluster, "node": summary.node, "time": summary.start.timestamp()}
-    for position, gpu in enumerate(summary.gpus):
-        readings = readings_of(summary, position)
+def window_rows(summary: Summary, pieces: Iterable[tuple[int, float, float]]) -> Iterator[Row]:
+    """Each piece is a GPU's position, a start and an end. Jobs that share a GPU get equal shares of its time."""
+    owners = owners_of(summary)
+    for position, start, end in pieces:
+        gpu, readings = summary.gpus[position], readings_of(summary, position)
         kinds = {finding.kind for finding in summary.findings if finding.subject.gpu == gpu.index}
-        jobs = {workload_of(job): owners.get(job) or job.rpartition("/")[0] or None for job in gpu.jobs or ()}
-        shared = {"gpu": gpu.index, "model": gpu.model, "use": _use(readings, kinds)} | readings
-        for job, owner in jobs.items() or [(None, None)]:
-            yield where | shared | {"job": job, "owner": owner, "seconds": summary.seconds / max(len(jobs), 1)}
+        jobs = dict.fromkeys(gpu.jobs or [""])
+        where = {"cluster": summary.cluster, "node": summary.node, "gpu": gpu.index, "uuid": gpu.uuid or None}
+        when = {"time": start, "last_at": end, "seconds": (end - start) / len(jobs)}
+        shared = where | when | {"model": gpu.model, "use": _use(activity_of(summary, position), kinds)} | readings
+        for job in jobs:
+            yield shared | {"job": job or None, "owner": owners.get(job)}
 
 
-def _use(readings: dict[str, float | None], kinds: Collection[str]) -> str:
-    if (readings["utilization_pct"] or 0) < ACTIVE_PCT or Kind.JOB_HUNG in kinds:
+def owners_of(summary: Summary) -> dict[str, str]:
+    return {job.id: job.user for job in summary.jobs or () if job.user}
+
+
+def activity_of(summary: Summary, position: int) -> float | None:
+    """In percent. A GPU in MIG mode reports no utilisation, but may report how active its cores are."""
+    known = (summary.features[name][position] for name in _ACTIVITY if name in summary.features)
+    return next((each for each in known if each is not None), None)
+
+
+def _use(activity_pct: float | None, kinds: Collection[str]) -> str:
+    if activity_pct is None:
+        return UNKNOWN
+    if activity_pct < ACTIVE_PCT or Kind.JOB_HUNG in kinds:
         return IDLE
     return STARVED if Kind.INPUT_BOUND in kinds else USED
 
 
 def departure_rows(summary: Summary) -> Iterator[Row]:
     """One for each signal of `anomaly` that is far from zero, which few are."""
-    where = {"cluster": summary.cluster, "node": summary.node, "time": summary.start.timestamp()}
+    where = _place_of(summary)
     for name, values in summary.features.items():
         if name.startswith("observed."):
             signal = name.removeprefix("observed.")
@@ -80,14 +97,11 @@ def step_rows(summary: Summary) -> Iterator[Row]:
     """One for each job on the node."""
     by_job: dict[str, list[Steps]] = defaultdict(list)
     for steps in summary.steps or ():
-        by_job[workload_of(steps.job)].append(steps)
+        by_job[steps.job].append(steps)
     for job, ranks in by_job.items():
         losses = [each.loss for each in ranks if each.loss is not None]
         computing = [each.step_s - each.collective_s for each in ranks if each.collective_s is not None]
-        yield {
-            "cluster": summary.cluster,
-            "node": summary.node,
-            "time": summary.start.timestamp(),
+        yield _place_of(summary) | {
             "job": job,
             "step_s": median(each.step_s for each in ranks),
             "compute_s": max(computing, default=None),
@@ -95,6 +109,11 @@ def step_rows(summary: Summary) -> Iterator[Row]:
             "tokens_per_s": _total([each.tokens_per_s for each in ranks]),
             "loss": median(losses) if losses else None,
         }
+
+
+def _place_of(summary: Summary) -> Row:
+    start = summary.start.timestamp()
+    return {"cluster": summary.cluster, "node": summary.node, "time": start, "last_at": start + summary.seconds}
 
 
 def _total(values: Sequence[float | None]) -> float | None:

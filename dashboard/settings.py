@@ -13,6 +13,7 @@ class DashboardSettings(BaseModel):
     keep_hours_days: float = Field(730, ge=1, le=36_500)
     gpu_hour_prices: dict[str, Annotated[float, Field(ge=0, lt=1e9)]] = {}
     currency: str = Field("USD", max_length=16)
+    retired_clusters: list[str] = []
     token: SecretStr | None = None
     token_file: FilePath | None = None
     write_token: SecretStr | None = None

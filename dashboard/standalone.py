@@ -10,7 +10,7 @@ from gpuvigil.schemas.alerts import Alert
 MAX_ALERTS = 200
 
 _STYLES = ("uplot.min.css", "style.css")
-_SCRIPTS = ("uplot.min.js", "dom.js", "charts.js", "alert.js", "standalone.js")
+_SCRIPTS = ("uplot.min.js", "dom.js", "lists.js", "charts.js", "alert.js", "standalone.js")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
 

@@ -1,14 +1,17 @@
 """Writes records to the history. A record that is delivered twice is stored once."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpuvigil.dashboard.database import Database, as_json, mean
+from gpuvigil.dashboard.database import Database, mean
 from gpuvigil.dashboard.gpu_record import add_identities, add_log_lines
+from gpuvigil.dashboard.jobs import add_jobs
+from gpuvigil.dashboard.ledger import Ledger
 from gpuvigil.dashboard.operations import Done, add_operations
 from gpuvigil.dashboard.present import FleetState, ReceivedSummary
-from gpuvigil.dashboard.rows import READINGS, alert_row, departure_rows, step_rows, window_rows
+from gpuvigil.dashboard.rows import DAY_S, HOUR_S, READINGS, Row, alert_row, departure_rows, step_rows, window_rows
 from gpuvigil.dashboard.settings import DashboardSettings
 from gpuvigil.dashboard.survival.analysis import SurvivalCache
 from gpuvigil.dashboard.survival.tables import add_faults, add_repair_log, add_sightings
@@ -17,17 +20,20 @@ from gpuvigil.schemas.health import HealthEntry, Heartbeat, Ranking
 from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.summaries import Facts, Summary
 
-HOUR_S, DAY_S = 3600, 86_400
-
 Positions = Mapping[tuple[str, int], int]  # by topic and partition
 
 _MEANS = ", ".join(f"{mean(name)} AS {name}" for name in READINGS)
+_OF_THE_HOUR = f"cluster = $cluster AND time >= $hour AND time < $hour + {HOUR_S}"
 _ROLL_UP = f"""
-    INSERT INTO hours BY NAME
-    SELECT cluster, node, gpu, model, job, owner, use, $hour AS time, sum(seconds) AS seconds, {_MEANS},
-        sum(power_w * seconds) AS energy_j, min(time) AS first_at, max(time + seconds) AS last_at
-    FROM windows WHERE cluster = $cluster AND time >= $hour AND time < $hour + {HOUR_S}
-    GROUP BY cluster, node, gpu, model, job, owner, use
+    CREATE OR REPLACE TEMPORARY TABLE rolled AS
+    SELECT cluster, node, gpu, uuid, model, job, owner, use, $hour AS time, sum(seconds) AS seconds, {_MEANS},
+        sum(energy_j) AS energy_j, min(first_at) AS first_at, max(last_at) AS last_at
+    FROM (
+        SELECT * REPLACE (coalesce(last_at, time + seconds) AS last_at), time AS first_at,
+            power_w::DOUBLE * seconds AS energy_j FROM windows WHERE {_OF_THE_HOUR}
+        UNION ALL BY NAME
+        FROM hours WHERE $has_expired AND {_OF_THE_HOUR}
+    ) GROUP BY cluster, node, gpu, uuid, model, job, owner, use
 """
 
 
@@ -35,6 +41,7 @@ class Store:
     def __init__(self, database: Database, settings: DashboardSettings) -> None:
         self.db, self.settings = database, settings
         self.present = present = FleetState()
+        self._ledger = Ledger(database)
         self.survival = SurvivalCache(database)
         self.expired: dict[str, float] = {row["cluster"]: row["time"] for row in database.rows("FROM expired")}
         for row in database.rows("SELECT * FROM nodes"):
@@ -46,6 +53,8 @@ class Store:
         rankings = (Ranking.model_validate_json(row["record"]) for row in database.rows("FROM rankings"))
         for ranking in sorted(rankings, key=lambda each: each.time):
             present.take_ranking(ranking)
+        for row in database.rows("FROM heartbeats"):
+            present.heartbeats[row["part"]] = Heartbeat.model_validate_json(row["record"])
         present.logged_clusters = {row["cluster"] for row in database.rows("SELECT DISTINCT cluster FROM stays")}
 
     def positions(self) -> Positions:
@@ -64,6 +73,7 @@ class Store:
         """In one transaction, so the records and their Kafka offsets are stored together."""
         with self.db.transaction() as change:
             self._add_windows(change, windows)
+            self._update_nodes(change, windows)
             self._add_alerts(change, alerts)
             self._add_health(change, health)
             self._retire(change, (each for each in facts if each.retired))
@@ -79,21 +89,45 @@ class Store:
             self.present.logged_clusters |= {log.cluster for log in repair_logs}
             self.survival.clear()
 
-    def roll_up(self) -> None:
-        """Recomputes each hour that has new windows, from all of its windows."""
+    def clusters(self) -> list[str]:
+        """A retired cluster is listed again while it sends data, so that no fault goes unseen."""
+        present, now = self.present, time.time()
+        return [
+            name
+            for name in present.clusters()
+            if name not in self.settings.retired_clusters
+            or not all(seen.is_stale(now, 0) for seen in present.nodes_of(name))
+        ]
+
+    def newest(self, cluster: str) -> float:
+        """Where the pages' time ranges end. A recording that comes later, but is older, does not move it back."""
+        ends = [seen.summary.start.timestamp() + seen.summary.seconds for seen in self.present.nodes_of(cluster)]
+        return math.ceil(max([*ends, min(self._ledger.ends.get(cluster, 0), time.time())]) or time.time())
+
+    def roll_up(self, limit_s: float = math.inf) -> None:
+        """Recomputes each hour that has new windows, the oldest first, until the time is up.
+
+        Late windows of an expired hour are added to what it has, and then deleted.
+        """
+        deadline = time.monotonic() + limit_s
         for row in self.db.rows("SELECT DISTINCT cluster, time AS hour FROM unrolled ORDER BY hour"):
+            has_expired = row["hour"] < self.expired.get(row["cluster"], 0)
             with self.db.transaction() as change:
-                for table in ("hours", "unrolled"):
-                    change.rows(f"DELETE FROM {table} WHERE cluster = $cluster AND time = $hour", **row)
-                change.rows(_ROLL_UP, **row)
+                change.rows(_ROLL_UP, has_expired=has_expired, **row)
+                for table in ("hours", "unrolled", *["windows"] * has_expired):
+                    change.rows(f"DELETE FROM {table} WHERE {_OF_THE_HOUR}", **row)
+                change.rows("INSERT INTO hours BY NAME FROM rolled")
+            if time.monotonic() > deadline:
+                return
 
     def expire(self) -> None:
         """Age is measured from a cluster's newest data, so that an old recording does not expire at once."""
         self.roll_up()
+        self._ledger.forget_gpus()
         for row in self.db.rows("SELECT cluster, max(last_at) AS newest FROM hours GROUP BY cluster"):
-            cluster, newest = row["cluster"], min(row["newest"], time.time())
+            cluster, newest = row["cluster"], row["newest"]
             days = self.settings.keep_windows_days, self.settings.keep_hours_days
-            short, long = ((newest - each * DAY_S) // HOUR_S * HOUR_S for each in days)
+            short, long = (_kept_from(newest, each) for each in days)
             with self.db.transaction() as change:
                 old = "WHERE cluster = $cluster AND time < $before"
                 kept_from = {"windows": short, "steps": short, "departures": short, "hours": long, "alerts": long}
@@ -102,15 +136,27 @@ class Store:
                     table: change.row(f"DELETE FROM {table} {old}", cluster=cluster, before=before)["Count"]
                     for table, before in kept_from.items()
                 }
+                change.rows("DELETE FROM jobs WHERE cluster = $cluster AND last_at < $long", cluster=cluster, long=long)
                 if gone["windows"]:
                     change.replace("expired", [{"cluster": cluster, "time": short}], "cluster")
                     self.expired[cluster] = short
 
     def _add_windows(self, change: Database, windows: Sequence[ReceivedSummary]) -> None:
+        ends, days = self._ledger.ends, self.settings.keep_hours_days
+        kept_from = {cluster: _kept_from(end, days) for cluster, end in ends.items()}
+        summaries = [each for each, _ in windows if each.start.timestamp() >= kept_from.get(each.cluster, 0)]
+        new = list(self._ledger.enter(change, summaries))
+        rows = [row for summary, pieces in new for row in window_rows(summary, pieces)]
+        change.insert("windows", rows)
+        change.insert("steps", [row for summary, _ in new for row in step_rows(summary)])
+        change.insert("departures", [row for summary, _ in new for row in departure_rows(summary)])
+        add_jobs(change, summaries)
+        add_sightings(change, (summary for summary, _ in new))
+        hours = {(row["cluster"], row["time"] // HOUR_S * HOUR_S) for row in rows}
+        change.insert("unrolled", [{"cluster": cluster, "time": hour} for cluster, hour in hours])
+
+    def _update_nodes(self, change: Database, windows: Sequence[ReceivedSummary]) -> None:
         nodes, latest = self.present.nodes, {}
-        by_key = {(seen.summary.cluster, seen.summary.node, seen.summary.start.timestamp()): seen for seen in windows}
-        for key in self._already_stored(change, [key for key, seen in by_key.items() if not self._is_surely_new(seen)]):
-            del by_key[key]
         before: dict[tuple[str, str], Summary | None] = {}
         for seen in windows:
             node = seen.summary.cluster, seen.summary.node
@@ -118,46 +164,24 @@ class Store:
                 before.setdefault(node, nodes[node].summary if node in nodes else None)
                 nodes[node] = latest[node] = seen
         add_identities(change, ((before[node], seen.summary) for node, seen in latest.items()))
-        # Windows from an expired period are dropped: we could not detect duplicates there, nor recompute the hour.
-        fresh = [seen.summary for (cluster, _, start), seen in by_key.items() if start >= self.expired.get(cluster, 0)]
-        change.insert("windows", [row for summary in fresh for row in window_rows(summary)])
-        change.insert("steps", [row for summary in fresh for row in step_rows(summary)])
-        change.insert("departures", [row for summary in fresh for row in departure_rows(summary)])
-        add_sightings(change, fresh)
-        hours = {(summary.cluster, summary.start.timestamp() // HOUR_S * HOUR_S) for summary in fresh}
-        change.insert("unrolled", [{"cluster": cluster, "time": hour} for cluster, hour in hours])
         rows = [
             {"cluster": cluster, "node": node, "record": seen.summary.encode().decode(), "written_at": seen.written_at}
             for (cluster, node), seen in latest.items()
         ]
         change.replace("nodes", rows, "cluster", "node")
 
-    def _is_surely_new(self, seen: ReceivedSummary) -> bool:
-        summary, last = seen.summary, self.present.nodes.get((seen.summary.cluster, seen.summary.node))
-        return bool(last and not (summary.recording or last.summary.recording) and summary.start > last.summary.start)
-
-    @staticmethod
-    def _already_stored(change: Database, keys: Sequence[tuple[str, str, float]]) -> list[tuple[str, str, float]]:
-        if not keys:
-            return []
-        found = change.rows(
-            f"""SELECT DISTINCT cluster, node, time FROM windows SEMI JOIN ({change.select_rows("windows")})
-            USING (cluster, node, time) WHERE time BETWEEN $first AND $last""",
-            rows=as_json([{"cluster": cluster, "node": node, "time": start} for cluster, node, start in keys]),
-            first=min(key[2] for key in keys),
-            last=max(key[2] for key in keys),
-        )
-        return [(row["cluster"], row["node"], row["time"]) for row in found]
-
     def _add_alerts(self, change: Database, alerts: Iterable[Alert]) -> None:
         if not (revisions := sorted(alerts, key=lambda alert: alert.revision)):
             return
-        query = "SELECT id, revision FROM alerts WHERE id IN (SELECT unnest($ids))"
-        known = {row["id"]: row["revision"] for row in change.rows(query, ids=[each.id for each in revisions])}
+        query = "SELECT id, revision, worst FROM alerts WHERE id IN (SELECT unnest($ids))"
+        stored = change.rows(query, ids=[each.id for each in revisions])
+        known, worst = ({row["id"]: row[name] for row in stored} for name in ("revision", "worst"))
         revisions = [alert for alert in revisions if alert.revision > known.get(alert.id, -1)]
         latest = {alert.id: alert for alert in revisions}
+        for alert in revisions:
+            worst[alert.id] = max(worst.get(alert.id, 0), alert.severity.rank)
         add_faults(change, revisions)
-        change.replace("alerts", list(map(alert_row, latest.values())), "id")
+        change.replace("alerts", [alert_row(each) | {"worst": worst[each.id]} for each in latest.values()], "id")
         for alert in latest.values():
             if alert.state == "firing":
                 self.present.open_alerts[alert.id] = alert
@@ -167,17 +191,20 @@ class Store:
     def _add_health(self, change: Database, entries: Iterable[HealthEntry]) -> None:
         """The file keeps a cluster's last ranking, and the last pages of its forecasts."""
         present = self.present
+        beats: dict[int, Row] = {}
         latest: dict[str, Ranking] = {}
         pages: dict[str, list[Ranking]] = defaultdict(list)
         for entry in entries:
             if isinstance(entry, Heartbeat):
                 if entry.time >= present.heartbeats.get(entry.partition, entry).time:
                     present.heartbeats[entry.partition] = entry
+                    beats[entry.partition] = {"part": entry.partition, "record": entry.encode().decode()}
             elif entry.time >= present.rankings.get(entry.cluster, entry).time:
                 present.take_ranking(entry)
                 latest[entry.cluster] = entry.model_copy(update={"forecasts": None})
                 if entry.forecasts:
                     pages[entry.cluster] = [*pages[entry.cluster], entry] if entry.forecasts.page else [entry]
+        change.replace("heartbeats", [*beats.values()], "part")
         for cluster, ranking in latest.items():
             renewed = any(each.forecasts and not each.forecasts.page for each in pages[cluster])
             outdated = "cluster = $cluster AND ($renewed OR NOT json_exists(record, 'forecasts'))"
@@ -191,3 +218,7 @@ class Store:
             if seen and seen.summary.time <= facts.time:
                 del self.present.nodes[facts.cluster, facts.node]
                 change.delete("nodes", [{"cluster": facts.cluster, "node": facts.node}], "cluster", "node")
+
+
+def _kept_from(newest: float, days: float) -> float:
+    return (min(newest, time.time()) - days * DAY_S) // HOUR_S * HOUR_S

@@ -6,13 +6,24 @@ from functools import lru_cache
 # Kubernetes draws generated suffixes from these characters.
 _DRAWN = "[bcdfghjklmnpqrstvwxz2456789]"
 _REPLICA = re.compile(rf"(.+/.+)-{_DRAWN}{{6,10}}-{_DRAWN}{{5}}")
-_RANK = re.compile(rf"(.+/.+?)(-(master|chief|worker|node))?(-\d+)+(-{_DRAWN}{{5}})?")
+# A longer number, or one with a leading zero, is a date or an id.
+_NUMBER = "(?:0|[1-9][0-9]{0,3})"
+_RANK = re.compile(rf"(.+/.+?)(-(master|chief|worker|node))?(?:-({_NUMBER}))+(-{_DRAWN}{{5}})?")
 
 
 @lru_cache(maxsize=1 << 16)
 def workload_of(job: str) -> str:
     match = _REPLICA.fullmatch(job) or _RANK.fullmatch(job)
     return match[1] if match else job
+
+
+def numbered(job: str) -> tuple[str, int | None]:
+    """Splits a pod's name from its number, where nothing else says that it is a rank: `exp-2` may be a second try.
+
+    Any other name gives its workload, and no number.
+    """
+    match = None if is_replica(job) else _RANK.fullmatch(job)
+    return (job[: match.start(4) - 1], int(match[4])) if match and not match[2] else (workload_of(job), None)
 
 
 def is_replica(job: str) -> bool:

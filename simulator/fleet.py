@@ -58,10 +58,11 @@ class Fleet:
         start: datetime = START,
         cluster: str = CLUSTER,
         gangs: Sequence[Sequence[int]] = (),
+        first_job: int = 0,
     ) -> None:
         """Each of `gangs` lists the nodes of one multi-node job that trains throughout.
 
-        Other nodes get random workloads.
+        Other nodes get random workloads. Each node's jobs are numbered from `first_job`.
         """
         self.faults, self.step_s, self.start, self.cluster = faults, step_s, start, cluster
         nodes = -(-gpus // GPUS_PER_NODE)
@@ -84,7 +85,7 @@ class Fleet:
             [
                 desktop_schedule(seeds[leader])
                 if self.hardware.is_desktop[leader, 0]
-                else schedule(deepcopy(seeds[leader]), leader, spans[leader])
+                else schedule(deepcopy(seeds[leader]), leader, spans[leader], first_job)
                 for leader in leaders
             ]
         )

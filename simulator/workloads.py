@@ -17,10 +17,12 @@ LONGEST_JOB_S = 10 * HOUR
 Span = tuple[float, float]
 
 
-def schedule(rng: np.random.Generator, node: int, training_spans: Sequence[Span]) -> Iterator[Phase]:
+def schedule(
+    rng: np.random.Generator, node: int, training_spans: Sequence[Span], first_job: int = 0
+) -> Iterator[Phase]:
     """An endless sequence of phases. The node trains steadily in each span, since its faults show only under load."""
     now, spans = 0.0, sorted(training_spans)
-    for number in count():
+    for number in count(first_job):
         job = str(10_000 + 1000 * node + number % 1000)
         if spans and spans[0][0] <= now:
             phases, until = steady_training(rng, job, already_running=now == 0), spans.pop(0)[1]

@@ -1,4 +1,5 @@
 import re
+import time
 
 import pytest
 import requests
@@ -99,6 +100,9 @@ def test_the_demo_shows_three_kinds_says_that_it_is_simulated_and_ends_cleanly(s
 
     url = re.search(r"dashboard is at (\S+),", demo.stderr)[1]
     demo.wait_for(lambda: len(requests.get(f"{url}/api/v1/gpus", timeout=30).json()["gpus"]) == 48)
+    day_before = {"until": time.time() - 86_400}
+    figures = requests.get(f"{url}/api/v1/report", day_before, timeout=30).json()["figures"]
+    assert {"job", "user"} <= {each["section"] for each in figures if each["name"] and each["value"]}
     assert demo.interrupt() == 0
     assert not demo.left_a_process()
     assert "This fleet is simulated" in demo.stderr

@@ -1,12 +1,15 @@
 import logging
+import math
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from datetime import UTC, datetime
-from typing import Annotated
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from itertools import starmap
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -20,16 +23,25 @@ from gpuvigil.commands.serve import SERVE_PORT
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import AlertPrinter, say
 from gpuvigil.listening import LOOPBACK, Address
+from gpuvigil.schemas.summaries import Summary
+from gpuvigil.schemas.timeline import as_recording
 
-GPUS = 48
+if TYPE_CHECKING:
+    from gpuvigil.simulator.fleet import Fleet
+
+GPUS, MAX_GPUS = 48, 2000
 SECONDS = 60
 SPEED = 30
 SEED = 3
+# One process runs everything, so a larger fleet is sampled less often.
+GPUS_AT_1_HZ, LONGEST_STEP_S = 64, 10
+PAST_S, PAST_STEP_S = 30 * 3600, 1200
 MADE_UP_PRICES = {"*H100*": 2.5, "*A100*": 1.5, "*": 0.5}
 
 
 def demo(
     seconds: Annotated[int | None, Option(min=1, metavar="N", help="How long to run. Default: 60.")] = None,
+    gpus: Annotated[int, Option(min=GPUS, max=MAX_GPUS, metavar="N", help="The size of the fleet.")] = GPUS,
     as_json: options.Json = False,
     port: options.Port = None,
     brokers: Annotated[str | None, Option(metavar="HOST:PORT", help="Use this Kafka, not the embedded one.")] = None,
@@ -47,12 +59,13 @@ def demo(
             settings = Settings.model_construct(brokers=stack.enter_context(embedded_broker(Topics("gpu"))))
         partitions = prepare_topics(settings, settings.topics.for_workers)
         kafka = f"Kafka at {settings.brokers}, topics {settings.topic_prefix}.*" if brokers else "embedded Kafka"
-        say(f"This fleet is simulated: {GPUS} GPUs at {SPEED} times real time, some of them about to go wrong.")
+        say(f"This fleet is simulated: {gpus:,} GPUs at {SPEED} times real time, some of them about to go wrong.")
         say(f"collector -> {kafka} -> Faust worker -> alerts. It runs for {seconds or SECONDS} s; Ctrl-C stops.")
-        url = stack.enter_context(_dashboard(settings, port))
+        start = datetime.now(UTC).replace(microsecond=0)
+        url = stack.enter_context(_dashboard(settings, port, _past(gpus, start)))
         say(f"The dashboard is at {url}{'' if settings.gpu_hour_prices else ', with made-up prices'}.")
         printer = AlertPrinter(as_json=as_json)
-        _run(settings, partitions, seconds or SECONDS, printer, stop, embedded=not brokers)
+        _run(settings, partitions, _fleet(gpus, start), seconds or SECONDS, printer, stop, embedded=not brokers)
         say(f"The simulated fleet raised {printer.tally()}.")
         say("Next: `gpuvigil replay LOG` on a log of your own, or `gpuvigil watch` on a machine with GPUs.")
         if not (stop.is_set() or seconds or as_json) and sys.stdout.isatty():
@@ -60,16 +73,38 @@ def demo(
             stop.wait()
 
 
+def _fleet(gpus: int, start: datetime) -> "Fleet":
+    from gpuvigil.simulator.demo_faults import DEMO_FAULTS
+    from gpuvigil.simulator.fleet import Fleet
+
+    return Fleet(gpus, SEED, DEMO_FAULTS, min(math.ceil(gpus / GPUS_AT_1_HZ), LONGEST_STEP_S), start)
+
+
+def _past(gpus: int, until: datetime) -> list[Summary]:
+    """A quiet day and more of the same fleet, so that there are ended jobs to find, and costs to add up."""
+    from gpuvigil.models.node.stage import Logged, NodeStage
+    from gpuvigil.simulator.demo_faults import DEMO_FAULTS
+    from gpuvigil.simulator.fleet import Fleet
+
+    # The faults decide which hardware is drawn, so they are only put off.
+    faults = [replace(each, start_s=each.start_s + 2 * PAST_S) for each in DEMO_FAULTS]
+    fleet = Fleet(gpus, SEED, faults, PAST_STEP_S, until - timedelta(seconds=PAST_S), first_job=500)
+    log = starmap(Logged, enumerate(as_recording(fleet.records(PAST_S), "past")))
+    return [each for each in NodeStage(0, 1).process(log) if isinstance(each, Summary)]
+
+
 @contextmanager
-def _dashboard(settings: Settings, port: int | None) -> Iterator[str]:
+def _dashboard(settings: Settings, port: int | None, past: list[Summary]) -> Iterator[str]:
     """Serves the dashboard, with its history in memory, and yields its address."""
     from gpuvigil.dashboard.database import Database
     from gpuvigil.dashboard.ingest import Ingest
+    from gpuvigil.dashboard.present import ReceivedSummary
     from gpuvigil.dashboard.store import Store
     from gpuvigil.web import start_dashboard
 
     priced = settings.model_copy(update={"gpu_hour_prices": settings.gpu_hour_prices or MADE_UP_PRICES})
     store, monitor, done = Store(Database.open(None), priced), new_monitor("demo", settings), threading.Event()
+    store.add([ReceivedSummary(each, 0) for each in past])
     address = Address(LOOPBACK, SERVE_PORT if port is None else port)
     with ThreadPoolExecutor(1) as thread:
         server = start_dashboard(store, monitor, address, token=None, or_any_port=port is None)
@@ -83,19 +118,23 @@ def _dashboard(settings: Settings, port: int | None) -> Iterator[str]:
 
 
 def _run(
-    settings: Settings, partitions: int, seconds: int, printer: AlertPrinter, stop: threading.Event, *, embedded: bool
+    settings: Settings,
+    partitions: int,
+    fleet: "Fleet",
+    seconds: int,
+    printer: AlertPrinter,
+    stop: threading.Event,
+    *,
+    embedded: bool,
 ) -> None:
     """Every part runs as a thread of this process, so no process can outlive the demo."""
     from gpuvigil.plugins import load_detectors
-    from gpuvigil.simulator.demo_faults import DEMO_FAULTS
-    from gpuvigil.simulator.fleet import Fleet
     from gpuvigil.simulator.pacing import paced
     from gpuvigil.streams.service import run_worker
     from gpuvigil.streams.worker import WorkerOptions
 
     done = threading.Event()
     logging.getLogger("gpuvigil").setLevel(logging.WARNING)
-    fleet = Fleet(GPUS, SEED, DEMO_FAULTS, start=datetime.now(UTC).replace(microsecond=0))
     records = paced(fleet.records(seconds * SPEED), SPEED, done)
     detectors = load_detectors(settings)
     worker_options = WorkerOptions(

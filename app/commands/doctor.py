@@ -16,11 +16,11 @@ from gpuvigil.collectors.source import AbsentError, Source
 from gpuvigil.commands import options
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import plural
-from gpuvigil.logs import printable
 from gpuvigil.schemas.errors import GpuvigilError, InputError
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.schemas.telemetry import Telemetry
+from gpuvigil.schemas.text import printable
 from gpuvigil.schemas.timeline import as_recording
 
 if TYPE_CHECKING:

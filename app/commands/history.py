@@ -21,7 +21,7 @@ class HistoryFile:
         return report(self._store, self._cluster, start, end)
 
     def survival(self) -> list[Survival]:
-        clusters = [self._cluster] if self._cluster else self._store.present.clusters()
+        clusters = [self._cluster] if self._cluster else self._store.clusters()
         return [each for cluster in clusters for each in self._store.survival.of(cluster)]
 
 

@@ -14,10 +14,10 @@ from gpuvigil.broker.operations import Operator
 from gpuvigil.broker.subscriber import follow
 from gpuvigil.commands.running import until
 from gpuvigil.config import Settings
-from gpuvigil.logs import printable
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import InputError
+from gpuvigil.schemas.text import printable
 
 MIN_PREFIX_LENGTH = 4
 

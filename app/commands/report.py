@@ -1,4 +1,3 @@
-import csv
 import sys
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -11,18 +10,19 @@ from typer import Option
 from gpuvigil.commands import options, survival_tables
 from gpuvigil.commands.recorded import period, read_options
 from gpuvigil.config import load_settings
+from gpuvigil.dashboard.spreadsheet import write_csv
 from gpuvigil.dashboard.survival.results import Survival
 from gpuvigil.display import say, stdout_console
-from gpuvigil.logs import printable
 from gpuvigil.schemas.base import Record
 from gpuvigil.schemas.errors import GpuvigilError, InputError
+from gpuvigil.schemas.text import printable
 
 if TYPE_CHECKING:
     from gpuvigil.dashboard.report import Figure
 
 COST_ROWS_SHOWN = 10
 _CSV_FIELDS = ("cluster", "start", "end", "section", "name", "measure", "value", "previous")
-_SPENDING = ("gpu_hours", "gpu_hours_idle", "gpu_hours_starved", "energy_kwh", "money")
+_SPENDING = ("gpu_hours", "gpu_hours_idle", "gpu_hours_starved", "gpu_hours_unknown", "energy_kwh", "money")
 _COLUMNS = {"alerts": ("fired", "marked_false"), "user": _SPENDING, "job": _SPENDING, "model": _SPENDING}
 
 
@@ -66,7 +66,7 @@ def report(
             plain = (figure.model_dump(mode="json") for figure in figures)
             _print_csv(_CSV_FIELDS, ([each[name] for name in _CSV_FIELDS] for each in plain))
         else:
-            _print_tables(figures, settings.currency)
+            _print_tables(figures)
             try:
                 _print_survival(source.survival(), as_csv=False, as_json=False)
             except GpuvigilError as error:  # a server of the first release has none
@@ -87,20 +87,15 @@ def _print_json(records: Iterable[Record]) -> None:
 
 
 def _print_csv(fields: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    csv.writer(sys.stdout).writerows([fields, *(map(_as_text, row) for row in rows)])
+    write_csv(sys.stdout, fields, rows)
 
 
-def _as_text(cell: object) -> object:
-    """Escapes a name that a spreadsheet would run as a formula."""
-    if not isinstance(cell, str):
-        return cell
-    return f"'{printable(cell)}" if cell.lstrip().startswith(("=", "+", "-", "@")) else printable(cell)
-
-
-def _print_tables(figures: Sequence["Figure"], currency: str) -> None:
+def _print_tables(figures: Sequence["Figure"]) -> None:
     console = stdout_console()
     for cluster, grouped in groupby(figures, lambda figure: figure.cluster):
         own = list(grouped)
+        # Prices are those of the server that was asked, and so is the currency. The first release did not send it.
+        currency = next((each.currency for each in own if each.currency), None)
         span = f"{own[0].start:%Y-%m-%d %H:%M} to {own[0].end:%Y-%m-%d %H:%M} UTC"
         console.print(Text(printable(f"Cluster {cluster}, {span}. In brackets: the period before."), "bold"))
         for section, members in groupby(own, lambda figure: figure.section):
@@ -108,9 +103,13 @@ def _print_tables(figures: Sequence["Figure"], currency: str) -> None:
         console.print()
 
 
-def _table(section: str, figures: Sequence["Figure"], currency: str) -> Table:
+def _table(section: str, figures: Sequence["Figure"], currency: str | None) -> Table:
     def heading(measure: str) -> str:
-        words = measure.replace("_", " ").replace("money", f"cost, {currency}").replace(" kwh", ", kWh")
+        words = (
+            measure.replace("_", " ")
+            .replace("money", f"cost, {currency}" if currency else "cost")
+            .replace(" kwh", ", kWh")
+        )
         return printable(
             words.replace("gpu hours", "GPU-hours")
             .replace("gpus", "GPUs")

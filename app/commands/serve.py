@@ -2,25 +2,28 @@ import secrets
 import threading
 from contextlib import closing
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlencode
 
 from typer import Option
 
+from gpuvigil.broker.connection import UnreachableError
 from gpuvigil.broker.settings import read_secret
 from gpuvigil.commands import options
 from gpuvigil.commands.running import new_monitor, prepare_topics, stop_on_signal
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import say
 from gpuvigil.listening import LOOPBACK, Address
+from gpuvigil.monitor import Monitor
 from gpuvigil.reloading import Reloading
 from gpuvigil.schemas.base import collect_garbage_rarely
 from gpuvigil.schemas.errors import InputError
 
 SERVE_PORT = 9643
 MIN_TOKEN_LENGTH = 16
-_LIVE = ("gpu_hour_prices", "currency", "keep_windows_days", "keep_hours_days")
+_LIVE = ("gpu_hour_prices", "currency", "keep_windows_days", "keep_hours_days", "retired_clusters")
 _LOOPBACK_OF = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
@@ -63,7 +66,6 @@ def serve(
     exporter = Otlp(settings.otlp_url, settings.otlp_headers) if settings.otlp_url else None
     collect_garbage_rarely()
     stop, monitor = stop_on_signal(), new_monitor("serve", settings)
-    prepare_topics(settings, settings.topics.for_dashboard)
     with closing(Database.open(settings.history_path)) as database:
         store = Store(database, settings)
         ingest = Ingest(settings, store, monitor.registry)
@@ -76,13 +78,30 @@ def serve(
         _write_private(address_file(settings), login_url)
         say(f"The dashboard is at {login_url}. History is kept in {settings.history_path}.")
         if exporter:
-            arguments = [monitor.registry, FleetMetrics(store.present)], settings.otlp_interval_s, stop
+            arguments = [monitor.registry, FleetMetrics(store)], settings.otlp_interval_s, stop
             threading.Thread(target=exporter.export_regularly, args=arguments, daemon=True).start()
         try:
-            ingest.run(stop, monitor.note_progress)
+            if _await_kafka(settings, stop, monitor):
+                ingest.run(stop, monitor.note_progress)
         finally:
             server.shutdown()
             address_file(settings).unlink(missing_ok=True)
+
+
+def _await_kafka(settings: Settings, stop: threading.Event, monitor: Monitor) -> bool:
+    """The history is wanted most in an outage, so it is served meanwhile. Returns False if told to stop."""
+    for attempt in count():
+        monitor.note_progress()
+        try:
+            prepare_topics(settings, settings.topics.for_dashboard)
+        except UnreachableError as error:
+            if not attempt:
+                say(f"warning: {error} Until it answers, the pages show the history, and say that they are blind.")
+        else:
+            return True
+        if stop.wait(1):
+            break
+    return False
 
 
 def token_of(settings: Settings) -> str | None:

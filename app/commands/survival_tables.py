@@ -7,7 +7,7 @@ from rich.text import Text
 
 from gpuvigil.dashboard.survival.results import SPARES_DAYS, Estimate, Group, Spares, Survival
 from gpuvigil.display import plural, stdout_console
-from gpuvigil.logs import printable
+from gpuvigil.schemas.text import printable
 
 CSV_FIELDS = ("cluster", "unit", "factor", "group", "measure", "age_days", "value", "low", "high")
 GROUPS_SHOWN = 8

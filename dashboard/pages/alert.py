@@ -1,19 +1,23 @@
 """An alert's charts: the signal, its expected value, and the same signal on the GPU's peers."""
 
+import math
+
 from gpuvigil.dashboard.charts import SIGNALS, Grid, Role, Signal, Values, means_of
 from gpuvigil.dashboard.operations import history_of
-from gpuvigil.dashboard.pages.common import View, alert_overview
+from gpuvigil.dashboard.pages.common import ALERTS, View
+from gpuvigil.dashboard.pages.evidence import in_words
+from gpuvigil.dashboard.pages.lists import TERMS, natural
 from gpuvigil.dashboard.rows import NotFoundError, Row, subject_key
 from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.alerts import Alert, Subject
-from gpuvigil.schemas.jobs import workload_of
+from gpuvigil.schemas.jobs import numbered, workload_of
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.metrics import GIB
 
 LEAD_IN_S = 1800.0
 PEER_NODES = 8
-SUBJECTS_SHOWN = 64
 
+_SUBJECT = {"node": "TEXT", "gpu": "BIGINT", "uuid": "TEXT", "pci": "TEXT", "is_main": "BOOLEAN"}
 _DEFAULT_SIGNALS = ("power", "temperature")
 # The signal that shows the fault comes first, then those that could give a harmless explanation.
 _SIGNALS_BY_KIND: dict[str, tuple[str, ...]] = {
@@ -37,6 +41,7 @@ _SIGNALS_BY_KIND: dict[str, tuple[str, ...]] = {
 # Values from an alert's evidence that are drawn as reference lines: evidence key, label, role and divisor.
 _LEVELS: dict[str, tuple[tuple[str, str, Role, float], ...]] = {
     "temperature": (("limit_c", "Limit", "limit", 1), ("expected_c", "Expected at first", "expected", 1)),
+    "memory_temperature": (("memory_limit_c", "Limit", "limit", 1),),
     "clock": (("expected_clock_mhz", "Expected at first", "expected", 1),),
     "power": (("working_power_w", "When it worked", "expected", 1),),
     "memory": (("memory_total_bytes", "All memory", "limit", GIB),),
@@ -53,25 +58,27 @@ def find_alert(store: Store, alert_id: str) -> Alert:
 
 
 def alert_page(view: View, alert: Alert) -> Row:
-    onset, newest = alert.started_at.timestamp(), view.store.present.newest(alert.cluster)
+    store, onset = view.store, alert.started_at.timestamp()
+    newest = store.newest(alert.cluster)
     ended = alert.time.timestamp() if alert.state == "resolved" else max(newest, alert.time.timestamp())
     lead_in_s = max(LEAD_IN_S, (ended - onset) / 2)
-    end = max(min(ended + lead_in_s / 2, newest), ended)
-    grid = Grid(view.store, alert.cluster, end - view.span_s if view.span_s else onset - lead_in_s, end)
+    last = math.ceil(max(min(ended + lead_in_s / 2, newest), ended))
+    start, end = view.period(math.ceil(last - onset + lead_in_s), last)
+    grid = Grid(store, alert.cluster, start, end)
     marks = [{"time": onset, "label": "Onset"}] + [{"time": ended, "label": "Resolved"}] * (alert.state == "resolved")
     main = _main_subject(alert)
-    return alert_overview(alert) | {
-        **alert.model_dump(include={"cluster", "runbook", "evidence", "users", "merged_into"}),
-        "subjects": [
-            each.model_dump() for each in [main, *(each for each in alert.subjects if each != main)][:SUBJECTS_SHOWN]
-        ],
-        "history": [each.model_dump() | {"time": each.time.timestamp()} for each in history_of(view.store.db, alert)],
-        "more_subjects": len(alert.subjects[SUBJECTS_SHOWN:]),
-        "jobs": sorted(set(map(workload_of, alert.jobs))),
+    subjects = [each.model_dump() | {"is_main": each == main} for each in alert.subjects]
+    return store.db.row(f"SELECT * EXCLUDE {TERMS} FROM ({ALERTS.format(where='id = $id')})", id=alert.id) | {
+        **alert.model_dump(include={"runbook", "users", "merged_into"}),
+        "range": (start, end),
+        "evidence": in_words(alert.evidence),
+        "subjects": view.lists.of_rows("subjects", subjects, _SUBJECT, f"is_main DESC, {natural('node')}, node, gpu"),
+        "history": [each.model_dump() | {"time": each.time.timestamp()} for each in history_of(store.db, alert)],
+        "jobs": sorted({stem if number is None else job for job in alert.jobs for stem, number in [numbered(job)]}),
         "charts": [
             *_departure_chart(grid, alert, main, marks),
             *_step_time_chart(grid, alert, main, marks),
-            *_signal_charts(view.store, grid, alert, main, marks),
+            *_signal_charts(store, grid, alert, main, marks),
         ],
     }
 
@@ -86,6 +93,8 @@ def _main_subject(alert: Alert) -> Subject:
 
 def _signal_charts(store: Store, grid: Grid, alert: Alert, main: Subject, marks: list[Row]) -> list[Row]:
     names = _SIGNALS_BY_KIND.get(alert.kind, _DEFAULT_SIGNALS)
+    if "memory_limit_c" in alert.evidence or alert.evidence.get("metric") == "memory_temperature_c":
+        names = ("memory_temperature", *names)
     own = grid.lines(means_of(names), "node = $node AND ($gpu IS NULL OR gpu = $gpu)", node=main.node, gpu=main.gpu)
     whose, nodes = _peer_nodes(store, alert, main)
     peers = _peer_quantiles(grid, names, nodes, alert) if nodes else {}

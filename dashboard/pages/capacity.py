@@ -1,39 +1,50 @@
-"""The capacity page: utilisation and its projection, faults by model, and cost by user and job."""
+"""The capacity page: cost by user, job and model, utilisation and its projection, free GPUs, and faults by model."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from statistics import linear_regression
 
 from gpuvigil.dashboard.charts import Grid, Signal
-from gpuvigil.dashboard.costs import costs, total_cost
+from gpuvigil.dashboard.costs import Books
 from gpuvigil.dashboard.database import mean
+from gpuvigil.dashboard.gpus import healthy_gpus
 from gpuvigil.dashboard.pages.common import View
-from gpuvigil.dashboard.rows import Row, subject_key
-from gpuvigil.dashboard.store import DAY_S, HOUR_S
+from gpuvigil.dashboard.pages.lists import natural
+from gpuvigil.dashboard.pages.spending import LISTED, USUAL_RANGE_S, spending
+from gpuvigil.dashboard.rows import DAY_S, Row, subject_key
 
-COST_ROWS_SHOWN = 50
 # Less than a week would mistake the weekend for a trend.
 MIN_DAYS, FITTED_DAYS, PROJECTED_DAYS = 7, 56, 28
 FULL_PCT = 90
 
+_FREE = {"node": "TEXT", "model": "TEXT", "gpus": "INT[]", "free": "INT"}
+
 
 def capacity_page(view: View) -> Row:
     store, cluster = view.store, view.cluster
-    start, end = view.period(7 * DAY_S)
+    start, end = view.period(USUAL_RANGE_S)
+    books = Books(store, cluster, start, end)
     first = store.db.row("SELECT min(time) AS time FROM hours WHERE cluster = $cluster", cluster=cluster)["time"]
-    start = max(start, first or start)
-    hours = start // HOUR_S * HOUR_S, end + 1
-    grid = Grid(store, cluster, start, end, sum(len(seen.summary.gpus) for seen in store.present.nodes_of(cluster)))
+    gpus = sum(len(seen.summary.gpus) for seen in store.present.nodes_of(cluster))
+    grid = Grid(store, cluster, max(start, first or start), end, gpus)
     lines = grid.lines({"used": mean("utilization_pct"), "held": mean("100 * (job IS NOT NULL)::INTEGER")}, "true")
     trend = Signal("Utilisation, and GPUs that have a job", "%", "", bounds=(0, 100))
     held = lines["held"] if any(lines["held"]) else []
-    return {
+    return spending(view, books, "user", "job", "model") | {
+        "range": (start, end),
         "charts": grid.chart(trend, [("Utilisation", "subject", lines["used"]), ("With a job", "second", held)]),
         "projection": _projection(view, end),
-        "models": _faults_by_model(view, *hours),
-        "total": total_cost(store, cluster, *hours).plain(),
-        "users": [each.plain() for each in costs(store, cluster, *hours, "owner")[:COST_ROWS_SHOWN]],
-        "jobs": [each.plain() for each in costs(store, cluster, *hours, "job")[:COST_ROWS_SHOWN]],
+        "models": _faults_by_model(view, books),
+        **_unallocated(view),
     }
+
+
+def _unallocated(view: View) -> Row:
+    by_node: dict[tuple[str, str | None], list[int]] = defaultdict(list)
+    for each in (free := healthy_gpus(view.store.present, view.cluster, unallocated=True)):
+        by_node[each.summary.node, each.gpu.model].append(each.gpu.index)
+    rows = [{"node": node, "model": model, "gpus": own, "free": len(own)} for (node, model), own in by_node.items()]
+    order = f"free DESC, {natural('node')}, node, model"
+    return {"free_gpus": len(free), "free": view.lists.of_rows("free", rows, _FREE, order, LISTED)}
 
 
 def _projection(view: View, end: float) -> Row | None:
@@ -70,14 +81,10 @@ def _projection(view: View, end: float) -> Row | None:
     }
 
 
-def _faults_by_model(view: View, start: float, end: float) -> list[Row]:
+def _faults_by_model(view: View, books: Books) -> list[Row]:
     """An alert counts once for each model among its subjects."""
-    within = {"cluster": view.cluster, "start": start, "stop": end}
-    gpus = view.store.db.rows(
-        """SELECT node, gpu, model, sum(seconds) AS seconds FROM hours
-        WHERE cluster = $cluster AND time >= $start AND time < $stop GROUP BY ALL""",
-        **within,
-    )
+    usage, within = books.usage
+    gpus = view.store.db.rows(f"SELECT node, gpu, model, sum(seconds) AS seconds FROM ({usage}) GROUP BY ALL", **within)
     model_at = {subject_key(each["node"], gpu): each["model"] for each in gpus for gpu in (each["gpu"], None)}
     models: dict[str | None, Row] = {}
     for each in gpus:

@@ -1,31 +1,56 @@
+"""What the pages share: the view that the address asks for, and lists of alerts."""
+
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from gpuvigil.dashboard.database import Query
+from gpuvigil.dashboard.pages.lists import TERMS, Lists
 from gpuvigil.dashboard.rows import Row
 from gpuvigil.dashboard.store import Store
-from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.errors import InputError
 
-LISTED_ALERTS = 100
+LISTED_ALERTS = 10
+
+# A resolved alert is shown with the highest severity that it had.
+ALERTS = f"""
+    SELECT *, list_position(['info', 'warning', 'critical'], severity) AS rank FROM (
+        SELECT id, cluster, kind, state, resolution, started_at, time, record ->> 'summary' AS summary,
+            record ->> 'action' AS action, (record ->> 'suppressed')::BOOLEAN AS suppressed,
+            if(state = 'firing', record ->> 'severity', ['info', 'warning', 'critical'][worst + 1]) AS severity,
+            concat_ws(' ', subjects, jobs, record ->> 'users') AS {TERMS}
+        FROM alerts WHERE {{where}}
+    )
+"""
+OPEN_FIRST = "state, if(state = 'firing', 3 * suppressed::INTEGER - rank, -time), started_at DESC, id"
 
 
 class View(NamedTuple):
     store: Store
     cluster: str
     span_s: float | None = None  # None: the page's default
+    since: float | None = None
+    until: float | None = None
+    parameters: Mapping[str, str] = {}
 
-    def period(self, default_s: float) -> tuple[float, float]:
-        end = self.store.present.newest(self.cluster)
-        return end - (self.span_s or default_s), end
+    @property
+    def lists(self) -> Lists:
+        return Lists(self.store.db, self.parameters)
 
-    def alerts(self, where: str, **values: Any) -> list[Alert]:
-        """The open ones first, then the newest."""
-        query = f"SELECT record FROM alerts WHERE cluster = $cluster AND {where} ORDER BY state, time DESC"
-        rows = self.store.db.rows(f"{query} LIMIT {LISTED_ALERTS}", cluster=self.cluster, **values)
-        return [Alert.model_validate_json(row["record"]) for row in rows]
+    def period(self, default_s: float, last: float | None = None) -> tuple[float, float]:
+        """What the address leaves open ends at `last`, or else at the cluster's newest data."""
+        end = self.until or last or self.store.newest(self.cluster)
+        start = max(end - (self.span_s or default_s), 0) if self.since is None else self.since
+        if start >= end:
+            raise InputError("The time range must begin before it ends.")
+        return start, end
+
+    def alerts(self, name: str, where: str, **values: Any) -> Row:
+        """The open ones come first, by severity, and then the others, by when they ended."""
+        query = Query(ALERTS.format(where=f"cluster = $cluster AND {where}"), values | {"cluster": self.cluster})
+        return self.lists.of_query(name, query, OPEN_FIRST, LISTED_ALERTS)
 
 
-def alert_overview(alert: Alert) -> Row:
-    shown = {"id", "kind", "severity", "state", "resolution", "summary", "action", "suppressed"}
-    return alert.model_dump(include=shown) | {
-        "started_at": alert.started_at.timestamp(),
-        "time": alert.time.timestamp(),
-    }
+def onset_marks(alerts: Row, start: float, end: float) -> list[Row]:
+    """More than a few would hide the chart."""
+    within = [each for each in alerts["rows"] if start <= each["started_at"] <= end]
+    return [{"time": each["started_at"], "label": each["kind"]} for each in within[:5]]

@@ -1,64 +1,80 @@
-"""The fleet page: open alerts, the heat map of all GPUs, and the riskiest GPUs."""
+"""The fleet page: open alerts, the heat map of all GPUs, the riskiest GPUs, and the nodes."""
 
-import time
 from collections import Counter, defaultdict
+from statistics import fmean
 
 from gpuvigil.dashboard.forecasts import predictor_of
-from gpuvigil.dashboard.pages.common import LISTED_ALERTS, View, alert_overview
-from gpuvigil.dashboard.present import FRESH_S, HEALTH, LatestGpu
-from gpuvigil.dashboard.rows import Row, natural_sort_key
-from gpuvigil.dashboard.store import DAY_S
+from gpuvigil.dashboard.pages.common import View
+from gpuvigil.dashboard.pages.lists import TERMS, natural
+from gpuvigil.dashboard.present import HEALTH, LatestGpu
+from gpuvigil.dashboard.rows import DAY_S, Row, natural_sort_key
 
-RISKS_SHOWN = 10
+LISTED = 10
+
+_RISK = {"node": "TEXT", "gpu": "INT", "pci": "TEXT", "score": "DOUBLE", "probability": "DOUBLE", "reasons": "TEXT[]"}
+_NODE = {"node": "TEXT", "rack": "TEXT", "model": "TEXT", TERMS: "TEXT[]", "is_stale": "BOOLEAN", "health": "INT"}
+_NODE |= {"gpus": "INT", "utilization": "DOUBLE", "temperature": "DOUBLE"}
 
 
 def fleet_page(view: View) -> Row:
     present, cluster = view.store.present, view.cluster
-    gpus, alerts, (start, _) = present.gpus_of(cluster), present.alerts_of(cluster), view.period(DAY_S)
-    ranking = present.rankings.get(cluster)
+    gpus, alerts, (start, end) = present.gpus_of(cluster), present.alerts_of(cluster), view.period(DAY_S)
+    ranking, by_node = present.rankings.get(cluster), defaultdict(list)
+    for each in gpus:
+        by_node[each.summary.node].append(each)
+    cells = {node: _cells(by_node[node]) for node in sorted(by_node, key=natural_sort_key)}
+    risks = [each.model_dump() | each.subject.model_dump() for each in ranking.gpus] if ranking else []
+    # An alert may be closed by hand after the newest data.
+    ended = {"start": start, "stop": view.until or float("inf")}
     return {
+        "range": (start, end),
         "gpus": len(gpus),
         "stale_gpus": sum(each.is_stale for each in gpus),
         "open": Counter(alert.severity.value for alert in alerts if not alert.suppressed),
-        # These include the GPUs whose alerts are suppressed, or were closed by hand.
-        "faulty_gpus": sum(HEALTH[each.health] in ("warning", "critical") for each in gpus),
-        "alerts": [alert_overview(alert) for alert in alerts[:LISTED_ALERTS]],
-        "more_alerts": len(alerts[LISTED_ALERTS:]),
-        "resolved": [
-            alert_overview(alert) for alert in view.alerts("state = 'resolved' AND time >= $start", start=start)
-        ],
-        "racks": _racks(gpus),
-        "predictor": predictor_of(cluster, ranking).verdict,
-        "risks": [risk.model_dump() for risk in ranking.gpus[:RISKS_SHOWN]] if ranking else None,
+        "suppressed": Counter(alert.severity.value for alert in alerts if alert.suppressed),
+        # These include the GPUs whose alerts were closed by hand.
+        "health": Counter(HEALTH[each.health] for each in gpus),
+        "alerts": view.alerts("open", "state = 'firing'"),
+        "resolved": view.alerts("resolved", "state = 'resolved' AND time >= $start AND started_at < $stop", **ended),
+        "racks": _racks(cells),
+        "nodes": view.lists.of_rows(
+            "nodes",
+            [_overview(by_node[node], own) for node, own in cells.items()],
+            _NODE,
+            f"health DESC, is_stale DESC, {natural('node')}, node",
+            LISTED,
+        ),
+        "predictor": predictor_of(cluster, ranking).verdict if ranking else None,
+        "risks": view.lists.of_rows("risks", risks, _RISK, "score DESC, node, gpu", LISTED),
     }
 
 
-def freshness(view: View) -> Row:
-    """Whether the data is out of date, for the banner of every page."""
-    present, now = view.store.present, time.time()
-    nodes, newest, heartbeat_at = present.nodes_of(view.cluster), present.newest(view.cluster), present.heartbeat_at()
-    is_live = any(not seen.summary.recording for seen in nodes)
-    return {
-        "newest": newest if nodes else None,
-        "is_recording": bool(nodes) and not is_live,
-        "is_stale": bool(nodes) and all(seen.is_stale(now, newest) for seen in nodes),
-        "heartbeat_is_late": is_live and now - (heartbeat_at or 0) > FRESH_S,
-        "heartbeat_at": heartbeat_at,
-    }
-
-
-def _racks(gpus: list[LatestGpu]) -> list[Row]:
-    by_node: dict[str, list[LatestGpu]] = defaultdict(list)
-    for each in gpus:
-        by_node[each.summary.node].append(each)
+def _racks(cells: dict[str, Row]) -> list[Row]:
     by_rack: dict[str, list[Row]] = defaultdict(list)
-    for node in sorted(by_node, key=natural_sort_key):
-        own = by_node[node]
-        by_rack[(own[0].summary.labels or {}).get("rack", "")].append(_node(own))
+    for node in cells.values():
+        by_rack[node["rack"]].append(node)
     return [{"name": rack, "nodes": by_rack[rack]} for rack in sorted(by_rack, key=natural_sort_key)]
 
 
-def _node(gpus: list[LatestGpu]) -> Row:
+def _overview(gpus: list[LatestGpu], cells: Row) -> Row:
+    utilization, temperature = (
+        [value for value in cells[name] if value is not None and not cells["is_stale"]]
+        for name in ("utilization", "temperature")
+    )
+    return {
+        "node": cells["name"],
+        "rack": cells["rack"],
+        "model": gpus[0].gpu.model,
+        TERMS: [*{job for each in gpus for job in each.gpu.jobs or ()}, *(gpus[0].summary.labels or {}).values()],
+        "is_stale": cells["is_stale"],
+        "health": max(cells["health"]),
+        "gpus": len(gpus),
+        "utilization": fmean(utilization) if utilization else None,
+        "temperature": max(temperature, default=None),
+    }
+
+
+def _cells(gpus: list[LatestGpu]) -> Row:
     summary = gpus[0].summary
     utilization, temperature, used, total = (
         summary.features.get(name) or [None] * len(gpus)
@@ -75,6 +91,7 @@ def _node(gpus: list[LatestGpu]) -> Row:
     layers = {"utilization": utilization, "memory": memory, "temperature": temperature}
     return {
         "name": summary.node,
+        "rack": (summary.labels or {}).get("rack", ""),
         "is_stale": gpus[0].is_stale,
         "indices": [each.gpu.index for each in gpus],
         "health": [each.health for each in gpus],

@@ -1,53 +1,45 @@
-"""One GPU: its history, links, processes and past alerts."""
+"""One GPU: its history, links, processes and past alerts. It may have left its slot."""
 
 from gpuvigil.dashboard.charts import SIGNALS, Grid, means_of
 from gpuvigil.dashboard.forecasts import predictor_of
-from gpuvigil.dashboard.pages.common import View, alert_overview
-from gpuvigil.dashboard.present import HEALTH
-from gpuvigil.dashboard.rows import NotFoundError, Row, subject_key
-from gpuvigil.dashboard.store import HOUR_S
-from gpuvigil.schemas.jobs import workload_of
+from gpuvigil.dashboard.pages.common import View, onset_marks
+from gpuvigil.dashboard.present import HEALTH, LatestGpu
+from gpuvigil.dashboard.rows import HOUR_S, NotFoundError, Row, subject_key
 
-_SHOWN = ("utilization", "memory", "temperature", "power", "clock", "fan", "errors")
+_SHOWN = ("utilization", "memory", "temperature", "memory_temperature", "power", "clock", "fan", "errors")
 
 
-def gpu_page(view: View, node: str, index: int) -> Row:
-    present = view.store.present
-    neighbours = [each for each in present.gpus_of(view.cluster) if each.summary.node == node]
-    now = next((each for each in neighbours if each.gpu.index == index), None)
-    if not now:
-        raise NotFoundError("There is no such GPU, or its node has not closed a window yet.")
-    alerts = view.alerts("list_has_any(subjects, $places)", places=[subject_key(node, index), subject_key(node, None)])
-    grid = Grid(view.store, view.cluster, *view.period(6 * HOUR_S))
-    lines = grid.lines(means_of(_SHOWN), "node = $node AND gpu = $gpu", node=node, gpu=index)
-    marks = [{"time": alert.started_at.timestamp(), "label": alert.kind} for alert in alerts[:5]]
-    ranking, summary = present.rankings.get(view.cluster), now.summary
-    own = node, index, now.gpu.uuid
-    risks = (
-        (each for each in ranking.gpus if (each.subject.node, each.subject.gpu, each.subject.uuid) == own)
-        if ranking
-        else ()
+def gpu_page(view: View, node: str, index: int, uuid: str | None) -> Row:
+    """With no UUID, it is the GPU that was last in this slot."""
+    store, slot = view.store, {"node": node, "gpu": index}
+    neighbours = [each for each in store.present.gpus_of(view.cluster) if each.summary.node == node]
+    now = next((each for each in neighbours if each.gpu.index == index and uuid in (None, each.gpu.uuid)), None)
+    own = "node = $node AND gpu = $gpu AND coalesce(uuid = $uuid, true)"
+    seen = store.db.rows(
+        f"FROM sightings WHERE cluster = $cluster AND {own} ORDER BY last_at DESC",
+        cluster=view.cluster,
+        uuid=uuid,
+        **slot,
     )
-    return now.gpu.model_dump() | {
-        "node": node,
-        "jobs": sorted(set(map(workload_of, now.gpu.jobs or ()))),
+    if not (now or seen):
+        raise NotFoundError("There is no such GPU, or its node has not closed a window yet.")
+    about = _at_present(view, now) if now else seen[0] | {"has_left": True, "seen_at": seen[0]["last_at"]}
+    start, end = view.period(6 * HOUR_S, about["seen_at"] if not now or now.is_stale else None)
+    grid = Grid(store, view.cluster, start, end)
+    lines = grid.lines(means_of(_SHOWN), own, uuid=uuid, node=node, gpu=index)
+    alerts = view.alerts(
+        "alerts",
+        """(list_has_any(subjects, $places)
+        OR list_contains(json_extract_string(record, '$.subjects[*].uuid'), $uuid))""",
+        places=[subject_key(node, index), subject_key(node, None)],
+        uuid=about["uuid"],
+    )
+    identity = store.db.rows("SELECT serial, vbios FROM identities WHERE uuid = $uuid", uuid=about["uuid"])
+    return (about | slot | next(iter(identity), {})) | {
+        "range": (start, end),
         "neighbours": [each.gpu.index for each in neighbours],
-        "health": HEALTH[now.health],
-        "is_stale": now.is_stale,
-        "seen_at": summary.time.timestamp(),
-        "driver": summary.driver_version,
-        "labels": summary.labels or {},
-        "readings": now.readings,
-        "risk": now.forecast.reasons if now.forecast else [reason for risk in risks for reason in risk.reasons],
-        "failure_probability": now.forecast.probability if now.forecast and not now.is_stale else None,
-        "is_unproven": predictor_of(view.cluster, ranking).too_short,
-        "ports": [port.model_dump() for port in summary.ports or ()],
-        "processes": [
-            each.model_dump() | {"job": each.job and workload_of(each.job)}
-            for each in summary.processes or ()
-            if each.gpu == index
-        ],
-        "alerts": list(map(alert_overview, alerts)),
+        "places": store.db.rows("FROM sightings WHERE uuid = $uuid ORDER BY first_at DESC", uuid=about["uuid"]),
+        "alerts": alerts,
         "charts": [
             chart
             for name in _SHOWN
@@ -55,7 +47,27 @@ def gpu_page(view: View, node: str, index: int) -> Row:
             for chart in grid.chart(
                 SIGNALS[name],
                 [(f"GPU {index}", "subject", lines[name]), ("Expected", "expected", lines.get(f"{name}.expected", []))],
-                marks,
+                onset_marks(alerts, start, end),
             )
         ],
+    }
+
+
+def _at_present(view: View, now: LatestGpu) -> Row:
+    ranking, summary = view.store.present.rankings.get(view.cluster), now.summary
+    own = summary.node, now.gpu.index, now.gpu.uuid
+    ranked = ranking.gpus if ranking else ()
+    risks = (each for each in ranked if (each.subject.node, each.subject.gpu, each.subject.uuid) == own)
+    return now.gpu.model_dump() | {
+        "jobs": now.gpu.jobs or [],
+        "health": HEALTH[now.health],
+        "is_stale": now.is_stale,
+        "seen_at": summary.start.timestamp() + summary.seconds,
+        "driver": summary.driver_version,
+        "readings": now.readings,
+        "risk": now.forecast.reasons if now.forecast else [reason for risk in risks for reason in risk.reasons],
+        "failure_probability": now.forecast.probability if now.forecast and not now.is_stale else None,
+        "is_unproven": predictor_of(view.cluster, ranking).too_short,
+        "ports": summary.ports or [],
+        "processes": [each for each in summary.processes or () if each.gpu == now.gpu.index],
     }

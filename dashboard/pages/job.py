@@ -4,16 +4,20 @@ import math
 from statistics import median
 
 from gpuvigil.dashboard.charts import Grid, Signal
-from gpuvigil.dashboard.costs import total_cost
+from gpuvigil.dashboard.costs import Books
 from gpuvigil.dashboard.database import mean
-from gpuvigil.dashboard.pages.common import View, alert_overview
-from gpuvigil.dashboard.rows import NotFoundError, Row
-from gpuvigil.dashboard.store import DAY_S
+from gpuvigil.dashboard.job_record import alerts_naming
+from gpuvigil.dashboard.jobs import jobs_named, nearest_job, rows_of_job
+from gpuvigil.dashboard.pages.common import View
+from gpuvigil.dashboard.pages.lists import natural
+from gpuvigil.dashboard.rows import Row
 
-GPUS_SHOWN = 256
-STRAGGLERS_SHOWN = 5
+LISTED = 10
 SLOWER_BY = 0.05
 
+_NAMESAKE = {"job": "TEXT", "user": "TEXT", "started_at": "DOUBLE", "seen_at": "DOUBLE"}
+_STRAGGLER = {"node": "TEXT", "compute_s": "DOUBLE", "usual_s": "DOUBLE"}
+_OWN_STEPS = "{range} AND job IN (SELECT unnest($names))"
 _MEMORY_PCT = "100 * memory_used_bytes / memory_total_bytes"
 _PROGRESS = {
     "tokens_per_s": Signal("Throughput", "tokens/s", "sum", bounds=(0, None)),
@@ -23,43 +27,49 @@ _PROGRESS = {
 }
 
 
-def job_page(view: View, job: str) -> Row:
+def job_page(view: View, name: str, time: float | None) -> Row:
+    """Of the jobs that have had this name, it is the one that ran at that time, or else the newest."""
     store, cluster = view.store, view.cluster
-    life = store.db.row(
-        """SELECT min(first_at) AS started_at, max(last_at) AS seen_at, max(owner) AS owner,
-        count(DISTINCT (node, gpu)) AS gpu_count FROM hours WHERE cluster = $cluster AND job = $job""",
-        cluster=cluster,
-        job=job,
-    )
-    if life["started_at"] is None:
-        raise NotFoundError("No GPU has been seen with this job yet.")
-    start = max(life["started_at"], life["seen_at"] - (view.span_s or DAY_S))
-    grid = Grid(store, cluster, start, life["seen_at"], life["gpu_count"])
-    means = {"utilization": mean("utilization_pct"), "memory": mean(_MEMORY_PCT)}
-    use = grid.lines(means, "job = $job", job=job)
-    gpus = grid.rows(
+    named = jobs_named(store.db, cluster, name)
+    job = nearest_job(named, time)
+    life = Books(store, cluster, job["started_at"], job["seen_at"], job=job)
+    count = store.db.row(f"SELECT count(DISTINCT (node, gpu)) AS gpus FROM ({life.usage.sql})", **life.usage.values)
+    last = math.ceil(job["seen_at"])
+    start, end = view.period(last - math.floor(job["started_at"]), last)
+    grid = Grid(store, cluster, max(start, job["started_at"]), min(end, job["seen_at"]), count["gpus"])
+    means, (own, values) = {"utilization": mean("utilization_pct"), "memory": mean(_MEMORY_PCT)}, rows_of_job(job)
+    use = grid.lines(means, own, **values)
+    gpus = grid.query(
         f"""SELECT node, gpu, {means["utilization"]} AS utilization, {means["memory"]} AS memory FROM {{table}}
-        WHERE {{range}} AND job = $job GROUP BY node, gpu ORDER BY round(utilization), node, gpu LIMIT {GPUS_SHOWN}""",
-        job=job,
+        WHERE {{range}} AND {own} GROUP BY node, gpu""",
+        **values,
     )
     both = Signal("Utilisation and memory, over all its GPUs", "%", "", bounds=(0, 100))
     charts = grid.chart(both, [("Utilisation", "subject", use["utilization"]), ("Memory", "second", use["memory"])])
-    return life | {
-        "job": job,
-        "cost": total_cost(store, cluster, 0, math.inf, job).plain(),
-        "gpus": gpus,
-        "stragglers": _stragglers(grid, job),
-        "alerts": [alert_overview(alert) for alert in view.alerts("list_contains(jobs, $job)", job=job)],
-        "charts": charts + _progress(grid, job),
+    naming, of_the_job = alerts_naming(job)
+    stragglers, others = _stragglers(grid, job["names"]), [each for each in named if each is not job]
+    return {part: job[part] for part in _NAMESAKE} | {
+        "range": (start, end),
+        "gpu_count": count["gpus"],
+        "pods": len(job["names"]),
+        "namesakes": view.lists.of_rows("namesakes", others, _NAMESAKE, "started_at DESC, job, user", LISTED),
+        "cost": life.total(),
+        "gpus": view.lists.of_query("gpus", gpus, f"round(utilization), {natural('node')}, node, gpu"),
+        "reports_collectives": stragglers is not None,
+        "stragglers": view.lists.of_rows("stragglers", stragglers or [], _STRAGGLER, "compute_s DESC, node", LISTED),
+        "alerts": view.alerts("alerts", naming, **of_the_job),
+        "charts": charts + _progress(grid, job["names"]),
     }
 
 
-def _progress(grid: Grid, job: str) -> list[Row]:
-    """Here a signal's `sql` names the aggregate over the job's nodes."""
-    of_a_node = ", ".join(f"avg({name}) AS {name}" for name in _PROGRESS)
+def _progress(grid: Grid, names: list[str]) -> list[Row]:
+    """Here a signal's `sql` names the aggregate over the job's nodes and pods."""
+    of_a_part = ", ".join(f"avg({name}) AS {name}" for name in _PROGRESS)
     of_the_job = ", ".join(f"{signal.sql}({name}) AS {name}" for name, signal in _PROGRESS.items())
-    nodes = f"SELECT {{point}} AS point, {of_a_node} FROM steps WHERE {{range}} AND job = $job GROUP BY point, node"
-    lines = grid.align(grid.rows(f"SELECT point, {of_the_job} FROM ({nodes}) GROUP BY point", job=job), [*_PROGRESS])
+    parts = f"""SELECT {{point}} AS point, {{reach}} AS reach, {of_a_part} FROM steps WHERE {_OWN_STEPS}
+        GROUP BY point, node, job"""
+    rows = grid.rows(f"SELECT point, max(reach) AS reach, {of_the_job} FROM ({parts}) GROUP BY point", names=names)
+    lines = grid.align(rows, [*_PROGRESS])
     return [
         chart
         for name, signal in _PROGRESS.items()
@@ -67,18 +77,15 @@ def _progress(grid: Grid, job: str) -> list[Row]:
     ]
 
 
-def _stragglers(grid: Grid, job: str) -> list[Row] | None:
+def _stragglers(grid: Grid, names: list[str]) -> list[Row] | None:
     """The nodes that compute for longest between collectives. None if the job does not report that."""
+    parts = (
+        f"SELECT node, avg(compute_s) AS compute_s FROM steps WHERE {_OWN_STEPS} AND compute_s > 0 GROUP BY node, job"
+    )
     nodes = grid.rows(
-        """SELECT node, avg(compute_s) AS compute_s FROM steps WHERE {range} AND job = $job AND compute_s > 0
-        GROUP BY node ORDER BY compute_s DESC""",
-        job=job,
+        f"SELECT node, max(compute_s) AS compute_s FROM ({parts}) GROUP BY node ORDER BY 2 DESC", names=names
     )
     if len(nodes) < 2:
         return None
     usual_s = median(each["compute_s"] for each in nodes[1:])
-    return [
-        each | {"usual_s": usual_s}
-        for each in nodes[:STRAGGLERS_SHOWN]
-        if each["compute_s"] > (1 + SLOWER_BY) * usual_s
-    ]
+    return [each | {"usual_s": usual_s} for each in nodes if each["compute_s"] > (1 + SLOWER_BY) * usual_s]

@@ -1,28 +1,48 @@
 """The routes from which the pages' scripts fetch their data."""
 
+from datetime import UTC, datetime
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 
+from gpuvigil.dashboard.costs import Grouping
 from gpuvigil.dashboard.database import as_json
 from gpuvigil.dashboard.pages.alert import alert_page, find_alert
 from gpuvigil.dashboard.pages.capacity import capacity_page
 from gpuvigil.dashboard.pages.common import View
 from gpuvigil.dashboard.pages.failures import failures_page
-from gpuvigil.dashboard.pages.fleet import fleet_page, freshness
+from gpuvigil.dashboard.pages.fleet import fleet_page
 from gpuvigil.dashboard.pages.gpu import gpu_page
+from gpuvigil.dashboard.pages.header import header
 from gpuvigil.dashboard.pages.job import job_page
+from gpuvigil.dashboard.pages.node import node_page
+from gpuvigil.dashboard.pages.search import search_page
+from gpuvigil.dashboard.pages.spending import costs_csv, user_page
 from gpuvigil.dashboard.parameters import Cluster, GpuIndex, History, Span
 from gpuvigil.dashboard.rows import Row
+from gpuvigil.schemas.base import EARLIEST, LATEST, Name
 
 router = APIRouter(prefix="/page", include_in_schema=False)
 
+# A date and time, or seconds since 1970.
+Moment = datetime | None
 
-def _view(store: History, cluster: Cluster = None, span: Span = 0) -> View:
+
+def _seconds(moment: Moment) -> float | None:
+    return min(max(moment.replace(tzinfo=moment.tzinfo or UTC), EARLIEST), LATEST).timestamp() if moment else None
+
+
+def _view(
+    request: Request,
+    store: History,
+    cluster: Cluster = None,
+    span: Span = 0,
+    since: Moment = None,
+    until: Moment = None,
+) -> View:
     """The default is the cluster with the most nodes."""
-    present = store.present
-    cluster = cluster or max(present.clusters(), key=lambda name: len(present.nodes_of(name)), default="default")
-    return View(store, cluster, span or None)
+    cluster = cluster or max(store.clusters(), key=lambda name: len(store.present.nodes_of(name)), default="default")
+    return View(store, cluster, span or None, _seconds(since), _seconds(until), request.query_params)
 
 
 RequestedView = Annotated[View, Depends(_view)]
@@ -33,26 +53,47 @@ def get_fleet(view: RequestedView) -> Response:
     return _response(view, fleet_page(view))
 
 
+@router.get("/search")
+def get_search(view: RequestedView, q: Name) -> Response:
+    return _response(view, search_page(view, q))
+
+
 @router.get("/alert")
-def get_alert(store: History, alert_id: Annotated[str, Query(alias="id")], span: Span = 0) -> Response:
-    alert = find_alert(store, alert_id)
-    view = _view(store, alert.cluster, span)
+def get_alert(view: RequestedView, alert_id: Annotated[str, Query(alias="id")]) -> Response:
+    alert = find_alert(view.store, alert_id)
+    view = view._replace(cluster=alert.cluster)
     return _response(view, alert_page(view, alert))
 
 
+@router.get("/node")
+def get_node(view: RequestedView, node: Name) -> Response:
+    return _response(view, node_page(view, node))
+
+
 @router.get("/gpu")
-def get_gpu(view: RequestedView, node: str, gpu: GpuIndex) -> Response:
-    return _response(view, gpu_page(view, node, int(gpu)))
+def get_gpu(view: RequestedView, node: str, gpu: GpuIndex, uuid: str | None = None) -> Response:
+    return _response(view, gpu_page(view, node, int(gpu), uuid))
 
 
 @router.get("/job")
-def get_job(view: RequestedView, job: str) -> Response:
-    return _response(view, job_page(view, job))
+def get_job(view: RequestedView, job: str, at: Moment = None) -> Response:
+    return _response(view, job_page(view, job, _seconds(at) or view.until))
+
+
+@router.get("/user")
+def get_user(view: RequestedView, user: str) -> Response:
+    return _response(view, user_page(view, user))
 
 
 @router.get("/capacity")
 def get_capacity(view: RequestedView) -> Response:
     return _response(view, capacity_page(view))
+
+
+@router.get("/costs.csv")
+def get_costs(view: RequestedView, by: Grouping, user: str | None = None) -> Response:
+    download = {"Content-Disposition": f'attachment; filename="gpu-costs-by-{by}.csv"'}
+    return Response(costs_csv(view, by, user), media_type="text/csv", headers=download)
 
 
 @router.get("/failures")
@@ -61,13 +102,4 @@ def get_failures(view: RequestedView) -> Response:
 
 
 def _response(view: View, page: Row) -> Response:
-    """Adds what the header and the banner of every page show."""
-    present = view.store.present
-    body = {
-        "cluster": view.cluster,
-        "clusters": [{"name": name, "alerts": len(present.alerts_of(name))} for name in present.clusters()],
-        "currency": view.store.settings.currency,
-        "freshness": freshness(view),
-        "page": page,
-    }
-    return Response(as_json(body), media_type="application/json")
+    return Response(as_json(header(view) | {"page": page}), media_type="application/json")

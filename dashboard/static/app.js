@@ -1,74 +1,78 @@
 // Shows the page that the address names, and refreshes it.
 "use strict";
 
-const PAGES = { fleet: fleetPage, alert: alertPage, gpu: gpuPage, job: jobPage, capacity: capacityPage, failures: failuresPage };
 const IN_MENU = ["fleet", "capacity", "failures"];
+// With another value of one of these it is another page.
+const SUBJECTS = ["id", "node", "gpu", "uuid", "job", "at", "user", "q"];
 const REFRESH_MS = 5000;
 const byId = (id) => document.getElementById(id);
-let [turn, timer, shown, cluster] = [0, null, null, null];
+let [turn, timer, shown, isPressed] = [0, null, null, false];
 
-function place() {
-  const [name, query] = location.hash.slice(1).split("?");
-  return { name: Object.hasOwn(PAGES, name) ? name : "fleet", query: Object.fromEntries(new URLSearchParams(query)) };
+async function ask(name, query) {
+  const response = await fetch(`page/${name}?${asQuery(query)}`, { signal: AbortSignal.timeout(20000) });
+  const answer = await response.json();
+  if (response.status >= 500) throw new Error(answer.error);
+  return answer;
 }
-
-addressOf = (page, parameters) => {
-  const all = Object.entries({ cluster, span: place().query.span, ...parameters });
-  return `#${page}?${new URLSearchParams(all.filter(([, value]) => value || value === 0))}`;
-};
 
 async function refresh() {
   const [{ name, query }, mine, began] = [place(), ++turn, Date.now()];
+  const key = JSON.stringify([name, ...SUBJECTS.map((part) => query[part])]);
   clearTimeout(timer);
-  try {
-    const response = await fetch(`page/${name}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(20000) });
-    const text = await response.text();
-    if (mine === turn && text !== shown) show(name, query, JSON.parse(text));
-    if (mine === turn) shown = text;
-  } catch (error) {
-    console.warn(error);
-    if (mine === turn) warn("The server does not answer. What is shown is out of date.");
-    shown = null;
-  }
+  const answer = await ask(name, query).catch(() => null);
+  if (mine !== turn) return;
+  if (answer) shown = { key, answer, at: Date.now() / 1000 };
+  const last = shown?.key === key ? shown.answer : { error: "This page could not be loaded." };
+  // A change under the pointer would end a drag.
+  if (!isPressed || byId("page").firstChild?.key !== key) show(name, key, answer ?? { ...last, blind: last.blind ?? { since: shown?.at }, isUnanswered: true });
   // A slow page is refreshed less often.
-  if (mine === turn) timer = setTimeout(() => document.hidden || refresh(), Math.max(REFRESH_MS, 10 * Math.min(Date.now() - began, 3000)));
+  timer = setTimeout(() => document.hidden || refresh(), isPressed ? 500 : Math.max(REFRESH_MS, 10 * Math.min(Date.now() - began, 3000)));
 }
 
-function show(name, query, answer) {
-  forgetCharts();
-  byId("span").value = query.span ?? "";
-  if (answer.error) {
-    warn(null);
-    byId("page").replaceChildren(h("h1", answer.error), link("fleet", {}, "Back to the fleet"));
-    return;
+function show(name, key, answer) {
+  isBlind = Boolean(answer.blind);
+  if (!answer.error) showHeader(answer);
+  byId("banner").textContent = isBlind ? `${blindSince(answer.blind)}: ${answer.isUnanswered ? "the server does not answer" : answer.blind.cause}. What is shown may be out of date, and alerts may be missing.` : "";
+  showRange(answer.page?.range);
+  const content = answer.error ? [h("h1", answer.error), link("fleet", {}, "Back to the fleet")] : PAGES[name](answer.page, answer);
+  const [page, old] = [byId("page"), byId("page").firstChild];
+  const fresh = keyed(key, h("div", content));
+  if (old?.key === key) keepingPlace(() => patch(old, fresh));
+  else {
+    page.replaceChildren(fresh);
+    scrollTo(0, 0);
+    if (old?.key) (page.querySelector(".found a") ?? page).focus({ preventScroll: true });
   }
-  const { freshness, clusters } = answer;
+  document.title = `${isBlind && name !== "fleet" ? "Blind · " : ""}${document.querySelector("h1").textContent.slice(0, 80)} · gpuvigil`;
+}
+
+function showHeader(answer) {
+  const [picker, names] = [byId("cluster"), answer.clusters.map((each) => each.name)];
   cluster = answer.cluster;
-  byId("cluster").replaceChildren(...clusters.map((each) => new Option(each.name, each.name, false, each.name === cluster)));
-  byId("cluster").hidden = clusters.length < 2;
+  if (String([...picker.options].map((each) => each.value)) !== String(names)) picker.replaceChildren(...names.map((each) => new Option(each, each)));
+  Object.assign(picker, { value: cluster, hidden: names.length < 2 });
   for (const page of IN_MENU) byId(`to-${page}`).href = addressOf(page, {});
-  warn(staleness(freshness));
-  const lists = () => [...document.querySelectorAll(".scrolls, .alerts")];
-  const scrolled = shown ? lists().map((list) => [list.scrollLeft, list.scrollTop]) : [];
-  byId("page").replaceChildren(h("div", PAGES[name](answer.page, answer)));
-  lists().forEach((list, at) => list.scrollTo(...(scrolled[at] ?? [0, 0])));
-  byId("footer").textContent = freshness.newest ? `Cluster ${cluster}${freshness.is_recording ? ", a recording" : ""}. Data until ${when(freshness.newest)}.` : "";
-  document.title = `${document.querySelector("h1").textContent.slice(0, 80)} · gpuvigil`;
+  patch(byId("footer").firstChild, h("p", answer.newest && `Cluster ${cluster}${answer.is_recording ? ", a recording" : ""}. Data until ${when(answer.newest)}.`));
 }
 
-function staleness({ is_stale: isStale, is_recording: isRecording, newest, heartbeat_is_late: isLate, heartbeat_at: beatAt }) {
-  if (isStale) return `Stale: ${isRecording ? "this recording has ended, and " : ""}the newest data is of ${when(newest)}.`;
-  if (isLate) return `${beatAt ? `The pipeline's last heartbeat was at ${when(beatAt)}` : "No heartbeat has come yet"}, so alerts may be missing.`;
-  return null;
-}
-
-function warn(text) {
-  byId("banner").textContent = text ?? "";
-  document.body.classList.toggle("out-of-date", Boolean(text));
-}
-
-byId("span").onchange = (event) => (location.hash = addressOf(place().name, { ...place().query, span: event.target.value }));
+// A text that names exactly one thing leads straight to it.
+byId("search").onsubmit = async (event) => {
+  event.preventDefault();
+  const q = event.target.elements.q.value.trim();
+  if (!q) return;
+  const found = (await ask("search", { q }).catch(() => null))?.page?.found ?? {};
+  const all = Object.entries(found).flatMap(([kind, { rows }]) => rows.map((row) => ({ row, kind })));
+  const [only, ...others] = all.length > 1 ? all.filter(({ row }) => row.is_exact) : all;
+  location.hash = only && !others.length ? addressOf(...FOUND[only.kind].target(only.row)) : addressOf("search", { q });
+};
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || event.target.matches("input, select")) return;
+  event.preventDefault();
+  byId("search").elements.q.select();
+});
 byId("cluster").onchange = (event) => (location.hash = addressOf(IN_MENU.includes(place().name) ? place().name : "fleet", { cluster: event.target.value }));
-addEventListener("hashchange", () => ((shown = null), scrollTo(0, 0), refresh()));
+byId("page").onpointerdown = (event) => (isPressed = event.button === 0);
+for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => (isPressed = false));
+addEventListener("hashchange", refresh);
 addEventListener("visibilitychange", () => document.hidden || refresh());
 refresh();

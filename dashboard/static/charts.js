@@ -16,32 +16,62 @@ const TIME_LABELS = [
   [60, "{HH}:{mm}", "\n{D} {MMM}", null, "\n{D} {MMM}", null, null, null, 1],
   [0.001, "{HH}:{mm}:{ss}", "\n{D} {MMM}", null, "\n{D} {MMM}", null, null, null, 1],
 ];
-const drawn = [];
+// Lines of equal standing, such as a node's GPUs.
+const LINE_COLOURS = ["#0b62b0", "#b87500", "#8f1d62", "#00805f", "#1c2430", "#5aa5dc", "#d55e00", "#7d8794"];
+const LINE_DASHES = [undefined, [8, 4], [2, 3]];
+const SHORTEST_RANGE_S = 60;
 
-function forgetCharts() {
-  drawn.splice(0).forEach((forget) => forget());
+const lineStyle = (place) => ({ stroke: LINE_COLOURS[place % 8], width: 1.75, dash: LINE_DASHES[place % 3] });
+
+class Plot extends HTMLElement {
+  #observer = new ResizeObserver(() => (this.#plot ? this.#plot.setSize({ width: this.clientWidth, height: this.height }) : this.#draw()));
+  #plot = null;
+
+  connectedCallback() {
+    this.#observer.observe(this);
+  }
+
+  disconnectedCallback() {
+    this.#observer.disconnect();
+    this.#plot?.destroy();
+    this.#plot = null;
+  }
+
+  update({ spec }) {
+    if (JSON.stringify(spec) === JSON.stringify(this.spec)) return;
+    this.spec = spec;
+    this.#draw();
+  }
+
+  // Lines that were switched off in the legend stay off.
+  #draw() {
+    const { spec, height, clientWidth: width } = this;
+    const hidden = (this.#plot?.series ?? []).filter((line) => !line.show).map((line) => line.label);
+    const options = this.optionsOf(spec);
+    options.series.forEach((line) => (line.show = !hidden.includes(line.label)));
+    this.#plot?.destroy();
+    this.#plot = width ? new uPlot({ width, height, ...options }, [spec.times, ...spec.lines.map((line) => line.values)], this) : null;
+  }
 }
+customElements.define("line-plot", Plot);
 
 function chart(spec, height = 190, optionsOf = plotOptions) {
-  const area = h("div.plot");
+  const area = Object.assign(h("line-plot"), { spec, height, optionsOf });
   area.style.minHeight = `${height + 30}px`;
-  let plot;
-  const observer = new ResizeObserver(() => {
-    const size = { width: area.clientWidth, height };
-    if (plot) plot.setSize(size);
-    else if (size.width) plot = new uPlot({ ...size, ...optionsOf(spec) }, [spec.times, ...spec.lines.map((line) => line.values)], area);
-  });
-  observer.observe(area);
-  drawn.push(() => (observer.disconnect(), plot?.destroy()));
-  return h("figure", h("figcaption", spec.title, spec.unit && h("span.note", ` ${spec.unit}`)), area);
+  return keyed(spec.title, h("figure", h("figcaption", spec.title, spec.unit && h("span.note", ` ${spec.unit}`)), area));
 }
 
-const charts = (specs) => h("div.charts", specs.map((spec) => chart(spec)));
+const firstValueAt = ({ times, lines }) => times.find((_, at) => lines.some((line) => ["subject", "member"].includes(line.role) && line.values[at] !== null));
 
-function plotOptions({ times, lines, marks, unit, bounds }) {
+// Charts on one grid of times begin together, so that they can be read against each other.
+function charts(specs) {
+  const firstOf = (spec) => Math.min(...specs.filter((each) => each.times[0] === spec.times[0]).map(firstValueAt));
+  return h("div.charts", specs.map((spec) => chart({ ...spec, first: firstOf(spec) })));
+}
+
+function plotOptions({ times, lines, marks, unit, bounds, first = firstValueAt({ times, lines }) }) {
   const place = (role) => lines.findIndex((line) => line.role === role) + 1;
   const axis = { stroke: "#566070", grid: { stroke: "#edf0f3", width: 1 }, ticks: { show: false } };
-  const first = times[lines[0].values.findIndex((value) => value !== null)];
   const onsets = marks.filter((mark) => mark.time >= times[0] - 30 && mark.time < first).map((mark) => mark.time);
   const margin = (times.at(-1) - first) / 100 || 60;
   return {
@@ -51,20 +81,28 @@ function plotOptions({ times, lines, marks, unit, bounds }) {
       y: bounds ? { range: (_, least, most) => [bounds[0], bounds[1] === null ? most * 1.15 : bounds[1] * 1.03] } : { range: calmRange },
     },
     legend: { markers: { dash: (plot, at) => (plot.series[at].dash ? (plot.series[at].dash[0] > 4 ? "dashed" : "dotted") : "solid") } },
-    cursor: { drag: { x: false }, sync: { key: "page" }, y: false },
+    cursor: { drag: { x: Boolean(change), setScale: false, dist: 8 }, sync: { key: "page", filters: { pub: (type) => type === "mousemove" } }, y: false },
     axes: [{ ...axis, values: TIME_LABELS, space: 70 }, { ...axis, size: 58, values: (_, ticks) => ticks.map(tick) }],
     series: [
       { label: "UTC", class: "edge" },
-      ...lines.map((line) => ({
+      ...lines.map((line, at) => ({
         label: line.label,
         value: (_, value) => (value === null ? "" : number(value, unit)),
         points: { show: true, size: 4, filter: () => alone(line.values) },
-        ...ROLES[line.role],
+        ...(ROLES[line.role] ?? lineStyle(at)),
       })),
     ],
     bands: place("low") ? [{ series: [place("high"), place("low")], fill: "#7d879430" }] : [],
-    hooks: { draw: [(plot) => marks.forEach((mark, row) => drawMark(plot, mark, row))] },
+    hooks: { draw: [(plot) => marks.forEach((mark, row) => drawMark(plot, mark, row))], setSelect: [zoom] },
   };
+}
+
+function zoom(plot) {
+  const { left, width } = plot.select;
+  const [since, until] = [left, left + width].map((position) => plot.posToVal(position, "x"));
+  if (!width) return;
+  plot.setSelect({ width: 0 }, false);
+  change({ since: isoTime(since), until: isoTime(Math.max(until, since + SHORTEST_RANGE_S)) });
 }
 
 // At least a tenth of the values' size, so that noise does not look like an event.

@@ -2,6 +2,7 @@
 "use strict";
 
 const MARKS = { ok: "✓", info: "i", warning: "!", critical: "✕", stale: "?", resolved: "✓" };
+const HEALTH = ["ok", "info", "warning", "critical"];
 const GIB = 2 ** 30;
 
 function h(spec, ...children) {
@@ -12,19 +13,27 @@ function h(spec, ...children) {
   return element;
 }
 
-// Null in the standalone page, which has no other pages to link to.
-let addressOf = null;
+// A refresh keeps the element that has the same key.
+const keyed = (key, element) => Object.assign(element, { key });
+
+// Null in the standalone page, which has no server and no other pages.
+let [addressOf, change] = [null, null];
+let isBlind = false;
 
 function link(page, parameters, ...children) {
   return addressOf ? Object.assign(h("a", ...children), { href: addressOf(page, parameters) }) : h("span", ...children);
 }
 
-function subjectLink({ node, gpu, pci }) {
-  if (gpu === null) return link("gpu", { node, gpu: 0 }, pci ? `${pci} on ${node}` : node);
-  return link("gpu", { node, gpu }, `GPU ${gpu} on ${node}`);
+function subjectLink({ node, gpu, pci, uuid }) {
+  if (gpu === null) return link("node", { node }, pci ? `${pci} on ${node}` : node);
+  return link("gpu", { node, gpu, uuid }, `GPU ${gpu} on ${node}`);
 }
 
-const jobLink = (job) => link("job", { job }, job);
+const nodeLink = (node) => link("node", { node }, node);
+const userLink = (user) => user && link("user", { user }, user);
+// A name may have stood for several jobs, so a link says when.
+const jobLink = (job, at) => link("job", { job, at: at && Math.ceil(at) }, job);
+const jobLinks = (jobs, at) => withCommas(jobs.map((job) => jobLink(job, at)));
 const withCommas = (items) => items.flatMap((item, place) => (place ? [", ", item] : [item]));
 const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const words = (name) => name.replaceAll("_", " ").replace("gpu", "GPU");
@@ -35,7 +44,8 @@ function number(value, unit = "") {
   return `${value.toLocaleString("en", precision)}${unit && `\u00a0${unit}`}`;
 }
 
-const when = (seconds) => `${new Date(seconds * 1000).toISOString().slice(0, 16).replace("T", " ")} UTC`;
+const isoTime = (seconds) => `${new Date(seconds * 1000).toISOString().slice(0, 19)}Z`;
+const when = (seconds) => (seconds === null ? "–" : `${isoTime(seconds).slice(0, 16).replace("T", " ")} UTC`);
 
 function duration(seconds) {
   if (seconds < 90) return `${Math.round(Math.max(seconds, 0))} s`;
@@ -44,17 +54,17 @@ function duration(seconds) {
 }
 
 const badge = (state, text = state) => h(`span.badge.${state}`, h("b", MARKS[state]), text);
-const section = (title, ...children) => h("section", h("h2", title), ...children);
+const section = (title, ...children) => keyed(title, h("section", h("h2", title), ...children));
 const note = (...children) => h("p.note", ...children);
 
 function facts(pairs) {
   const known = Object.entries(pairs).filter(([, value]) => value !== null && value !== undefined && value.length !== 0);
-  return h("dl.facts", known.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  return h("dl.facts", known.map(([name, value]) => keyed(name, h("div", h("dt", name), h("dd", value)))));
 }
 
 function table(headings, rows, otherwise) {
   if (!rows.length) return note(otherwise);
-  const row = (tag, cells) => h("tr", cells.map((cell) => h(tag, cell)));
+  const row = (tag, cells) => keyed(cells.key, h("tr", cells.map((cell) => h(tag, cell))));
   return h("div.scrolls", h("table", h("thead", row("th", headings)), h("tbody", rows.map((cells) => row("td", cells)))));
 }
 
@@ -67,13 +77,8 @@ function bar(parts, label) {
   return h("span.meter", h("span.bar", fills), label);
 }
 
-const stateOf = (alert) => (alert.state === "resolved" ? badge("resolved") : badge(alert.severity));
+const stateOf = (alert) => (alert.state === "resolved" ? [badge("resolved"), h("span.note", ` was\u00a0${alert.severity}`)] : badge(alert.severity));
 
-function alertList(alerts, otherwise) {
-  const item = (alert) => {
-    const details = [alert.kind, `since ${when(alert.started_at)}`, words(alert.resolution ?? alert.action)];
-    const text = h("div", link("alert", { id: alert.id }, alert.summary), note(details.join(" · "), alert.suppressed && " · suppressed"));
-    return h("li", stateOf(alert), text);
-  };
-  return alerts.length ? h("ul.alerts", alerts.map(item)) : note(otherwise);
-}
+// What cannot be seen is never shown as healthy.
+const healthBadge = (health, isStale) => (health === "ok" && (isStale || isBlind) ? badge("stale", "unknown") : badge(health));
+const blindSince = ({ since }) => (since ? `Blind since ${when(since)}` : "Blind");

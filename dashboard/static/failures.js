@@ -1,8 +1,6 @@
 // Spares, failure rates and survival curves. Curves differ in dash as well as in colour.
 "use strict";
 
-const CURVE_COLOURS = ["#0b62b0", "#b87500", "#8f1d62", "#00805f", "#1c2430", "#5aa5dc", "#d55e00", "#7d8794"];
-const CURVE_DASHES = [[], [8, 4], [2, 3]];
 const NOT_ENOUGH = "not enough data";
 const SOURCES = { history: "the history", repair_log: "the repair log" };
 
@@ -63,7 +61,7 @@ function curveChart(groups) {
 function curveOptions({ lines }) {
   const axis = { stroke: "#566070", grid: { stroke: "#edf0f3", width: 1 }, ticks: { show: false } };
   const series = ({ label, place, part }) => {
-    const style = part === "value" ? { stroke: CURVE_COLOURS[place], width: 2, dash: CURVE_DASHES[place % 3] } : ROLES[part];
+    const style = part === "value" ? lineStyle(place) : ROLES[part];
     return { label, points: { show: false }, value: (_, value) => (value === null ? "" : `${value.toFixed(1)}\u00a0%`), ...style };
   };
   return {
@@ -72,6 +70,6 @@ function curveOptions({ lines }) {
     cursor: { drag: { x: false }, y: false },
     axes: [{ ...axis, size: 30 }, { ...axis, size: 50 }],
     series: [{ label: "Age", class: "edge" }, ...lines.map(series)],
-    bands: lines.flatMap((line, at) => (line.part === "high" ? [{ series: [at + 1, at + 2], fill: `${CURVE_COLOURS[line.place]}${lines.length > 12 ? "0d" : "1f"}` }] : [])),
+    bands: lines.flatMap((line, at) => (line.part === "high" ? [{ series: [at + 1, at + 2], fill: `${LINE_COLOURS[line.place]}${lines.length > 12 ? "0d" : "1f"}` }] : [])),
   };
 }

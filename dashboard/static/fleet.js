@@ -1,29 +1,53 @@
 "use strict";
 
-function fleetPage(fleet, { freshness, cluster, clusters }) {
+function fleetPage(fleet, { blind, cluster, clusters }) {
   const elsewhere = clusters.filter((each) => each.name !== cluster && each.alerts);
-  const risk = (each) => [subjectLink(each.subject), number(each.score), percent(each.probability), each.reasons.join("; ")];
+  const risks = [
+    ["GPU", "node", subjectLink],
+    ["Score", "score", (each) => number(each.score)],
+    ["Hard fault in 72 h", "probability", (each) => percent(each.probability)],
+    ["Why", null, (each) => each.reasons.join("; ")],
+  ];
+  const nodes = [
+    ["Node", "node", (each) => nodeLink(each.node)],
+    ["Health", "health", (each) => healthBadge(HEALTH[each.health], each.is_stale)],
+    ["Rack", "rack", (each) => each.rack],
+    ["GPUs", "model", (each) => `${each.gpus} × ${each.model ?? "unknown"}`],
+    ["Utilisation", "utilization", (each) => number(each.utilization, "%")],
+    ["Hottest", "temperature", (each) => number(each.temperature, "°C")],
+  ];
+  const noRisk = fleet.predictor ? "No GPU's history shows a raised risk." : "The first ranking comes within five minutes.";
   return [
-    verdict(fleet, freshness),
+    verdict(fleet, blind),
     elsewhere.length > 0 && note("Open alerts in other clusters: ", withCommas(elsewhere.map(({ name, alerts }) => link("fleet", { cluster: name }, `${name} (${alerts})`)))),
-    fleet.alerts.length > 0 && section("Open alerts", alertList(fleet.alerts), fleet.more_alerts > 0 && note(`And ${number(fleet.more_alerts)} more.`)),
+    (fleet.alerts.total > 0 || fleet.alerts.filter) && section("Open alerts", alertList(fleet.alerts)),
     fleet.gpus > 0 && section("Every GPU", heatMap(fleet.racks)),
-    section("Riskiest GPUs", table(["GPU", "Score", "Hard fault in 72 h", "Why"], (fleet.risks ?? []).map(risk), fleet.risks ? "No GPU's history shows a raised risk." : "The first ranking comes within five minutes."), fleet.risks?.length > 0 && note(fleet.predictor, " ", link("failures", {}, "More on failures"))),
-    section("Resolved lately", alertList(fleet.resolved, "None in this range.")),
+    section("Riskiest GPUs", listing(fleet.risks, "GPU", risks, noRisk), fleet.risks.total > 0 && note(fleet.predictor, " ", link("failures", {}, "More on failures"))),
+    section("Resolved in this range", alertList(fleet.resolved, "None.")),
+    fleet.gpus > 0 && section("Nodes", listing(fleet.nodes, "node", nodes)),
   ];
 }
 
-// Stale or missing data is never shown as healthy.
-function verdict({ gpus, stale_gpus: stale, faulty_gpus: faulty, open }, freshness) {
-  let [state, text] = ["ok", `All ${plural(gpus, "GPU")} are all right`];
-  if (open.critical) [state, text] = ["critical", `${plural(open.critical, "critical alert")}: act now`];
-  else if (open.warning) [state, text] = ["warning", `${plural(open.warning, "warning")}, nothing critical`];
-  else if (faulty && stale < gpus) [state, text] = ["warning", `${plural(faulty, "faulty GPU")}, with alerts suppressed or closed`];
-  else if (!gpus) [state, text] = ["stale", "No GPU has reported yet"];
-  else if (stale) [state, text] = ["stale", `No recent data from ${number(stale)} of ${plural(gpus, "GPU")}`];
-  else if (freshness.heartbeat_is_late) [state, text] = ["stale", "Alerts may be missing"];
-  else if (gpus === 1) text = "The GPU is all right";
+function verdict(fleet, blind) {
+  const { gpus, stale_gpus: stale, open, suppressed } = fleet;
+  const [state, text] = headline(fleet, blind);
   const counts = ["critical", "warning", "info"].map((name) => (open[name] ? badge(name, `${number(open[name])} ${name}`) : h("span", `0 ${name}`)));
-  const tally = h("p.tally", counts, h("span", plural(gpus, "GPU")), stale > 0 && badge("stale", `${number(stale)} stale`));
+  const muted = Object.entries(suppressed).map(([name, count]) => badge(name, `${number(count)} suppressed ${name}`));
+  const tally = h("p.tally", blind && h("span", "Last known:"), counts, muted, h("span", plural(gpus, "GPU")), stale > 0 && badge("stale", `${number(stale)} stale`));
   return h(`div.verdict.${state}`, h("b", MARKS[state]), h("div", h("h1", text), tally));
+}
+
+// It is calm only if every GPU is seen, and none has a fault, whatever became of its alert.
+function headline({ gpus, stale_gpus: stale, health, open, suppressed }, blind) {
+  const unseen = `recent data from ${number(stale)} of ${plural(gpus, "GPU")}`;
+  const withoutAlert = (severity) => `${plural(health[severity], "faulty GPU")}, with alerts suppressed or closed`;
+  if (blind) return open.critical ? ["critical", `${blindSince(blind)}, with ${plural(open.critical, "critical alert")} open`] : ["stale", blindSince(blind)];
+  if (open.critical) return ["critical", `${plural(open.critical, "critical alert")}: act now`];
+  if (suppressed.critical) return ["critical", plural(suppressed.critical, "suppressed critical alert")];
+  if (health.critical) return ["critical", withoutAlert("critical")];
+  if (open.warning) return ["warning", `${plural(open.warning, "warning")}, ${stale ? `and no ${unseen}` : "nothing critical"}`];
+  if (health.warning) return ["warning", withoutAlert("warning")];
+  if (!gpus) return ["stale", "No GPU has reported yet"];
+  if (stale) return ["stale", `No ${unseen}`];
+  return ["ok", gpus === 1 ? "The GPU is all right" : `All ${plural(gpus, "GPU")} are all right`];
 }

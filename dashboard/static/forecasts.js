@@ -8,8 +8,13 @@ function percent(share) {
 }
 
 function forecastSection(forecasts, predictor) {
-  const row = ({ subject, health, probability, reasons }) => [subjectLink(subject), badge(health), percent(probability), reasons.join("; ") || "Nothing stands out."];
-  return section("Likeliest to fail", forecasts.length > 0 && note(predictor.verdict), table(["GPU", "Now", "Hard fault in 72 h", "Why"], forecasts.map(row), "No GPU that reports has a forecast yet."));
+  const columns = [
+    ["GPU", "node", subjectLink],
+    ["Now", "health", (each) => healthBadge(HEALTH[each.health])],
+    ["Hard fault in 72 h", "probability", (each) => percent(each.probability)],
+    ["Why", null, (each) => each.reasons.join("; ") || "Nothing stands out."],
+  ];
+  return section("Likeliest to fail", forecasts.total > 0 && note(predictor.verdict), listing(forecasts, "GPU", columns, "No GPU that reports has a forecast yet."));
 }
 
 function trackRecordSection({ track_record: record, too_short: tooShort }) {

@@ -1,31 +1,30 @@
 "use strict";
 
 function gpuPage(gpu) {
-  const { pcie_generation: generation, pcie_width: lanes, nvlinks_up: nvlinks } = gpu.readings;
-  const others = gpu.neighbours.map((index) => (index === gpu.index ? h("strong", index) : link("gpu", { node: gpu.node, gpu: index }, index)));
-  const port = (each) => [each.name, each.up ? "up" : h("strong", "down"), number(each.rate_gbps, "Gb/s"), number(each.link_downed_total), number(each.symbol_errors_total)];
-  const process = (each) => [each.pid, each.name ?? "–", each.job ? jobLink(each.job) : "–", number(each.memory_used_bytes && each.memory_used_bytes / GIB, "GiB")];
+  const others = gpu.neighbours.map((index) => (index === gpu.gpu && !gpu.has_left ? h("strong", index) : link("gpu", { node: gpu.node, gpu: index }, index)));
+  const process = (each) => [each.pid, each.name ?? "–", each.job ? jobLink(each.job, gpu.seen_at) : "–", inGib(each.memory_used_bytes)];
+  const stay = (each) => [link("gpu", { cluster: each.cluster, node: each.node, gpu: each.gpu, uuid: each.uuid }, `GPU ${each.gpu} on ${each.node}`), when(each.first_at), when(each.last_at)];
+  const forecast = gpu.failure_probability === null ? "No forecast" : [percent(gpu.failure_probability), gpu.is_unproven && [", ", link("failures", {}, "unproven")]];
   return [
-    h("p.tally", (!gpu.is_stale || gpu.health !== "ok") && badge(gpu.health), gpu.is_stale && badge("stale", `stale since ${when(gpu.seen_at)}`), gpu.status && h("span", gpu.status)),
-    h("h1", `GPU ${gpu.index} on ${gpu.node}`),
+    h("p.tally", gpu.has_left ? badge("stale", `no longer here; last seen ${when(gpu.seen_at)}`) : [healthBadge(gpu.health, gpu.is_stale), gpu.is_stale && h("span", `stale since ${when(gpu.seen_at)}`), gpu.status && h("span", gpu.status)]),
+    h("h1", `GPU ${gpu.gpu} on `, nodeLink(gpu.node)),
     h("section", facts({
       Model: gpu.model,
-      Jobs: withCommas(gpu.jobs.map(jobLink)),
-      "This node's GPUs": h("span.picks", others),
+      Jobs: jobLinks(gpu.jobs ?? []),
+      "This node's GPUs": others.length ? h("span.picks", others) : null,
       UUID: gpu.uuid,
+      Serial: gpu.serial,
       PCI: gpu.pci,
       Driver: gpu.driver,
-      Labels: Object.entries(gpu.labels).map((pair) => pair.join(" ")).join(", "),
-      "Hard fault in 72 h": gpu.failure_probability === null ? "No forecast" : [percent(gpu.failure_probability), gpu.is_unproven && [", ", link("failures", {}, "unproven")]],
-      Risk: gpu.risk.join("; "),
+      "Hard fault in 72 h": gpu.has_left ? null : forecast,
+      Risk: gpu.risk?.join("; "),
     })),
     section("Alerts", alertList(gpu.alerts, "It has had none.")),
-    section("History", gpu.charts.length ? charts(gpu.charts) : note("There are no readings in this range.")),
-    section(
-      "Links",
-      facts({ PCIe: [generation && `Gen ${generation}`, lanes && `x${lanes}`].filter(Boolean).join(" "), "NVLinks up": nvlinks }),
-      table(["The node's port", "State", "Rate", "Times down", "Symbol errors"], gpu.ports.map(port), "Its node reports no InfiniBand or RoCE port."),
-    ),
-    section("Processes", table(["PID", "Name", "Job", "Memory"], gpu.processes.map(process), "None is reported.")),
+    historySection(gpu.charts),
+    gpu.places.length > 1 && section("Where it has been", table(["Slot", "From", "To"], gpu.places.map(stay))),
+    !gpu.has_left && [
+      section("Links", facts({ PCIe: pcieLink(gpu.readings), "NVLinks up": gpu.readings.nvlinks_up }), portTable(gpu.ports)),
+      section("Processes", table(["PID", "Name", "Job", "Memory"], gpu.processes.map(process), "None is reported.")),
+    ],
   ];
 }

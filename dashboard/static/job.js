@@ -1,22 +1,38 @@
 "use strict";
 
 function jobPage(job, { currency }) {
-  const gpu = (each) => [subjectLink(each), bar([["used", each.utilization]], number(each.utilization, "%")), bar([["starved", each.memory]], number(each.memory, "%"))];
-  const straggler = (each) => [subjectLink({ node: each.node, gpu: null }), number(each.compute_s, "s"), number(each.usual_s, "s")];
+  const gpus = [
+    ["GPU", "node", subjectLink],
+    ["Utilisation", "utilization", (each) => bar([["used", each.utilization]], number(each.utilization, "%"))],
+    ["Memory", "memory", (each) => bar([["starved", each.memory]], number(each.memory, "%"))],
+  ];
+  const stragglers = [
+    ["Node", "node", (each) => nodeLink(each.node)],
+    ["Computes for", "compute_s", (each) => number(each.compute_s, "s")],
+    ["The others", null, (each) => number(each.usual_s, "s")],
+  ];
+  const namesakes = [
+    ["Job", "job", (each) => jobLink(each.job, each.started_at)],
+    ["User", "user", (each) => userLink(each.user)],
+    ["Started", "started_at", (each) => when(each.started_at)],
+    ["Last seen", "seen_at", (each) => when(each.seen_at)],
+  ];
   const unreported = "To tell, it must run on several nodes and report its time in collectives with report_step.";
   return [
     h("h1", `Job ${job.job}`),
     h("section", facts({
-      User: job.owner,
+      User: userLink(job.user),
       GPUs: number(job.gpu_count),
+      Pods: job.pods > 1 ? number(job.pods) : null,
       "Run time": duration(job.seen_at - job.started_at),
       "First seen": when(job.started_at),
       "Last seen": when(job.seen_at),
       ...costFacts(job.cost, currency),
     })),
-    job.alerts.length > 0 && section("Alerts", alertList(job.alerts)),
+    (job.namesakes.total > 0 || job.namesakes.filter) && section("Other jobs of this name", listing(job.namesakes, "job", namesakes)),
+    section("Alerts", alertList(job.alerts, "None names it.")),
     section("Progress", charts(job.charts), job.charts.length < 2 && note("Throughput, step time and loss show for jobs that call report_step.")),
-    section("Stragglers", table(["Node", "Computes for", "The others"], (job.stragglers ?? []).map(straggler), job.stragglers ? "No node keeps the others waiting." : unreported)),
-    section("Its GPUs, the least busy first", table(["GPU", "Utilisation", "Memory"], job.gpus.map(gpu), "None in this range.")),
+    section("Stragglers", listing(job.stragglers, "node", stragglers, job.reports_collectives ? "No node keeps the others waiting." : unreported)),
+    section("Its GPUs, the least busy first", listing(job.gpus, "GPU", gpus, "None in this range.")),
   ];
 }

@@ -10,9 +10,9 @@ from lifelines import KaplanMeierFitter
 from numpy.typing import NDArray
 from scipy import stats
 
+from gpuvigil.dashboard.rows import DAY_S
 from gpuvigil.dashboard.survival.lives import Spell
 from gpuvigil.dashboard.survival.results import SPARES_DAYS, Estimate, Group, Point, Spares
-from gpuvigil.dashboard.survival.tables import DAY_S
 
 YEAR_S = 365.25 * DAY_S
 TAIL = 0.025

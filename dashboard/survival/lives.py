@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from gpuvigil.dashboard.rows import DAY_S
 from gpuvigil.dashboard.survival.service import GONE_S, Fault, Service
-from gpuvigil.dashboard.survival.tables import DAY_S
 from gpuvigil.schemas.base import utc
 
 # One fault shows in several ways, comes back until it is mended, and reaches a repair log with only its date.

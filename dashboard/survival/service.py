@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from gpuvigil.dashboard.database import Database
-from gpuvigil.dashboard.survival.tables import DAY_S
+from gpuvigil.dashboard.rows import DAY_S
 from gpuvigil.schemas.repairs import UUID
 
 # A fault that shows as soon as a GPU is first seen came before its record began.

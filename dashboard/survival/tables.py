@@ -3,15 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from gpuvigil.dashboard.database import Database, as_json
-from gpuvigil.dashboard.rows import Row
+from gpuvigil.dashboard.database import Database, as_json, as_lines
+from gpuvigil.dashboard.rows import DAY_S, Row
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.faults import is_hard_fault
 from gpuvigil.schemas.kinds import Action, Resolution
 from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.summaries import Summary
-
-DAY_S = 86_400
 
 # A GPU's row grows until it goes unseen for over a day. One with no UUID is taken for the next GPU in its place.
 _EXTEND_SIGHTINGS = f"""
@@ -35,7 +33,7 @@ def add_sightings(change: Database, summaries: Iterable[Summary]) -> None:
             row = days[start // DAY_S].setdefault(tuple(place.values()), place | {"first_at": start})
             row.update(last_at=start + summary.seconds, model=gpu.model, labels=labels)
     for rows in days.values():
-        change.rows(_EXTEND_SIGHTINGS.format(rows=change.select_rows("sightings")), rows=as_json([*rows.values()]))
+        change.rows(_EXTEND_SIGHTINGS.format(rows=change.select_rows("sightings")), rows=as_lines([*rows.values()]))
 
 
 def add_faults(change: Database, revisions: Sequence[Alert]) -> None:
@@ -76,5 +74,5 @@ def add_repair_log(change: Database, log: RepairLog) -> None:
         f"""MERGE INTO stays old USING ({change.select_rows("stays")}) new USING (cluster, unit, first_at)
         WHEN MATCHED AND old.logged_at <= new.logged_at THEN UPDATE BY NAME
         WHEN NOT MATCHED THEN INSERT BY NAME""",
-        rows=as_json([*rows.values()]),
+        rows=as_lines([*rows.values()]),
     )

@@ -39,6 +39,10 @@ def renamed(record):
     return record.model_validate(record.model_dump() | {"node": HOSTILE, "gpus": gpus} | about)
 
 
+def fits(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
 @contextmanager
 def serving(store, token=None):
     """Yields the address of a server in this process, with no Kafka behind it."""
@@ -95,8 +99,8 @@ def served(kafka, tmp_path_factory):
             worker.kill()
             site = Served(server, env, collector, worker, repair_log)
             whole = pytest.approx(80 * SECONDS / 3600, rel=0.01)
-            server.wait_for(lambda: site.get("/page/fleet").json()["page"]["risks"])
-            server.wait_for(lambda: site.get("/page/capacity").json()["page"]["total"]["gpu_hours"]["total"] == whole)
+            server.wait_for(lambda: site.get("/page/fleet").json()["page"]["risks"]["rows"])
+            server.wait_for(lambda: site.get("/page/capacity").json()["page"]["total"]["gpu_hours"] == whole)
             yield site
         finally:
             worker.kill()

@@ -3,63 +3,15 @@ from contextlib import closing
 
 import duckdb
 import pytest
-import requests
 
 from gpuvigil import GpuvigilError
 from gpuvigil.dashboard.database import Database
 from gpuvigil.dashboard.present import ReceivedSummary
-from gpuvigil.dashboard.report import report
 from gpuvigil.dashboard.settings import DashboardSettings
 from gpuvigil.dashboard.store import Store
 from gpuvigil.models.engine import Engine
-from gpuvigil.schemas.base import utc
-from gpuvigil.schemas.summaries import Summary
-from tests.dashboard.conftest import serving
-from tests.support.scenes import DAY, HOUR, START, alerts_of, scene
-
-T0 = START.timestamp()
-
-
-def window(start, gpus, node="n1", seconds=1800, **fields):
-    """Each GPU is its model, jobs, utilisation, watts, and the kind of any finding."""
-    finding = {"since": START, "severity": "info", "action": "check_job", "text": ""}
-    summary = Summary(
-        origin={"partition": 0, "offset": 0, "sequence": 0},
-        cluster="default",
-        node=node,
-        start=utc(start),
-        time=utc(start + seconds),
-        seconds=seconds,
-        samples=3,
-        jobs=[{"id": "a", "user": "vision"}, {"id": "b", "user": "speech"}],
-        gpus=[{"index": index, "model": gpu[0], "jobs": gpu[1]} for index, gpu in enumerate(gpus)],
-        features={"utilization_pct.mean": [gpu[2] for gpu in gpus], "power_w.mean": [gpu[3] for gpu in gpus]},
-        findings=[
-            finding | {"kind": gpu[4], "subject": {"node": node, "gpu": index}}
-            for index, gpu in enumerate(gpus)
-            if gpu[4:]
-        ],
-        **fields,
-    )
-    return ReceivedSummary(summary, time.time())
-
-
-def opened(path=None, **settings):
-    return Store(Database.open(path), DashboardSettings(**settings))
-
-
-def figures(store, start, end, which="value"):
-    store.roll_up()
-    return {(each.section, each.name, each.measure): getattr(each, which) for each in report(store, None, start, end)}
-
-
-def get(store, path, **query):
-    with serving(store) as url:
-        return requests.get(url + path, query, timeout=60).json()
-
-
-def page(store, name, **query):
-    return get(store, f"/page/{name}", **query)
+from tests.dashboard.history import T0, figures, get, opened, page, window
+from tests.support.scenes import DAY, HOUR, alerts_of, scene
 
 
 def test_costs_match_a_case_worked_out_on_paper():
@@ -96,8 +48,9 @@ def test_costs_match_a_case_worked_out_on_paper():
     assert [found["job", "b", each] for each in measures] == [3, 3, 0, 0, 1, 0, 0.44]
     assert [found["cost", "", each] for each in measures] == [8, 5, 0.5, 2.5, 10, 3.5, 1.59]
     assert (found["model", "T4", "money"], found["cost", "", "gpu_hours_unpriced"]) == (None, 2)
-    assert page(store, "job", job="a")["page"]["cost"]["money"] == {"total": 7, "used": 4, "starved": 1.5, "idle": 1.5}
-    assert page(store, "capacity")["page"]["total"]["money"]["total"] == 10
+    of_a = page(store, "job", job="a")["page"]["cost"]
+    assert [of_a[f"money{use}"] for use in ("", "_used", "_starved", "_idle")] == [7, 4, 1.5, 1.5]
+    assert page(store, "capacity")["page"]["total"]["money"] == 10
     assert figures(store, T0 + 2 * HOUR, T0 + 4 * HOUR, "previous") == found
 
 
@@ -160,7 +113,7 @@ def test_a_node_that_stopped_reporting_is_stale_and_not_free():
         "fresh": False,
         "silent": True,
     }
-    assert fleet["freshness"]["heartbeat_is_late"]
+    assert fleet["blind"]["cause"] == "no heartbeat has come from the workers"
     assert [each["node"] for each in get(store, "/api/v1/gpus/free")["gpus"]] == ["fresh"]
 
 
@@ -194,7 +147,7 @@ def test_a_jobs_own_numbers_and_names_cannot_stop_the_history():
 
     job = page(store, "job", job=name)["page"]
 
-    assert (job["job"], job["gpus"][0]["node"]) == (name, name)
+    assert (job["job"], job["gpus"]["rows"][0]["node"]) == (name, name)
 
 
 def test_an_alert_is_shown_on_its_own_gpu_after_the_indices_have_shifted():

@@ -214,8 +214,8 @@ def test_the_openapi_document_describes_every_parameter_and_matches_the_answers(
         path.removeprefix("/api/v1/"): {each["name"] for each in route["parameters"]} for path, route in routes.items()
     } == {
         "alerts": {"cluster", "node", "job", "kind", "severity", "since"},
-        "gpus": {"cluster"},
-        "gpus/free": {"cluster", "model", "min_free_bytes", "limit"},
+        "gpus": {"cluster", "node", "job", "kind", "severity"},
+        "gpus/free": {"cluster", "model", "min_free_bytes", "limit", "unallocated"},
         "report": {"cluster", "since", "until"},
         "predictors": {"cluster"},
         "survival": {"cluster"},

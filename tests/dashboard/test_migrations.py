@@ -12,6 +12,7 @@ from gpuvigil import GpuvigilError
 from gpuvigil.dashboard.database import Database
 from gpuvigil.dashboard.migrations import MIGRATIONS, latest_format
 from gpuvigil.dashboard.rows import READINGS
+from tests.dashboard.history import figures, opened, window
 
 RELEASED = Path(__file__).parents[1] / "stored/v1/history.duckdb.xz"
 LATEST = latest_format()
@@ -119,3 +120,17 @@ def test_format_2_takes_time_in_service_and_hard_faults_from_the_older_tables(re
 
     assert [tuple(each.values()) for each in seen] == [(0, 60), (1, 86_460), (1, 60)]
     assert faults == [{"gpu": 0, "until": None, "to_replace": False}]
+
+
+def test_format_4_knows_old_jobs_and_windows_and_takes_unknown_use_out_of_idle(released):
+    with closing(duckdb.connect(released)) as connection:
+        for table in ("windows", "hours"):
+            connection.execute(f"UPDATE {table} SET job = '7', owner = if(gpu = 0, 'ann', NULL)")
+            connection.execute(f"UPDATE {table} SET utilization_pct = NULL, use = 'idle' WHERE gpu = 1")
+        node, start = connection.execute("SELECT any_value(node), min(time) FROM windows").fetchone()
+
+    store = opened(released)
+    store.add([window(start, [("H100", ["7"], 90, 500)] * 2, node, seconds=60, recording="again")])
+
+    found = figures(store, 0, start + 3600)
+    assert [found["user", "ann", f"gpu_hours{use}"] for use in ("", "_idle", "_unknown")] == [0.0333, 0, 0.0167]

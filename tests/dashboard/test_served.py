@@ -13,17 +13,13 @@ from google.protobuf.json_format import Parse
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from playwright.sync_api import expect
 
-from tests.dashboard.conftest import HOSTILE
+from tests.dashboard.conftest import HOSTILE, fits
 from tests.support.commands import error_of, eventually, json_lines, run
 from tests.support.scenes import scene
 from tests.support.servers import prometheus, require
 from tests.support.topics import read_json
 
 ROOT = Path(__file__).parents[2]
-
-
-def fits(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 @pytest.mark.parametrize("width", [1280, 375])
@@ -46,7 +42,7 @@ def test_from_the_fleet_to_an_alert_to_its_gpu_and_its_job(served, page, width):
     expect(page.locator("section", has_text="NVLinks up")).to_contain_text("mlx5_0/1")
     assert fits(page)
 
-    page.get_by_role("link", name=HOSTILE, exact=True).click()
+    page.locator(".facts").get_by_role("link", name=HOSTILE).click()
     expect(page.locator("h1")).to_have_text(f"Job {HOSTILE}")
     expect(page.locator("section", has_text="least busy").locator("tbody tr")).to_have_count(8)
     assert fits(page)

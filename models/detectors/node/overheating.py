@@ -51,7 +51,8 @@ class Overheating(NodeDetector[OverheatingSettings]):
         works = baselines.power.loaded | ~window.has("power_w") | (window.busy_share > 0.5)
 
         def explain(at: At) -> Diagnosis:
-            if over[at] == memory_temperature[at] - memory_limit[at] and over[at] >= -REGULATION_C:
+            in_memory = over[at] == memory_temperature[at] - memory_limit[at] and over[at] >= -REGULATION_C
+            if in_memory:
                 text = f"has memory at {memory_temperature[at]:.0f} °C, with a limit of {memory_limit[at]:.0f} °C"
             elif temperature[at] > 0:
                 text = f"runs at {temperature[at]:.0f} °C, with a limit of {limit[at]:.0f} °C"
@@ -64,6 +65,7 @@ class Overheating(NodeDetector[OverheatingSettings]):
                 temperature_c=temperature[at],
                 limit_c=limit[at],
                 memory_temperature_c=memory_temperature[at],
+                memory_limit_c=memory_limit[at] if in_memory else None,
                 slowed_share=slowed[at],
                 sm_clock_mhz=window.mean["sm_clock_mhz"][at],
                 expected_clock_mhz=baselines.clock.expected[at],

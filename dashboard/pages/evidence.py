@@ -1,0 +1,96 @@
+"""An alert's evidence in words, with units. A key that is not known here gets both from its name."""
+
+from gpuvigil.dashboard.rows import Row
+from gpuvigil.schemas.alerts import UNREPAIRED, Evidence
+from gpuvigil.schemas.metrics import GIB
+
+# By a key's ending: the unit, and the factor that converts to it. The first that fits holds.
+_UNITS: dict[str, tuple[str, float]] = {
+    "_bytes_per_s": ("GiB an hour", 3600 / GIB),
+    "_per_s": ("a second", 1),
+    "_per_minute": ("a minute", 1),
+    "_per_hour": ("an hour", 1),
+    "_bytes": ("GiB", 1 / GIB),
+    "_share": ("%", 100),
+    "_pct": ("%", 1),
+    "_mhz": ("MHz", 1),
+    "_c": ("°C", 1),
+    "_w": ("W", 1),
+    "_h": ("h", 1),
+    "_s": ("s", 1),
+}
+_OWN_UNITS = dict.fromkeys(("probability", "precision", "precision_low"), ("%", 100.0)) | {"seconds_left": ("s", 1.0)}
+_LABELS = {
+    "amplitude_pct": "Swing of the fan",
+    "bursts_in_24h": "Bursts in 24 h",
+    "corrected_per_hour": "Corrected errors",
+    "expected_c": "Expected temperature",
+    "features": "Signals that departed",
+    "for_s": "Has lasted",
+    "gpu_hours_lost_per_hour": "GPU-hours lost",
+    "growth_bytes_per_s": "Memory grows by",
+    "headroom": "GPUs with room",
+    "headroom_pct": "Their room",
+    "host_iowait_pct": "Host's wait for I/O",
+    "idle_s": "Idle for",
+    "job_gpus": "The job's GPUs",
+    "limit_c": "Temperature limit",
+    "limit_latest_h": "Meets its limit, at the latest",
+    "limit_likely_h": "Meets its limit, most likely",
+    "limit_soonest_h": "Meets its limit, at the soonest",
+    "memory_limit_c": "Memory temperature limit",
+    "memory_total_bytes": "All memory",
+    "memory_utilization_pct": "Memory activity",
+    "peers_swing_w": "Its peers' swing",
+    "power_brake_share": "Time under the power brake",
+    "precision": "Past warnings that came true",
+    "precision_low": "Lower bound of that",
+    "probability": "Chance of a hard fault",
+    "rows_remapped_for_uncorrected": "Rows remapped for uncorrected errors",
+    "score": "Risk score",
+    "seconds_left": "Time left",
+    "slowed_share": "Time slowed by heat",
+    "spinning_s": "Spinning for",
+    "step_s": "Step time",
+    UNREPAIRED: "Closed without a repair",
+    "usual_corrected_per_hour": "Usual corrected errors",
+    "usual_step_s": "Usual step time",
+    "working_power_w": "Power when it worked",
+}
+_SPELLINGS = {"utilization": "utilisation", "xids": "Xids", "sxids": "SXids", "gpus": "GPUs", "nvlink": "NVLink"}
+_SPELLINGS |= {"pcie": "PCIe"} | {
+    word: word.upper() for word in ("gpu", "cpu", "crc", "sm", "dram", "ecc", "api", "gsp")
+}
+# Their values are keywords, where those of others are names.
+_KEYWORDS = ("compared_with", "seen_by", "status", "likely_cause", "trend", "features")
+
+
+def in_words(evidence: Evidence) -> list[Row]:
+    """Each has a `label`, a list of `values`, and a `unit`."""
+    # An anomaly gives the unit of its reading, and how far each of its signals departed.
+    departed = features if isinstance(features := evidence.get("features"), list) else []
+    own_units = _OWN_UNITS | dict.fromkeys(("observed", "expected"), (str(evidence.get("unit", "")), 1.0))
+    own_units |= dict.fromkeys(map(str, departed), ("times the usual scatter", 1.0))
+    found = []
+    for key, value in evidence.items():
+        if departed and key in ("unit", "metric"):
+            continue
+        ending = next((each for each in _UNITS if key.endswith(each) and key not in own_units), "")
+        unit, factor = own_units.get(key) or _UNITS.get(ending, ("", 1))
+        label = _LABELS.get(key) or _words(key.removesuffix(ending))
+        values = [_shown(each, factor, key) for each in (value if isinstance(value, list) else [value])]
+        found.append({"label": label[:1].upper() + label[1:], "values": values, "unit": unit})
+    return found
+
+
+def _shown(value: float | str, factor: float, key: str) -> float | str:
+    if isinstance(value, str):
+        return _words(value) if key in _KEYWORDS else value
+    if isinstance(value, bool) or key in ("remap_pending", "remap_failed"):
+        return "yes" if value else "no"
+    # A code is no quantity, and gets no thousands separator.
+    return str(value) if key.endswith("xids") else value * factor
+
+
+def _words(name: str) -> str:
+    return " ".join(_SPELLINGS.get(word, word) for word in name.replace(".", "_").split("_"))

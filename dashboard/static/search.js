@@ -1,0 +1,30 @@
+"use strict";
+
+const FOUND = {
+  nodes: { title: "Nodes", noun: "node", field: "node", target: ({ cluster, node }) => ["node", { cluster, node }] },
+  users: { title: "Users", noun: "user", field: "user", target: ({ cluster, user }) => ["user", { cluster, user }] },
+  jobs: { title: "Jobs", noun: "job", field: "job", target: ({ cluster, job }) => ["job", { cluster, job }], more: [["User", "user", (each) => each.user]] },
+  gpus: {
+    title: "GPUs",
+    noun: "GPU",
+    field: "uuid",
+    target: ({ cluster, node, gpu, uuid }) => ["gpu", { cluster, node, gpu, uuid }],
+    more: [["Serial", "serial", (each) => each.serial], ["Last in", "node", (each) => `GPU ${each.gpu} on ${each.node}`]],
+  },
+  alerts: { title: "Alerts", target: ({ id }) => ["alert", { id }] },
+};
+
+function searchPage({ text, found }) {
+  const ofKind = ([kind, list]) => {
+    const { title, noun, field, target, more = [] } = FOUND[kind];
+    const columns = [["Name", field, (each) => link(...target(each), each[field])], ...more, ["Cluster", "cluster", (each) => each.cluster], ["Last seen", "seen_at", (each) => when(each.seen_at)]];
+    return section(title, kind === "alerts" ? alertList(list) : listing(list, noun, columns));
+  };
+  const isExact = ([, list]) => list.rows.some((row) => row.is_exact);
+  const kinds = Object.entries(found).filter(([, list]) => list.total || list.filter);
+  return [
+    h("h1", kinds.length ? `Found for “${text}”` : `Nothing is known by “${text}”`),
+    h("div.found", kinds.sort((one, other) => isExact(other) - isExact(one)).map(ofKind)),
+    note("It looks through every cluster's history, for any part of a node's, job's or user's name, of a GPU's UUID or serial number, and for the start of an alert's id."),
+  ];
+}
