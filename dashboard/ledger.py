@@ -16,26 +16,33 @@ Key = tuple[str | int, ...]
 # Times are exact to a microsecond, and sums of them are not.
 _SHORTEST_S = 1e-3
 
+_NEAR = f"cluster = $cluster AND time >= $first - 2 * {HOUR_S} AND time < $last AND node IN (FROM wanted)"
 # An expired hour tells only when a GPU was first and last seen in it. Windows of format 3 have no `last_at`.
 _STORED = f"""
-    WITH near AS (
-        SELECT node, gpu, uuid, time AS first_at, coalesce(max(last_at), time + sum(seconds)) AS last_at FROM windows
-        WHERE cluster = $cluster AND time >= $first - 2 * {HOUR_S} AND time < $last
-            AND coalesce(last_at, $first) >= $first AND {{wanted}} GROUP BY node, gpu, uuid, time
+    WITH known AS (
+        FROM sightings WHERE cluster = $cluster AND last_at >= $first AND first_at < $last
+            AND uuid IN (SELECT unnest($uuids::TEXT[]))
+    ), wanted AS (
+        SELECT unnest($nodes::TEXT[]) UNION SELECT node FROM known
+    ), near AS (
+        SELECT node, gpu, time AS first_at, coalesce(max(last_at), time + sum(seconds)) AS last_at FROM windows
+        WHERE {_NEAR} AND coalesce(last_at, $first) >= $first GROUP BY node, gpu, time
         UNION ALL
-        SELECT node, gpu, uuid, min(first_at), greatest(max(last_at), min(first_at) + sum(seconds)) FROM hours
-        WHERE cluster = $cluster AND time >= $first - 2 * {HOUR_S} AND time < $last
-            AND time < (SELECT max(time) FROM expired WHERE cluster = $cluster) AND {{wanted}}
-        GROUP BY node, gpu, uuid, time
+        SELECT node, gpu, min(first_at), greatest(max(last_at), min(first_at) + sum(seconds)) FROM hours
+        WHERE {_NEAR} AND time < (SELECT max(time) FROM expired WHERE cluster = $cluster) GROUP BY node, gpu, time
     ), spaced AS (
-        SELECT *, first_at - lag(last_at) OVER (PARTITION BY node, gpu, uuid ORDER BY first_at) AS pause FROM near
+        SELECT near.*, uuid, near.first_at - lag(near.last_at) OVER (
+            PARTITION BY near.node, near.gpu, uuid ORDER BY near.first_at
+        ) AS pause
+        FROM near LEFT JOIN known ON near.node = known.node AND near.gpu = known.gpu
+            AND (near.first_at + near.last_at) / 2 BETWEEN known.first_at AND known.last_at
     ), numbered AS (
         SELECT *, count() FILTER (pause > {_SHORTEST_S}) OVER (PARTITION BY node, gpu, uuid ORDER BY first_at) AS run
         FROM spaced
     )
     SELECT node, gpu, uuid, min(first_at) AS first_at, max(last_at) AS last_at
     FROM numbered GROUP BY node, gpu, uuid, run
-""".format(wanted="(node IN (SELECT unnest($nodes::TEXT[])) OR uuid IN (SELECT unnest($uuids::TEXT[])))")
+"""
 
 
 class Piece(NamedTuple):

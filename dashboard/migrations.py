@@ -81,14 +81,12 @@ MIGRATIONS = {
         CREATE TABLE identities (uuid VARCHAR, serial VARCHAR, vbios VARCHAR, counters VARCHAR);
         CREATE TABLE log_lines (cluster VARCHAR, node VARCHAR, uuid VARCHAR, time DOUBLE, text VARCHAR);
     """,
-    # What exact costs need: where each window ends, whose it is, and when each job's name was in use.
+    # What exact costs need: where each window ends, and when each job's name was in use.
     # The heartbeats tell a server that starts in an outage when that began.
     4: """
         ALTER TABLE windows ADD COLUMN last_at DOUBLE;
         ALTER TABLE steps ADD COLUMN last_at DOUBLE;
         ALTER TABLE departures ADD COLUMN last_at DOUBLE;
-        ALTER TABLE windows ADD COLUMN uuid VARCHAR;
-        ALTER TABLE hours ADD COLUMN uuid VARCHAR;
         ALTER TABLE windows ADD COLUMN memory_temperature_c FLOAT;
         ALTER TABLE hours ADD COLUMN memory_temperature_c FLOAT;
         UPDATE windows SET use = 'unknown' WHERE utilization_pct IS NULL;

@@ -56,7 +56,7 @@ def window_rows(summary: Summary, pieces: Iterable[tuple[int, float, float]]) ->
         gpu, readings = summary.gpus[position], readings_of(summary, position)
         kinds = {finding.kind for finding in summary.findings if finding.subject.gpu == gpu.index}
         jobs = dict.fromkeys(gpu.jobs or [""])
-        where = {"cluster": summary.cluster, "node": summary.node, "gpu": gpu.index, "uuid": gpu.uuid or None}
+        where = {"cluster": summary.cluster, "node": summary.node, "gpu": gpu.index}
         when = {"time": start, "last_at": end, "seconds": (end - start) / len(jobs)}
         shared = where | when | {"model": gpu.model, "use": _use(activity_of(summary, position), kinds)} | readings
         for job in jobs:

@@ -26,14 +26,14 @@ _MEANS = ", ".join(f"{mean(name)} AS {name}" for name in READINGS)
 _OF_THE_HOUR = f"cluster = $cluster AND time >= $hour AND time < $hour + {HOUR_S}"
 _ROLL_UP = f"""
     CREATE OR REPLACE TEMPORARY TABLE rolled AS
-    SELECT cluster, node, gpu, uuid, model, job, owner, use, $hour AS time, sum(seconds) AS seconds, {_MEANS},
+    SELECT cluster, node, gpu, model, job, owner, use, $hour AS time, sum(seconds) AS seconds, {_MEANS},
         sum(energy_j) AS energy_j, min(first_at) AS first_at, max(last_at) AS last_at
     FROM (
         SELECT * REPLACE (coalesce(last_at, time + seconds) AS last_at), time AS first_at,
             power_w::DOUBLE * seconds AS energy_j FROM windows WHERE {_OF_THE_HOUR}
         UNION ALL BY NAME
         FROM hours WHERE $has_expired AND {_OF_THE_HOUR}
-    ) GROUP BY cluster, node, gpu, uuid, model, job, owner, use
+    ) GROUP BY cluster, node, gpu, model, job, owner, use
 """
 
 

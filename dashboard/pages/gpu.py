@@ -1,5 +1,7 @@
 """One GPU: its history, links, processes and past alerts. It may have left its slot."""
 
+import math
+
 from gpuvigil.dashboard.charts import SIGNALS, Grid, means_of
 from gpuvigil.dashboard.forecasts import predictor_of
 from gpuvigil.dashboard.pages.common import View, onset_marks
@@ -14,9 +16,9 @@ def gpu_page(view: View, node: str, index: int, uuid: str | None) -> Row:
     store, slot = view.store, {"node": node, "gpu": index}
     neighbours = [each for each in store.present.gpus_of(view.cluster) if each.summary.node == node]
     now = next((each for each in neighbours if each.gpu.index == index and uuid in (None, each.gpu.uuid)), None)
-    own = "node = $node AND gpu = $gpu AND coalesce(uuid = $uuid, true)"
+    own = "node = $node AND gpu = $gpu"
     seen = store.db.rows(
-        f"FROM sightings WHERE cluster = $cluster AND {own} ORDER BY last_at DESC",
+        f"FROM sightings WHERE cluster = $cluster AND {own} AND coalesce(uuid = $uuid, true) ORDER BY last_at DESC",
         cluster=view.cluster,
         uuid=uuid,
         **slot,
@@ -26,7 +28,10 @@ def gpu_page(view: View, node: str, index: int, uuid: str | None) -> Row:
     about = _at_present(view, now) if now else seen[0] | {"has_left": True, "seen_at": seen[0]["last_at"]}
     start, end = view.period(6 * HOUR_S, about["seen_at"] if not now or now.is_stale else None)
     grid = Grid(store, view.cluster, start, end)
-    lines = grid.lines(means_of(_SHOWN), own, uuid=uuid, node=node, gpu=index)
+    # With a UUID, what other GPUs read in this slot is left out.
+    stay = (seen[-1]["first_at"], seen[0]["last_at"]) if uuid and seen else (0, math.inf)
+    within = f"{own} AND time < $left_at AND coalesce(last_at, time + seconds) > $came_at"
+    lines = grid.lines(means_of(_SHOWN), within, node=node, gpu=index, came_at=stay[0], left_at=stay[1])
     alerts = view.alerts(
         "alerts",
         """(list_has_any(subjects, $places)

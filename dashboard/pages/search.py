@@ -7,6 +7,8 @@ from gpuvigil.dashboard.pages.common import ALERTS, OPEN_FIRST, View
 from gpuvigil.dashboard.rows import Row
 
 LISTED = 10
+# A digit or two is in the names of nearly all jobs that ever ran.
+MAX_JOB_DAYS = 10_000
 
 # Each gives `is_exact`, and what its page needs. `$text` is in lower case.
 _SEARCHES = {
@@ -25,9 +27,12 @@ _SEARCHES = {
         "seen_at DESC, user, cluster",
     ),
     "jobs": (
-        """SELECT cluster, if(number IS NULL, stem, name) AS job, max(owner) AS user, max(last_at) AS seen_at,
-            bool_or($text IN (lower(name), lower(stem))) AS is_exact
-        FROM jobs WHERE contains(lower(name), $text) GROUP BY 1, 2""",
+        f"""SELECT cluster, if(number IS NULL, stem, name) AS job, arg_max(owner, last_at) AS user,
+            max(last_at) AS seen_at, bool_or(is_exact) AS is_exact, sum(count()) OVER () = {MAX_JOB_DAYS} AS is_cut
+        FROM (
+            SELECT *, lower(name) = $text OR lower(stem) = $text AS is_exact FROM jobs WHERE contains(lower(name), $text)
+            ORDER BY is_exact DESC, last_at DESC LIMIT {MAX_JOB_DAYS}
+        ) GROUP BY 1, 2""",
         "seen_at DESC, job, cluster",
     ),
     "gpus": (

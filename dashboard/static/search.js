@@ -18,7 +18,7 @@ function searchPage({ text, found }) {
   const ofKind = ([kind, list]) => {
     const { title, noun, field, target, more = [] } = FOUND[kind];
     const columns = [["Name", field, (each) => link(...target(each), each[field])], ...more, ["Cluster", "cluster", (each) => each.cluster], ["Last seen", "seen_at", (each) => when(each.seen_at)]];
-    return section(title, kind === "alerts" ? alertList(list) : listing(list, noun, columns));
+    return section(title, kind === "alerts" ? alertList(list) : listing(list, noun, columns), list.rows[0]?.is_cut && note("These are only the newest. Type more of the name to find the others."));
   };
   const isExact = ([, list]) => list.rows.some((row) => row.is_exact);
   const kinds = Object.entries(found).filter(([, list]) => list.total || list.filter);
