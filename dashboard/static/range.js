@@ -10,6 +10,7 @@ function showRange(range) {
   const isFixed = Boolean(query.since || query.until);
   rangeForm.hidden = !range && !isFixed;
   span.value = isFixed ? "fixed" : (query.span ?? "");
+  rangeForm.classList.toggle("fixed", isFixed);
   latest.hidden = !isFixed;
   if (!range) return;
   recordRange(range);
@@ -21,7 +22,7 @@ function setRange(parameters) {
   change({ since: null, until: null, ...parameters });
 }
 
-rangeForm.elements.span.onchange = (event) => setRange({ span: event.target.value });
+rangeForm.elements.span.onchange = ({ target }) => (target.value === "fixed" ? rangeForm.requestSubmit() : setRange({ span: target.value }));
 rangeForm.elements.latest.onclick = () => setRange({});
 for (const name of ["since", "until"]) rangeForm.elements[name].onfocus = rangeForm.elements[name].oninput = () => (isEditingRange = true);
 rangeForm.onsubmit = (event) => {

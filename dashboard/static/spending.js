@@ -3,7 +3,7 @@
 
 const USES = ["used", "starved", "idle", "unknown"];
 const GROUPS = {
-  user: ["User", (each) => userLink(each.name) ?? "No user known"],
+  user: ["User", (each) => userLink(each.name) ?? "No job, or no user known"],
   job: ["Job", (each) => (each.name === null ? "No job" : [jobLink(each.name, each.started_at), note(each.user && `${each.user}, `, `from ${when(each.started_at)}`)])],
   model: ["Model", (each) => each.name ?? "Unknown"],
 };
