@@ -8,7 +8,7 @@ SOURCES := $(shell find $(FOLDERS) -name '*.py' -o -path '*/static/*' | sort | c
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt \
 	--config-settings editable_mode=strict --editable
 
-.PHONY: demo install dev test lint format schemas evaluate chaos bench bench-collector bench-dashboard
+.PHONY: demo install dev test lint format schemas evaluate chaos compose-test bench bench-collector bench-exporters bench-dashboard
 
 demo: install
 	@$(BIN)/gpuvigil demo $(ARGS)
@@ -37,11 +37,18 @@ evaluate: install
 chaos: dev
 	$(BIN)/pytest tests/chaos tests/models/test_state_machine.py tests/test_any_record.py --full-chaos $(ARGS)
 
+# Where no Docker engine answers, Podman runs it on stand-ins for the two base images.
+compose-test: dev
+	$(if $(shell docker info >/dev/null 2>&1 && echo yes),,tests/compose/with-podman) $(BIN)/pytest tests/compose/demo.py $(ARGS)
+
 bench: dev $(if $(filter --quick,$(ARGS)),,.venv/quix/installed)
 	@OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-collector: dev
 	@$(BIN)/python -m benchmarks.collector $(ARGS)
+
+bench-exporters: dev
+	@$(BIN)/python -m benchmarks.exporters
 
 bench-dashboard: dev
 	@$(BIN)/python -m benchmarks.dashboard $(ARGS)

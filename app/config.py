@@ -32,6 +32,7 @@ class VerifySettings(BaseModel, frozen=True, extra="forbid"):
 class Settings(KafkaSettings, CollectorSettings, DetectionSettings, NotifySettings, DashboardSettings):
     config_version: int = Field(CONFIG_VERSION, ge=1, le=CONFIG_VERSION)
     prometheus_token_file: FilePath | None = None
+    prometheus_tenant: str | None = Field(None, pattern=r"^[!-~]{1,1000}$")
     verify: VerifySettings = VerifySettings()
 
     create_topics: bool = True

@@ -9,22 +9,19 @@ from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import ClusterMetadata
 
 from gpuvigil.broker.settings import KafkaSettings, librdkafka_config
-from gpuvigil.schemas.errors import GpuvigilError
+from gpuvigil.broker.tokens import tokens_for
+from gpuvigil.schemas.errors import GpuvigilError, UnreachableError
 
 log = logging.getLogger(__name__)
 
 REPEAT_WARNING_S = 60.0
 
 _REMEDIES = {
-    KafkaError._AUTHENTICATION: "Check sasl_mechanism, sasl_username and the password.",
+    KafkaError._AUTHENTICATION: "Check sasl_mechanism, sasl_username and the password, or the oauth_ settings.",
     KafkaError._SSL: "Check tls_ca_file, the client certificate, and that this port speaks TLS.",
     KafkaError._RESOLVE: "Check the host name in --brokers.",
 }
 _PERMANENT_ERRORS = (KafkaError._AUTHENTICATION, KafkaError._SSL)
-
-
-class UnreachableError(GpuvigilError):
-    """Kafka does not answer. Unlike a refused login, this may be temporary."""
 
 
 class StoppedError(Exception):
@@ -58,7 +55,12 @@ class Connection:
         self._next_warning_at = float("inf")
 
     def config(self) -> dict[str, Any]:
-        return librdkafka_config(self._settings) | {"error_cb": self._on_error, "log_level": 0}
+        config = librdkafka_config(self._settings) | {"error_cb": self._on_error, "log_level": 0}
+        if self._settings.sasl_mechanism == "OAUTHBEARER":
+            tokens = tokens_for(self._settings)
+            tokens.current()  # A failure in the callback would be reported as a timeout.
+            config["oauth_cb"] = lambda _: (*tokens.current(), "gpuvigil", self._settings.oauth_extensions)
+        return config
 
     def establish(self, client: Client) -> ClusterMetadata:
         deadline = time.monotonic() + self._settings.connect_timeout_s

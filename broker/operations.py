@@ -4,9 +4,10 @@ import secrets
 from datetime import UTC, datetime
 from typing import Any
 
+from gpuvigil.broker.admin import TopicAdmin
 from gpuvigil.broker.publisher import Publisher
 from gpuvigil.broker.settings import KafkaSettings
-from gpuvigil.broker.topics import TopicAdmin, Topics
+from gpuvigil.broker.topics import Topics
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.operations import EndSilence, Note, Operation, Silence

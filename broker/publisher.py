@@ -11,6 +11,7 @@ from gpuvigil.schemas.errors import GpuvigilError
 QUEUE_KIB = 64 * 1024
 _BY_KEY = -1
 _GONE = (KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.UNKNOWN_TOPIC_OR_PART)
+_WRONG_CODEC = (KafkaError.UNSUPPORTED_COMPRESSION_TYPE, KafkaError.UNSUPPORTED_FOR_MESSAGE_FORMAT)
 
 
 class TopicGoneError(GpuvigilError):
@@ -31,7 +32,7 @@ class Publisher:
             connection.config()
             | {
                 "enable.idempotence": True,
-                "compression.type": "lz4",
+                "compression.type": settings.compression,
                 # librdkafka's default would send a key to another partition than Java and Faust do.
                 "partitioner": "murmur2_random",
                 "message.timeout.ms": 0,
@@ -87,7 +88,8 @@ class Publisher:
 
 
 def _refused(topic: str, error: KafkaError) -> GpuvigilError:
-    return (TopicGoneError if error.code() in _GONE else GpuvigilError)(
-        f"Kafka refused a record for {topic}: {error.str()}. "
-        "Compare the topic and its ACLs with `gpuvigil topics --print`."
-    )
+    refusal = f"Kafka refused a record for {topic}: {error.str()}."
+    if error.code() in _WRONG_CODEC:
+        return GpuvigilError(f"{refusal} Set compression to one that it takes, such as gzip or none.")
+    kind = TopicGoneError if error.code() in _GONE else GpuvigilError
+    return kind(f"{refusal} Compare the topic and its ACLs with `gpuvigil topics --print`.")

@@ -6,7 +6,7 @@ import ssl
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, FilePath, SecretStr, field_validator, model_validator
+from pydantic import Field, FilePath, HttpUrl, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from gpuvigil.broker.config_file import read_toml
@@ -30,6 +30,7 @@ class KafkaSettings(BaseSettings):
     brokers: str = "127.0.0.1:9092"
     topic_prefix: str = Field("gpu", pattern=r"^[A-Za-z0-9._-]{1,200}$")
     connect_timeout_s: float = Field(10, gt=0, le=3600)
+    compression: Literal["lz4", "zstd", "snappy", "gzip", "none"] = "lz4"
 
     tls: bool = False
     tls_ca_file: FilePath | None = None
@@ -38,10 +39,17 @@ class KafkaSettings(BaseSettings):
     tls_key_password: SecretStr | None = None
     tls_key_password_file: FilePath | None = None
 
-    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = None
+    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"] | None = None
     sasl_username: str | None = None
     sasl_password: SecretStr | None = None
     sasl_password_file: FilePath | None = None
+
+    oauth_token_url: HttpUrl | None = None
+    oauth_scope: str | None = None
+    oauth_ca_file: FilePath | None = None
+    oauth_token_function: str | None = None
+    oauth_token_arguments: dict[str, Any] = Field({}, repr=False)
+    oauth_extensions: dict[str, str] = {}
 
     @classmethod
     def settings_customise_sources(
@@ -75,7 +83,10 @@ class KafkaSettings(BaseSettings):
         if bool(self.tls_cert_file) != bool(self.tls_key_file):
             raise ValueError("mutual TLS needs both tls_cert_file and tls_key_file")
         sasl = [self.sasl_mechanism, self.sasl_username, self.sasl_password or self.sasl_password_file]
-        if any(sasl) and not all(sasl):
+        token_sources = bool(self.oauth_token_url) + bool(self.oauth_token_function)
+        if token_sources != (self.sasl_mechanism == "OAUTHBEARER"):
+            raise ValueError("sasl_mechanism OAUTHBEARER goes with one of oauth_token_url and oauth_token_function")
+        if any(sasl) and not all(sasl) and not self.oauth_token_function:
             raise ValueError("SASL needs sasl_mechanism, sasl_username, and sasl_password or its _file")
         return self
 

@@ -9,9 +9,10 @@ from contextlib import closing
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, KafkaException, Message, TopicPartition
 from pydantic import ValidationError
 
+from gpuvigil.broker.admin import TopicAdmin
 from gpuvigil.broker.connection import Connection, raise_if_denied
 from gpuvigil.broker.settings import KafkaSettings
-from gpuvigil.broker.topics import TopicAdmin, Topics
+from gpuvigil.broker.topics import Topics
 from gpuvigil.broker.watch import TopicState, TopicWatch
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import first_problem

@@ -1,18 +1,7 @@
 """The topics, their settings, and who needs which rights on them."""
 
-import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-from confluent_kafka import KafkaError, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient, ClusterMetadata, OffsetSpec
-from confluent_kafka.cimpl import NewTopic
-
-from gpuvigil.broker.connection import Connection
-from gpuvigil.broker.settings import KafkaSettings
-from gpuvigil.schemas.errors import GpuvigilError
 
 DEFAULT_PARTITIONS = 8
 _DAY_MS = 86_400_000
@@ -131,67 +120,3 @@ class Topics:
             Grant("import-repairs", ("Write",), "topic", self.summaries),
             Grant("replay", ("Read",), "topic", self.telemetry),
         ]
-
-
-class TopicAdmin:
-    def __init__(self, settings: KafkaSettings, topics: Topics | None = None) -> None:
-        self._timeout_s = settings.connect_timeout_s
-        self._topics = topics or Topics(settings.topic_prefix)
-        connection = Connection(settings)
-        self._client = AdminClient(connection.config())
-        self._metadata: ClusterMetadata = connection.establish(self._client)
-
-    def partitions(self, topic: str) -> int:
-        """Zero if the topic is missing."""
-        known = self._metadata.topics.get(topic)
-        return len(known.partitions) if known else 0
-
-    def end_offsets(self, partitions: Iterable[tuple[str, int]], timeout_s: float) -> dict[tuple[str, int], int] | None:
-        """None if Kafka does not answer for all of them."""
-        wanted = {TopicPartition(*each): OffsetSpec.latest() for each in partitions}  # type: ignore[no-untyped-call]
-        answers = self._client.list_offsets(wanted, request_timeout=timeout_s)
-        with suppress(KafkaException):
-            ends = {(each.topic, each.partition): answer.result().offset for each, answer in answers.items()}
-            # A broker that does not answer in time gives a negative one.
-            if min(ends.values()) >= 0:
-                return ends
-        # The client would go on asking a partition's former leader.
-        with suppress(KafkaException):
-            self._client.list_topics(timeout=timeout_s)
-        return None
-
-    def create_missing(
-        self, names: Sequence[str], partitions: int = DEFAULT_PARTITIONS, replicas: int | None = None
-    ) -> list[str]:
-        """Returns the topics that were missing. Those that exist already decide the partition count."""
-        missing = [name for name in names if not self.partitions(name)]
-        if not missing:
-            return []
-        partitions = next(filter(None, map(self.partitions, self._topics.of_stages)), partitions)
-        replicas = replicas or min(3, len(self._metadata.brokers))
-        configs = self._topics.configs()
-        wanted = [NewTopic(name, partitions, replicas, config=configs[name]) for name in missing]
-        for name, outcome in self._client.create_topics(wanted, request_timeout=self._timeout_s).items():
-            try:
-                outcome.result()
-            except KafkaException as failure:
-                if failure.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
-                    raise GpuvigilError(
-                        f"Cannot create topic {name}: {failure.args[0].str().rstrip('.')}. "
-                        "Give the output of `gpuvigil topics --print` to whoever runs Kafka."
-                    ) from None
-        self._await_metadata(missing)
-        return missing
-
-    def require(self, names: Sequence[str]) -> None:
-        if missing := [name for name in names if not self.partitions(name)]:
-            raise GpuvigilError(
-                f"Topics missing, or hidden from this user: {', '.join(missing)}. Create them with "
-                "`gpuvigil topics`, or give the output of `gpuvigil topics --print` to whoever runs Kafka."
-            )
-
-    def _await_metadata(self, names: Sequence[str]) -> None:
-        deadline = time.monotonic() + self._timeout_s
-        while not all(map(self.partitions, names)) and time.monotonic() < deadline:
-            time.sleep(0.1)
-            self._metadata = self._client.list_topics(timeout=self._timeout_s)

@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import Field
 
 from gpuvigil.schemas.base import Label, Name
+from gpuvigil.schemas.kubernetes import ApiServerSettings
 from gpuvigil.schemas.site_metrics import MetricSettings
 
 SourceName = Literal["kernel_log", "ports", "host", "processes", "slurm", "kubernetes", "steps"]
@@ -17,12 +18,22 @@ def _default_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "gpuvigil")  # noqa: PTH111
 
 
+class PodSettings(ApiServerSettings):
+    """The defaults fit the GPU Operator's dcgm-exporter."""
+
+    selector: str = Field("app=nvidia-dcgm-exporter", min_length=1)
+    namespace: str | None = Field(None, pattern=r"^[a-z0-9-]{1,63}$")
+    port: int = Field(9400, ge=1, le=65_535)
+    node_labels: dict[Name, Name] = Field({"zone": "topology.kubernetes.io/zone"}, max_length=64)
+
+
 class CollectorSettings(MetricSettings):
     cluster: Name = "default"
     node: Name = Field(default_factory=socket.gethostname)
     labels: dict[Name, Label] = Field({}, max_length=64)
     interval_s: float = Field(1.0, ge=0.01, le=600)
     say_goodbye: bool = False
+    dcgm_pods: PodSettings = PodSettings()
     sources_off: list[SourceName] = []
     host_root: Path = Path("/")
     state_dir: Path = Field(default_factory=_default_state_dir)

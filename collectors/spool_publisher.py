@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gpuvigil.broker.connection import UnreachableError
 from gpuvigil.broker.publisher import Publisher, TopicGoneError
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import Topics
 from gpuvigil.collectors.spool import Spool
+from gpuvigil.schemas.errors import UnreachableError
 from gpuvigil.schemas.telemetry import Telemetry
 
 log = logging.getLogger(__name__)

@@ -20,6 +20,9 @@ from gpuvigil.schemas.health import HealthEntry, Heartbeat, Ranking
 from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.summaries import Facts, Summary
 
+# It holds three samples, so this suits even a daily one. A longer one spans a pause, or a clock that jumped.
+LONGEST_WINDOW_S = 4 * DAY_S
+
 Positions = Mapping[tuple[str, int], int]  # by topic and partition
 
 _MEANS = ", ".join(f"{mean(name)} AS {name}" for name in READINGS)
@@ -71,6 +74,7 @@ class Store:
         operations: Iterable[Done] = (),
     ) -> None:
         """In one transaction, so the records and their Kafka offsets are stored together."""
+        windows = [_within_reason(each) for each in windows]
         with self.db.transaction() as change:
             self._add_windows(change, windows)
             self._update_nodes(change, windows)
@@ -218,6 +222,12 @@ class Store:
             if seen and seen.summary.time <= facts.time:
                 del self.present.nodes[facts.cluster, facts.node]
                 change.delete("nodes", [{"cluster": facts.cluster, "node": facts.node}], "cluster", "node")
+
+
+def _within_reason(seen: ReceivedSummary) -> ReceivedSummary:
+    if seen.summary.seconds <= LONGEST_WINDOW_S:
+        return seen
+    return seen._replace(summary=seen.summary.model_copy(update={"seconds": LONGEST_WINDOW_S}))
 
 
 def _kept_from(newest: float, days: float) -> float:

@@ -7,3 +7,7 @@ class GpuvigilError(Exception):
 
 class InputError(GpuvigilError):
     """A file, flag or setting is wrong."""
+
+
+class UnreachableError(GpuvigilError):
+    """Kafka, or what gives its tokens, does not answer. Unlike a refused login, this may be temporary."""

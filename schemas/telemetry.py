@@ -18,6 +18,7 @@ MAX_GPUS_PER_NODE = 64
 MAX_JOBS_PER_GPU = 64
 MAX_METRICS = 512
 MAX_PORTS = 64
+MAX_LABELS = 64
 MAX_EVENTS = 4096
 MAX_LOG_LINE = 500
 MAX_PARTITIONS = 65_536
@@ -105,7 +106,7 @@ class Telemetry(Record):
     time: Time = Field(description="When the GPUs were read, by the node's clock.")
     sent_at: Time | None = Field(None, description="When it was published, by the same clock.")
     booted_at: Time | None = Field(None, description="When the node last started, by the same clock.")
-    labels: dict[Name, Label] | None = Field(None, max_length=64, description="Such as its rack.")
+    labels: dict[Name, Label] | None = Field(None, max_length=MAX_LABELS, description="Such as its rack.")
     driver_version: Label | None = None
     driver_status: Label | None = Field(
         None, description="Absent if the driver answered; else `stalled`, `unavailable` or `released`."

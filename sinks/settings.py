@@ -57,6 +57,7 @@ class ReceiverSettings(Route):
     type: ReceiverType
     url: SecretStr | None = None
     url_file: FilePath | None = None
+    urls: list[SecretStr] = Field([], max_length=32)
     secret: SecretStr | None = None
     secret_file: FilePath | None = None
     ca_file: FilePath | None = None
@@ -66,9 +67,23 @@ class ReceiverSettings(Route):
     def _complete(self) -> Self:
         if self.type == "pagerduty" and not (self.secret or self.secret_file):
             raise ValueError(f"{self.name} needs its routing key in secret or secret_file")
-        if self.type != "pagerduty" and not (self.url or self.url_file):
+        if self.urls and (self.type != "alertmanager" or self.url or self.url_file):
+            raise ValueError(f"{self.name} has urls, which is for the peers of an Alertmanager, in place of url")
+        if self.type != "pagerduty" and not (self.url or self.url_file or self.urls):
             raise ValueError(f"{self.name} needs url or url_file")
         return self
+
+    def peers(self) -> list[Self]:
+        """Each of `urls` is a receiver of its own, so that one which is down holds back no other."""
+        own = (
+            {"name": numbered_name(self.name, number), "url": url, "urls": []}
+            for number, url in enumerate(self.urls, 1)
+        )
+        return [self.model_copy(update=each) for each in own] or [self]
+
+
+def numbered_name(name: str, number: int) -> str:
+    return name if number == 1 else f"{name}-{number}"
 
 
 class NotifySettings(BaseModel):
@@ -79,6 +94,7 @@ class NotifySettings(BaseModel):
     @field_validator("receivers")
     @classmethod
     def _named_apart(cls, receivers: list[ReceiverSettings]) -> list[ReceiverSettings]:
-        if len({each.name for each in receivers}) < len(receivers):
+        peers = [peer for each in receivers for peer in each.peers()]
+        if len({each.name for each in peers}) < len(peers):
             raise ValueError("two receivers have the same name")
-        return receivers
+        return peers

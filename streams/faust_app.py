@@ -1,16 +1,20 @@
 """Faust, set up so that it commits nothing by itself. Every use of its private API is in this file."""
 
+import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import faust
+from aiokafka.abc import AbstractTokenProvider
+from faust.auth import OAuthCredentials
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 from mode import CrashingSupervisor
 
 from gpuvigil.broker.settings import REQUEST_TIMEOUT_S, KafkaSettings, sasl_password, ssl_context
+from gpuvigil.broker.tokens import tokens_for
 from gpuvigil.broker.topics import Topics
 from gpuvigil.streams.stages import Incoming
 
@@ -80,9 +84,24 @@ class App(faust.App):
         return self._crash_reason
 
 
+class _TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
+    """aiokafka cannot renew a login. The broker closes a connection whose token has expired, and it reconnects."""
+
+    def __init__(self, settings: KafkaSettings) -> None:
+        self._settings = settings
+
+    async def token(self) -> str:
+        return (await asyncio.to_thread(tokens_for(self._settings).current)).value
+
+    def extensions(self) -> dict[str, str]:
+        return self._settings.oauth_extensions
+
+
 def build_app(settings: KafkaSettings, partitions: int, datadir: str, session_timeout_s: float) -> App:
     credentials: Any = ssl_context(settings)
-    if settings.sasl_mechanism:
+    if settings.sasl_mechanism == "OAUTHBEARER":
+        credentials = OAuthCredentials(oauth_cb=_TokenProvider(settings), ssl_context=credentials)
+    elif settings.sasl_mechanism:
         # With SASL credentials Faust ignores its own `ssl_context`, and would send them unencrypted.
         credentials = faust.SASLCredentials(
             username=settings.sasl_username,

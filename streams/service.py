@@ -8,12 +8,11 @@ import time
 
 from aiokafka.errors import KafkaError
 
-from gpuvigil.broker.connection import UnreachableError
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import Topics
 from gpuvigil.broker.watch import TopicWatch
 from gpuvigil.schemas.base import collect_garbage_rarely
-from gpuvigil.schemas.errors import GpuvigilError
+from gpuvigil.schemas.errors import GpuvigilError, UnreachableError
 from gpuvigil.streams.metrics import WorkerMetrics
 from gpuvigil.streams.watchdog import Watchdog
 from gpuvigil.streams.worker import Worker, WorkerOptions

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 from faust.types import TP, StreamT
 from prometheus_client import CollectorRegistry
 
+from gpuvigil.broker.admin import TopicAdmin
 from gpuvigil.broker.publisher import Publisher, TopicGoneError
 from gpuvigil.broker.settings import KafkaSettings
-from gpuvigil.broker.topics import TopicAdmin, Topics
+from gpuvigil.broker.topics import Topics
 from gpuvigil.broker.watch import TopicWatch
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.schemas.errors import GpuvigilError

@@ -13,16 +13,17 @@ from tests.support.commands import GPUVIGIL
 from tests.support.servers import require
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
-DOCS = (DEPLOY.parent / "docs/deployment.md").read_text(encoding="utf-8")
+DOCS = (DEPLOY.parent / "docs/kubernetes.md").read_text(encoding="utf-8")
 
 
 def manifest(name):
     return yaml.safe_load((DEPLOY / "kubernetes" / name).read_text())
 
 
-def test_systemd_accepts_the_unit_and_finds_it_little_exposed(tmp_path):
+@pytest.mark.parametrize("command", ["collect", "process", "notify", "serve"])
+def test_systemd_accepts_the_unit_and_finds_it_little_exposed(tmp_path, command):
     require("systemd-analyze")
-    unit = tmp_path / "gpuvigil-collect.service"
+    unit = tmp_path / f"gpuvigil-{command}.service"
     unit.write_text((DEPLOY / "systemd" / unit.name).read_text().replace("/opt/gpuvigil/bin/gpuvigil", str(GPUVIGIL)))
 
     verified = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
@@ -51,7 +52,7 @@ def test_each_path_of_the_host_has_its_reason_and_the_worker_has_none():
 
 
 def test_every_variable_is_a_setting():
-    text = "".join(path.read_text() for path in DEPLOY.glob("*/*"))
+    text = "".join(path.read_text() for path in DEPLOY.rglob("*.*") if path.is_file())
 
     assert set(re.findall(r"GPUVIGIL_(\w+)", text)) < {"CONFIG", *map(str.upper, Settings.model_fields)}
 

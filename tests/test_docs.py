@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from gpuvigil import GpuWindow
+from gpuvigil.collectors.settings import PodSettings
 from gpuvigil.config import Settings, VerifySettings, load_settings
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.features.readings import READINGS
@@ -43,6 +44,7 @@ def test_each_kind_has_a_section_with_the_runbook_that_its_alerts_carry(kind):
         ("notifications.md", ReceiverSettings.model_fields),
         ("actions.md", ActionSettings.model_fields.keys() - {"slurm", "kubernetes", "dry_run"}),
         ("actions.md", SlurmSettings.model_fields | KubernetesSettings.model_fields),
+        ("dcgm.md", PodSettings.model_fields),
         ("tuning.md", Rule.model_fields),
         ("fitness.md", [*Expectation.model_fields, *VerifySettings.model_fields]),
         ("extending.md", [*Threshold.model_fields, *GpuWindow.__annotations__.keys() - {"samples"}]),
@@ -71,7 +73,17 @@ def test_the_examples_are_valid(tmp_path):
     configs = blocks(
         "toml",
         "".join(
-            page(f"{name}.md") for name in ("tuning", "extending", "notifications", "actions", "history", "fitness")
+            page(f"{name}.md")
+            for name in (
+                "tuning",
+                "extending",
+                "notifications",
+                "actions",
+                "costs",
+                "fitness",
+                "dashboard",
+                "managed-kafka",
+            )
         ),
     )
     assert configs

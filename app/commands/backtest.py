@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
+from gpuvigil.broker.admin import TopicAdmin
 from gpuvigil.broker.reader import Stored, TopicReader, decoded
-from gpuvigil.broker.topics import TopicAdmin
 from gpuvigil.commands.local_engine import LocalRun
 from gpuvigil.config import Settings
 from gpuvigil.display import progress_bar

@@ -1,6 +1,6 @@
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import chain, islice
 from pathlib import Path
@@ -12,7 +12,7 @@ from gpuvigil.collectors.feed import RecordingPublisher
 from gpuvigil.collectors.spool import Spool
 from gpuvigil.collectors.spool_publisher import SpoolPublisher
 from gpuvigil.commands import options
-from gpuvigil.commands.live import counted, exporters, this_node
+from gpuvigil.commands.live import Targets, counted, exporters, this_node
 from gpuvigil.commands.recorded import RecordCounts, open_recording, read_options
 from gpuvigil.commands.running import listen, new_monitor, prepare_topics, stop_on_signal, until
 from gpuvigil.config import Settings, load_settings
@@ -27,6 +27,8 @@ SHUTDOWN_TIMEOUT_S = 2.0
 def collect(
     more: options.More = None,
     dcgm: options.Dcgm = None,
+    dcgm_targets: options.DcgmTargets = None,
+    dcgm_pods: options.DcgmPods = False,
     goodbye: Annotated[
         bool | None, Option("--say-goodbye", help="When stopped, say that this node has left on purpose.")
     ] = None,
@@ -59,10 +61,11 @@ def collect(
         say_goodbye=goodbye,
         listen=address,
     )
-    if dcgm and files:
+    if files and (dcgm or dcgm_targets or dcgm_pods):
         raise InputError("Pass --dcgm or --from, not both.")
     if not files:
-        _collect_live(settings, options.continued("--dcgm or --from", dcgm, more), count, stdout=stdout)
+        targets = Targets(options.continued("--dcgm or --from", dcgm, more), dcgm_targets, dcgm_pods).checked()
+        _collect_live(settings, targets, count, stdout=stdout)
         return
     reading = read_options(
         cluster=cluster,
@@ -82,12 +85,12 @@ def collect(
         publish_recording("collect", settings, until(stop_on_signal(), records))
 
 
-def _collect_live(settings: Settings, urls: Sequence[str], count: int | None, *, stdout: bool) -> None:
+def _collect_live(settings: Settings, targets: Targets, count: int | None, *, stdout: bool) -> None:
     stop = stop_on_signal()
     saves = not stdout
     with (
-        exporters(urls, settings, stop, saves_xids=saves)
-        if urls
+        exporters(targets, settings, stop, saves_xids=saves)
+        if targets
         else this_node(settings, stop, saves_cursor=saves) as source
     ):
         monitor = new_monitor("collect", settings)
@@ -103,7 +106,7 @@ def _collect_live(settings: Settings, urls: Sequence[str], count: int | None, *,
         publisher = SpoolPublisher(settings, spool, lambda: _prepare_topic(settings))
         monitor.registry.register(publisher)
         listen(monitor, settings, default_port=COLLECT_PORT)
-        what = plural(len(urls), "exporter") if urls else f"{plural(len(first.gpus), 'GPU')} of {settings.node}"
+        what = targets or f"{plural(len(first.gpus), 'GPU')} of {settings.node}"
         say(f"Publishing {what} to {settings.brokers}.")
         for record in records:
             publisher.send(record)
@@ -117,7 +120,7 @@ def _collect_live(settings: Settings, urls: Sequence[str], count: int | None, *,
 
 def _goodbye(first: Telemetry, stop: threading.Event) -> Iterator[Telemetry]:
     """The last record of a collector that has promised one, if it was told to stop."""
-    if first.goodbye is not None and stop.is_set():
+    if first.goodbye is False and stop.is_set():
         yield Telemetry(cluster=first.cluster, node=first.node, time=datetime.now(UTC), gpus=[], goodbye=True)
 
 

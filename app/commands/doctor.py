@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import typer
 
-from gpuvigil.broker.topics import TopicAdmin
+from gpuvigil.broker.admin import TopicAdmin
 from gpuvigil.collectors.live import LiveNode
 from gpuvigil.collectors.nvml.source import Reading
 from gpuvigil.collectors.source import AbsentError, Source
@@ -92,7 +92,7 @@ def _check_node(settings: Settings, records: list[Telemetry]) -> Iterator[Check]
 
 
 def _check_exporters(settings: Settings, urls: Sequence[str], records: list[Telemetry]) -> Iterator[Check]:
-    from gpuvigil.collectors.dcgm.exporters import Exporter
+    from gpuvigil.collectors.dcgm.exporter import Exporter
     from gpuvigil.collectors.site_values import SiteValues
 
     site_values = SiteValues(settings.metrics)

@@ -16,7 +16,7 @@ from gpuvigil.reloading import Reloading
 from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.errors import GpuvigilError, InputError
 from gpuvigil.schemas.kinds import Action, Severity
-from gpuvigil.sinks.settings import NotifySettings, ReceiverSettings, ReceiverType
+from gpuvigil.sinks.settings import NotifySettings, ReceiverSettings, ReceiverType, numbered_name
 
 if TYPE_CHECKING:
     from gpuvigil.sinks.receivers.base import Receiver
@@ -28,9 +28,7 @@ Urls = list[str] | None
 
 
 def notify(
-    alertmanager: Annotated[
-        Urls, Option(metavar="URL", help="Send all alerts there. Repeat it for each replica.")
-    ] = None,
+    alertmanager: Annotated[Urls, Option(metavar="URL", help="Send all alerts there. Repeat it for each peer.")] = None,
     webhook: Annotated[Urls, Option(metavar="URL", help="Post all alerts there, as JSON.")] = None,
     dead_man: Annotated[Urls, Option(metavar="URL", help="Call this every 30 s while the pipeline works.")] = None,
     test: Annotated[bool, Option("--test", help="Send one alert to each receiver, and exit. Needs no broker.")] = False,
@@ -65,7 +63,7 @@ def _from_flags(urls: dict[ReceiverType, Urls], settings: Settings) -> list[Rece
     taken, from_flags = {each.name for each in settings.receivers}, []
     for kind, given in urls.items():
         for number, url in enumerate(given or (), 1):
-            name = kind if number == 1 else f"{kind}-{number}"
+            name = numbered_name(kind, number)
             if name in taken:
                 raise InputError(f"The config has a receiver named {name} too. Rename it, or leave the flag out.")
             secret = settings.webhook_secret if kind == "webhook" else None

@@ -48,6 +48,10 @@ Start = Annotated[
 Dcgm = Annotated[
     list[str] | None, Option(metavar="URL...", help="Scrape these dcgm-exporters instead of reading this node.")
 ]
+DcgmTargets = Annotated[
+    str | None, Option(metavar="FILE|URL", help="Scrape those in this list of file_sd or http_sd, as it changes.")
+]
+DcgmPods = Annotated[bool, Option("--dcgm-pods", help="Scrape dcgm-exporter's pods in Kubernetes, as they change.")]
 # typer gives an option one value, so those after the first arrive as arguments.
 More = Annotated[list[str] | None, Argument(hidden=True, metavar="MORE")]
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from statistics import median
 from zoneinfo import ZoneInfo
 
-from gpuvigil.broker.settings import read_secret
 from gpuvigil.collectors.recordings.options import DateOrder, ReadOptions
 from gpuvigil.config import Settings
 from gpuvigil.display import plural, progress_bar
@@ -70,10 +69,11 @@ def read_history(
     url: str, since: str, until: str | None, selector: str | None, options: ReadOptions, settings: Settings
 ) -> Iterator[Telemetry]:
     from gpuvigil.collectors.dcgm.endpoint import Endpoint
-    from gpuvigil.collectors.dcgm.prometheus import PORT, History
+    from gpuvigil.collectors.dcgm.prometheus import PORT, TENANT_HEADERS, History
 
     start, end = period(since, until, options)
-    endpoint = Endpoint(url, PORT, token=read_secret(None, settings.prometheus_token_file))
+    headers = dict.fromkeys(TENANT_HEADERS, settings.prometheus_tenant) if settings.prometheus_tenant else None
+    endpoint = Endpoint(url, PORT, token_file=settings.prometheus_token_file, headers=headers, waits_if_busy=True)
     with progress_bar("Replaying", end - start) as advance:
         # A page excludes its start time.
         yield from History(endpoint, start - 1, end, selector, settings.metrics).records(settings.cluster, advance)

@@ -21,6 +21,7 @@ def replay(
     since: Annotated[str | None, Option(metavar="TIME", help="Its start, as 7d or a date. Default: 1d.")] = None,
     until: Annotated[str | None, Option(metavar="TIME", help="Its end. Default: now.")] = None,
     selector: Annotated[str | None, Option(metavar="LABELS", help="Which series, as in 'cluster=\"a\"'.")] = None,
+    tenant: Annotated[str | None, Option("--prometheus-tenant", metavar="NAME", help="For Mimir or Thanos.")] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page with a picture of each alert.")] = None,
     as_json: options.Json = False,
     cluster: options.Cluster = None,
@@ -36,7 +37,13 @@ def replay(
 ) -> None:
     """Print the alerts that recordings, or the history in Prometheus or Kafka, would have raised."""
     settings = load_settings(
-        config, cluster=cluster, node=node, interval_s=interval, brokers=brokers, topic_prefix=topic_prefix
+        config,
+        cluster=cluster,
+        node=node,
+        interval_s=interval,
+        brokers=brokers,
+        topic_prefix=topic_prefix,
+        prometheus_tenant=tenant,
     )
     reading = read_options(
         cluster=cluster,

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from gpuvigil.broker.topics import TopicAdmin
+from gpuvigil.broker.admin import TopicAdmin
 from gpuvigil.commands import options
 from gpuvigil.commands.on_call import alerts_so_far, as_input_error, find_alert, operator, require_prefix
 from gpuvigil.config import load_settings

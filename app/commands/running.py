@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from gpuvigil.broker.topics import TopicAdmin
+from gpuvigil.broker.admin import TopicAdmin
 from gpuvigil.config import Settings
 from gpuvigil.display import say
 from gpuvigil.listening import LOOPBACK, Address

@@ -9,7 +9,6 @@ from urllib.parse import urlencode
 
 from typer import Option
 
-from gpuvigil.broker.connection import UnreachableError
 from gpuvigil.broker.settings import read_secret
 from gpuvigil.commands import options
 from gpuvigil.commands.running import new_monitor, prepare_topics, stop_on_signal
@@ -19,7 +18,7 @@ from gpuvigil.listening import LOOPBACK, Address
 from gpuvigil.monitor import Monitor
 from gpuvigil.reloading import Reloading
 from gpuvigil.schemas.base import collect_garbage_rarely
-from gpuvigil.schemas.errors import InputError
+from gpuvigil.schemas.errors import InputError, UnreachableError
 
 SERVE_PORT = 9643
 MIN_TOKEN_LENGTH = 16

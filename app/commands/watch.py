@@ -1,7 +1,7 @@
 from itertools import chain, islice
 
 from gpuvigil.commands import options
-from gpuvigil.commands.live import counted, exporters, this_node
+from gpuvigil.commands.live import Targets, counted, exporters, this_node
 from gpuvigil.commands.local_engine import LocalRun
 from gpuvigil.commands.running import listen, new_monitor, stop_on_signal
 from gpuvigil.config import load_settings
@@ -11,6 +11,8 @@ from gpuvigil.display import plural, say
 def watch(
     more: options.More = None,
     dcgm: options.Dcgm = None,
+    dcgm_targets: options.DcgmTargets = None,
+    dcgm_pods: options.DcgmPods = False,
     as_json: options.Json = False,
     count: options.Count = None,
     interval: options.Interval = None,
@@ -21,13 +23,13 @@ def watch(
 ) -> None:
     """Watch this machine's GPUs, or those of some dcgm-exporters, and print alerts. Needs no broker."""
     settings = load_settings(config, cluster=cluster, node=node, interval_s=interval, listen=address)
-    urls = options.continued("--dcgm", dcgm, more)
+    targets = Targets(options.continued("--dcgm", dcgm, more), dcgm_targets, dcgm_pods).checked()
     stop, monitor = stop_on_signal(), new_monitor("watch", settings)
     listen(monitor, settings)
-    with exporters(urls, settings, stop) if urls else this_node(settings, stop) as source:
+    with exporters(targets, settings, stop) if targets else this_node(settings, stop) as source:
         records = islice(counted(source, monitor), count)
         if not (first := next(records, None)):
             return
-        what = plural(len(urls), "exporter") if urls else f"{plural(len(first.gpus), 'GPU')} on {settings.node}"
+        what = targets or f"{plural(len(first.gpus), 'GPU')} on {settings.node}"
         say(f"Watching {what}. Ctrl-C stops.")
-        LocalRun(settings, ["dcgm" if urls else "nvml"], as_json=as_json).play(chain([first], records), live=True)
+        LocalRun(settings, ["dcgm" if targets else "nvml"], as_json=as_json).play(chain([first], records), live=True)

@@ -4,6 +4,7 @@ import ssl
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
@@ -11,13 +12,26 @@ import requests
 from requests.adapters import HTTPAdapter
 from requests.auth import HTTPBasicAuth
 from requests.utils import get_environ_proxies
+from urllib3 import Retry
 
+from gpuvigil.broker.settings import read_secret
 from gpuvigil.schemas.errors import GpuvigilError, InputError
 from gpuvigil.schemas.metrics import MIB
 
 MAX_RESPONSE_BYTES = 32 * MIB
 _CHUNK_BYTES = 65_536
 _DETAIL_BYTES = 300
+# It waits for as long as Retry-After says, or else twice as long each time: about four minutes in all.
+_WHILE_BUSY = Retry(
+    8,
+    connect=0,
+    read=False,
+    other=0,
+    status_forcelist=[429],
+    allowed_methods=None,
+    backoff_factor=1,
+    raise_on_status=False,
+)
 
 
 class EndpointError(GpuvigilError):
@@ -29,7 +43,19 @@ class TooMuchError(EndpointError):
 
 
 class Endpoint:
-    def __init__(self, url: str, default_port: int, *, token: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        default_port: int,
+        *,
+        token_file: Path | None = None,
+        ca_file: Path | None = None,
+        headers: Mapping[str, str] | None = None,
+        waits_if_busy: bool = False,
+    ) -> None:
+        """The token is read for each request, since Kubernetes and Google let theirs expire within an hour."""
+        self._ca_file, self._headers = ca_file, headers
+        self._retries = _WHILE_BUSY if waits_if_busy else Retry(0, read=False)
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             port = parts.port or (None if "://" in url else default_port)
@@ -42,7 +68,7 @@ class Endpoint:
         self.path = parts.path.rstrip("/")
         self.origin = f"{parts.scheme}://{f'[{self.host}]' if ':' in self.host else self.host}{f':{port}' * bool(port)}"
         self._query = f"?{parts.query}" if parts.query else ""
-        self._auth: Callable[[requests.PreparedRequest], requests.PreparedRequest] = partial(_add_token, token)
+        self._auth: Callable[[requests.PreparedRequest], requests.PreparedRequest] = partial(_add_token, token_file)
         if parts.username:
             self._auth = HTTPBasicAuth(unquote_to_bytes(parts.username), unquote_to_bytes(parts.password or ""))
 
@@ -50,12 +76,18 @@ class Endpoint:
         return self.origin + self.path
 
     def fetch(self, path: str, timeout_s: float, form: Mapping[str, str] | None = None) -> bytes:
-        url = self.origin + path + self._query
+        url = self.origin + path + (self._query.replace("?", "&", 1) if "?" in path else self._query)
         try:
             with (
-                _Session() as session,
+                _Session(_Adapter(self._ca_file, self._retries)) as session,
                 session.request(
-                    "POST" if form else "GET", url, data=form, auth=self._auth, timeout=timeout_s, stream=True
+                    "POST" if form else "GET",
+                    url,
+                    data=form,
+                    headers=self._headers,
+                    auth=self._auth,
+                    timeout=timeout_s,
+                    stream=True,
                 ) as response,
             ):
                 if response.status_code >= 300:
@@ -70,20 +102,26 @@ class Endpoint:
         return body
 
 
-class _SystemCertificates(HTTPAdapter):
-    """Trusts the system's certificate store, where a site installs its own authority, in place of certifi's."""
+class _Adapter(HTTPAdapter):
+    """Trusts `ca_file`, or else the system's store, where a site installs its own authority. It ignores certifi's."""
+
+    def __init__(self, ca_file: Path | None, retries: Retry) -> None:
+        super().__init__(max_retries=retries)
+        self._ca_file = ca_file
 
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
         paths = ssl.get_default_verify_paths()
-        conn.cert_reqs, conn.ca_certs, conn.ca_cert_dir = "CERT_REQUIRED", paths.cafile, paths.capath
+        conn.cert_reqs = "CERT_REQUIRED"
+        conn.ca_certs, conn.ca_cert_dir = (str(self._ca_file), None) if self._ca_file else (paths.cafile, paths.capath)
 
 
 class _Session(requests.Session):
-    def __init__(self) -> None:
+    def __init__(self, adapter: HTTPAdapter) -> None:
         super().__init__()
         self.trust_env = False  # or it would send credentials from ~/.netrc
         self.headers["Accept-Encoding"] = "gzip"
-        self.mount("https://", _SystemCertificates())
+        self.mount("http://", adapter)
+        self.mount("https://", adapter)
         # The body of a redirect would otherwise be read whole, whatever its size.
         self.hooks["response"].append(lambda response, **_: response.close() if response.is_redirect else None)
 
@@ -98,8 +136,8 @@ class _Session(requests.Session):
         return True
 
 
-def _add_token(token: str | None, request: requests.PreparedRequest) -> requests.PreparedRequest:
-    if token:
+def _add_token(file: Path | None, request: requests.PreparedRequest) -> requests.PreparedRequest:
+    if token := read_secret(None, file):
         request.headers["Authorization"] = f"Bearer {token}"
     return request
 

@@ -1,93 +1,76 @@
-"""Live telemetry from any number of dcgm-exporters. One that is slow or down does not delay the others."""
+"""Live telemetry from dcgm-exporters that come and go. One that is slow or down does not delay the others."""
 
 import logging
+import threading
 import time
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import islice
+from queue import Empty, SimpleQueue
+from typing import Any
 
-from gpuvigil.collectors.assemble import assemble
-from gpuvigil.collectors.dcgm.endpoint import Endpoint, EndpointError
-from gpuvigil.collectors.dcgm.exposition import read_sample
+from gpuvigil.collectors.dcgm.exporter import Exporter
 from gpuvigil.collectors.dcgm.repeats import RepeatedScrapeFilter
-from gpuvigil.collectors.dcgm.series import SeriesReader
-from gpuvigil.collectors.dcgm.xid_store import XidStore
-from gpuvigil.collectors.dcgm.xids import XidTracker
-from gpuvigil.collectors.record_builder import RecordBuilder
-from gpuvigil.collectors.site_values import SiteValues
+from gpuvigil.collectors.dcgm.targets import Target
 from gpuvigil.schemas.errors import GpuvigilError
-from gpuvigil.schemas.telemetry import Telemetry
+from gpuvigil.schemas.telemetry import MAX_LABELS, Telemetry
 
 log = logging.getLogger(__name__)
 
-PORT = 9400
 INTERVAL_S = 5.0
-TIMEOUT_S = 5.0
 KEEP_EVERY_NTH_REPEAT = 7
-MAX_THREADS = 128
+TICK_S = 0.05
+# The first scrapes are this far apart, or closer if an interval cannot hold them all. So they never come in a burst.
+SPACING_S = 0.02
 
 
-class Exporter:
-    def __init__(
-        self, url: str, cluster: str, site_values: SiteValues, node: str | None = None, store: XidStore | None = None
-    ) -> None:
-        """Exporters share `site_values`, so that one may serve a site's metrics for the GPUs of another.
-
-        Only a collector that publishes should pass `store`, or it would skip the Xids that another command had read.
-        """
-        self.endpoint = Endpoint(url, PORT)
-        self._series = SeriesReader(node or self.endpoint.host[:255], site_values.metrics)
-        self._store = store
-        self._xids = XidTracker(store.load if store else None)
-        self._builder = RecordBuilder(cluster, site_values.metrics, xids=self._xids)
-        self._site_values = site_values
-
-    def scrape(self) -> list[Telemetry]:
-        """Raises `GpuvigilError`. A proxy in front of several exporters gives several records."""
-        body = self.endpoint.fetch(self.endpoint.path or "/metrics", TIMEOUT_S)
-        now = time.time()
-        samples = list(filter(None, map(read_sample, body.decode(errors="replace").splitlines())))
-        rows = filter(None, (self._series.row(now, each.name, each.labels, each.value) for each in samples))
-        records = list(assemble(rows, self._builder))
-        site_samples = [
-            own for each in samples for own in self._series.site.samples(now, each.name, each.labels, each.value)
-        ]
-        if not records and not site_samples:
-            raise EndpointError("it serves no DCGM metrics of a GPU")
-        for sample in site_samples:
-            self._site_values.update(sample)
-        return list(map(self._site_values.add_to, records))
-
-    def save_xids(self, node: str) -> None:
-        """Call this between scrapes, once the node's record has been passed on."""
-        if self._store:
-            self._store.save(node, self._xids.nodes.get(node, {}))
+@dataclass(eq=False)
+class _Watched:
+    target: Target
+    exporter: Exporter | None
+    due_at: float
+    is_busy: bool = False
+    has_failed: bool = False
+    is_removed: bool = False
+    nodes: set[str] = field(default_factory=set)
 
 
 class Exporters:
-    def __init__(self, exporters: Sequence[Exporter], labels: dict[str, str], interval_s: float) -> None:
-        self._exporters = exporters
-        self._labels = labels or None
-        self._interval_s = interval_s
+    def __init__(
+        self,
+        targets: Callable[[], Sequence[Target]],
+        open_exporter: Callable[[str, str | None], Exporter],
+        cluster: str,
+        labels: Mapping[str, str],
+        interval_s: float,
+    ) -> None:
+        """`targets` gives the present ones, and `open_exporter` takes a target's address and node."""
+        self._targets, self._open_exporter = targets, open_exporter
+        self._cluster, self._labels, self._interval_s = cluster, labels, interval_s
         self._repeats = RepeatedScrapeFilter(KEEP_EVERY_NTH_REPEAT * interval_s)
-        self._running: dict[Future[list[Telemetry]], Exporter] = {}
-        self._errors: dict[Exporter, str] = {}
-        self._has_succeeded = False
+        self._listed: Sequence[Target] = ()
+        self._watched: dict[tuple[str | None, str | None], _Watched] = {}
+        self._outcomes: SimpleQueue[tuple[_Watched, list[Telemetry] | Exception]] = SimpleQueue()
+        self._needs_an_answer = False
         self._unsaved: tuple[Exporter, str] | None = None
 
-    def records(self) -> Generator[Telemetry | None, None, None]:
-        """Yields records, and None after each round of scrapes.
+    def records(self, *, needs_an_answer: bool) -> Generator[Telemetry | None, None, None]:
+        """Yields records, and None in between.
 
-        Raises `GpuvigilError` if no exporter answers at the start.
+        With `needs_an_answer`, it raises `GpuvigilError` if no exporter answers at the start.
         """
-        pool = ThreadPoolExecutor(min(len(self._exporters), MAX_THREADS))
-        try:
-            while True:
-                busy = set(self._running.values())
-                self._running |= {pool.submit(each.scrape): each for each in self._exporters if each not in busy}
-                yield from self._finished_by(time.monotonic() + self._interval_s)
-                yield None
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._needs_an_answer = needs_an_answer
+        while True:
+            if (listed := self._targets()) != self._listed:
+                yield from self._follow(listed)
+            yield from self._start_those_due()
+            deadline = time.monotonic() + min(TICK_S, self._interval_s)
+            with suppress(Empty):
+                while (left_s := deadline - time.monotonic()) > 0:
+                    yield from self._take(*self._outcomes.get(timeout=left_s))
+            yield None
 
     def save_xids(self) -> None:
         """Call this once the last record that was yielded has been passed on."""
@@ -95,29 +78,73 @@ class Exporters:
             (exporter, node), self._unsaved = self._unsaved, None
             exporter.save_xids(node)
 
-    def _finished_by(self, deadline: float) -> Iterator[Telemetry]:
-        while self._running and (left_s := deadline - time.monotonic()) > 0:
-            for scrape in wait(self._running, left_s, FIRST_COMPLETED).done:
-                exporter = self._running.pop(scrape)
-                for record in self._outcome(scrape, exporter):
-                    self._unsaved = exporter, record.node
-                    if self._repeats.is_new(record):
-                        yield record.model_copy(update={"labels": self._labels})
-                    self.save_xids()
-        time.sleep(max(deadline - time.monotonic(), 0))
+    def _follow(self, listed: Sequence[Target]) -> Iterator[Telemetry]:
+        """A node that no target has any more has left on purpose, and so is not silent."""
+        wanted = {(each.url, each.node): each for each in listed}
+        removed = [self._watched.pop(key) for key in self._watched.keys() - wanted.keys()]
+        added = [key for key in wanted if key not in self._watched]
+        if self._listed and (added or removed):
+            log.info("Targets: %d added, %d removed, %d in all.", len(added), len(removed), len(wanted))
+        self._listed, now = listed, time.monotonic()
+        for place, (url, node) in enumerate(added):
+            due_at = now + place * min(SPACING_S, self._interval_s / len(added))
+            exporter = self._open_exporter(url, node) if url else None
+            self._watched[url, node] = _Watched(wanted[url, node], exporter, due_at, nodes={node} if node else set())
+        for key, target in wanted.items():
+            self._watched[key].target = target
+        for each in removed:
+            each.is_removed = True
+        remaining = {node for each in self._watched.values() for node in each.nodes}
+        for node, target in {node: each.target for each in removed for node in each.nodes - remaining}.items():
+            self._repeats.forget(node)
+            yield self._without_gpus(node, target, goodbye=True)
 
-    def _outcome(self, scrape: Future[list[Telemetry]], exporter: Exporter) -> list[Telemetry]:
+    def _start_those_due(self) -> Iterator[Telemetry]:
+        now = time.monotonic()
+        for each in [each for each in self._watched.values() if each.due_at <= now and not each.is_busy]:
+            each.due_at += self._interval_s * (1 + (now - each.due_at) // self._interval_s)
+            if each.exporter:
+                each.is_busy = True
+                # A thread of its own, since a pool could fill with scrapes that hang.
+                threading.Thread(target=self._scrape, args=(each, each.exporter), daemon=True).start()
+            else:
+                yield from (self._without_gpus(node, each.target, driver_status="released") for node in each.nodes)
+
+    def _scrape(self, watched: _Watched, exporter: Exporter) -> None:
         try:
-            records = scrape.result()
-        except GpuvigilError as error:
-            is_first_failure = exporter not in self._errors
-            self._errors[exporter] = message = f"Cannot scrape {exporter.endpoint}: {error}."
-            if not self._has_succeeded and len(self._errors) == len(self._exporters):
-                raise GpuvigilError(f"{message} Check that dcgm-exporter listens there.") from None
-            if is_first_failure:
-                log.warning("%s Retrying.", message)
-            return []
-        if self._errors.pop(exporter, None):
+            self._outcomes.put((watched, exporter.scrape()))
+        except Exception as error:
+            self._outcomes.put((watched, error))
+
+    def _take(self, watched: _Watched, outcome: list[Telemetry] | Exception) -> Iterator[Telemetry]:
+        watched.is_busy = False
+        if watched.is_removed or not (exporter := watched.exporter):
+            return
+        if isinstance(outcome, Exception):
+            self._note_failure(watched, f"Cannot scrape {exporter.endpoint}: {outcome}.", outcome)
+            return
+        if watched.has_failed:
             log.info("%s answers again.", exporter.endpoint)
-        self._has_succeeded = True
-        return records
+        watched.has_failed = self._needs_an_answer = False
+        for record in outcome:
+            watched.nodes.add(record.node)
+            self._unsaved = exporter, record.node
+            if self._repeats.is_new(record):
+                yield record.model_copy(update={"labels": self._labels_of(watched.target)})
+            self.save_xids()
+
+    def _note_failure(self, watched: _Watched, message: str, error: Exception) -> None:
+        if not isinstance(error, GpuvigilError):
+            raise error
+        is_first, watched.has_failed = not watched.has_failed, True
+        if self._needs_an_answer and all(each.has_failed for each in self._watched.values()):
+            raise GpuvigilError(f"{message} Check that dcgm-exporter listens there.")
+        if is_first:
+            log.warning("%s Retrying.", message)
+
+    def _without_gpus(self, node: str, target: Target, **fields: Any) -> Telemetry:
+        about = {"cluster": self._cluster, "node": node, "labels": self._labels_of(target)}
+        return Telemetry.model_validate(about | fields | {"time": datetime.now(UTC), "gpus": []})
+
+    def _labels_of(self, target: Target) -> dict[str, str] | None:
+        return dict(islice({**self._labels, **target.labels}.items(), MAX_LABELS)) or None

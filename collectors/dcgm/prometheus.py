@@ -1,14 +1,16 @@
 """Reads a cluster's DCGM history from Prometheus, or from a store with the same API.
 
 It asks for raw samples. A range query with a step would repeat each series' last value for five minutes after it
-ends, and a series that ends is the sign of a lost GPU.
+ends, and a series that ends is the sign of a lost GPU. For that reason too, it never accepts a partial answer.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from operator import attrgetter
+from typing import Generic, TypeVar
+from urllib.parse import urlencode
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from gpuvigil.collectors.dcgm.endpoint import Endpoint, EndpointError, TooMuchError
 from gpuvigil.collectors.dcgm.fields import FIELDS
@@ -29,6 +31,11 @@ FIRST_PAGE_S = 300
 # At one scrape a second, this is still under Prometheus's 11,000 points for a series.
 MAX_PAGE_S = 3 * 3600
 MIN_PAGE_S = 5
+TENANT_HEADERS = ("X-Scope-OrgID", "THANOS-TENANT")  # Mimir's and Cortex's, and Thanos's
+# Thanos's parameter, and that of VictoriaMetrics. Other stores ignore them.
+_WHOLE = {"partial_response": "false", "deny_partial_response": "1"}
+
+Data = TypeVar("Data")
 
 
 class _Series(Model):
@@ -40,8 +47,14 @@ class _Matrix(Model):
     result: list[_Series]
 
 
-class _Answer(Model):
-    data: _Matrix
+class _Answer(Model, Generic[Data]):
+    data: Data
+    warnings: list[str] | None = None
+    is_partial: bool = Field(False, alias="isPartial")
+
+
+class PartialAnswerError(EndpointError):
+    pass
 
 
 class History:
@@ -62,10 +75,11 @@ class History:
     def _pages(self, advance_s: Callable[[int], None]) -> Iterator[list[Row | SiteSample]]:
         """Reads the period in pages. The number of samples in one page decides the length of the next."""
         start, span_s, max_span_s, found = self._start, FIRST_PAGE_S, MAX_PAGE_S, False
+        names = self._names()
         while start < self._end:
             span_s = min(span_s, max_span_s, self._end - start)
             try:
-                rows = self._page(start, start + span_s)
+                rows = self._page(names, start, start + span_s)
             except EndpointError as error:
                 if not isinstance(error, TooMuchError) or span_s <= MIN_PAGE_S:
                     raise self._failure(error) from None
@@ -80,18 +94,35 @@ class History:
             flags = "--since and --selector" if self._selector else "--since, and that it scrapes dcgm-exporter"
             raise InputError(f"{self._endpoint} has no DCGM metrics from {period} UTC. Check {flags}.")
 
-    def _page(self, after: int, until: int) -> list[Row | SiteSample]:
-        names = "|".join([*FIELDS, *self._series.site.names])
-        matchers = ",".join(filter(None, (f'__name__=~"{names}"', self._selector)))
-        form = {"query": f"{{{matchers}}}[{until - after}s]", "time": str(until)}
-        body = self._endpoint.fetch(f"{self._endpoint.path}/api/v1/query", TIMEOUT_S, form)
+    def _names(self) -> list[str]:
+        """Each is queried by itself, since Google's store takes no pattern for a name.
+
+        DCGM's come first, since their series say which node an address belongs to.
+        """
+        period = urlencode({"start": self._start, "end": self._end} | _WHOLE)
         try:
-            result = _Answer.model_validate_json(body).data.result
+            stored = self._ask(_Answer[list[str] | None], f"label/__name__/values?{period}") or ()
+        except EndpointError as error:
+            raise self._failure(error) from None
+        return [*dict.fromkeys([*(each for each in stored if each.upper() in FIELDS), *self._series.site.names])]
+
+    def _ask(self, kind: type[_Answer[Data]], route: str, form: Mapping[str, str] | None = None) -> Data:
+        body = self._endpoint.fetch(f"{self._endpoint.path}/api/v1/{route}", TIMEOUT_S, form)
+        try:
+            answer = kind.model_validate_json(body)
         except ValidationError:
             raise EndpointError("its answer is not that of Prometheus's API") from None
+        if answer.warnings or answer.is_partial:
+            raise PartialAnswerError(f"its answer is partial ({'; '.join(answer.warnings or ['isPartial'])[:300]})")
+        return answer.data
+
+    def _series_of(self, name: str, after: int, until: int) -> list[_Series]:
+        form = {"query": f"{name}{{{self._selector}}}[{until - after}s]", "time": str(until)} | _WHOLE
+        return self._ask(_Answer[_Matrix], "query", form).result
+
+    def _page(self, names: list[str], after: int, until: int) -> list[Row | SiteSample]:
         rows: list[Row | SiteSample] = []
-        # DCGM's series come first, since they say which node an address belongs to.
-        for series in sorted(result, key=lambda each: each.metric.get("__name__") not in FIELDS):
+        for series in (each for name in names for each in self._series_of(name, after, until)):
             name, labels = series.metric.pop("__name__", "").upper(), tuple(series.metric.items())
             # Prometheus 2 includes a range's start, and Prometheus 3 does not.
             points = [(time, value) for time, value in series.values if after < time <= until]
@@ -104,6 +135,14 @@ class History:
         message = f"Cannot query Prometheus at {self._endpoint}: {error}."
         if self._selector and "bad_data" in message:
             return InputError(f"""{message} Write --selector as 'cluster="a",Hostname=~"gpu.*"'.""")
+        if isinstance(error, PartialAnswerError):
+            return GpuvigilError(
+                f"{message} What it lacks would pass for lost GPUs. Try again when all its stores are up."
+            )
         if isinstance(error, TooMuchError):
-            return GpuvigilError(f"{message} Ask for fewer nodes with --selector.")
+            return GpuvigilError(f"{message} Check that all its stores are up, or ask for fewer nodes with --selector.")
+        if "no org id" in message:
+            return GpuvigilError(f"{message} Pass --prometheus-tenant.")
+        if "answers 429" in message:
+            return GpuvigilError(f"{message} It has refused for minutes. Try later, or have its limits raised.")
         return GpuvigilError(f"{message} Check --prometheus and its credentials.")

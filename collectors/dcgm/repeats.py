@@ -20,6 +20,9 @@ class RepeatedScrapeFilter:
         self._last[record.node] = record
         return True
 
+    def forget(self, node: str) -> None:
+        self._last.pop(node, None)
+
 
 def _built_in(record: Telemetry) -> Readings:
     """A site's metric that changes faster than DCGM refreshes must not make DCGM's old values count as new samples."""

@@ -35,9 +35,11 @@ class _Series(NamedTuple):
 
 
 class SeriesReader:
-    def __init__(self, default_node: str, site_metrics: Mapping[str, SiteMetric]) -> None:
+    def __init__(
+        self, default_node: str, site_metrics: Mapping[str, SiteMetric], *, renames_node: bool = False
+    ) -> None:
         self.site = SiteSeriesReader(site_metrics, default_node)
-        self._default_node = default_node
+        self._default_node, self._renames_node = default_node, renames_node
         self._indices = GpuIndices()
         self._in_percent: set[str] = set()
 
@@ -46,7 +48,7 @@ class SeriesReader:
         field, series = FIELDS.get(name), _series(labels)
         if not field or not series:
             return None
-        node, gpu = series.node or self._default_node, series.gpu
+        node, gpu = (None if self._renames_node else series.node) or self._default_node, series.gpu
         self.site.note_gpu_series(node, labels)
         if gpu is None:
             gpu = self._indices.of(node, series.labels.get("pci") or series.labels.get("uuid", ""))

@@ -38,11 +38,12 @@ class View(NamedTuple):
 
     def period(self, default_s: float, last: float | None = None) -> tuple[float, float]:
         """What the address leaves open ends at `last`, or else at the cluster's newest data."""
-        end = self.until or last or self.store.newest(self.cluster)
-        start = max(end - (self.span_s or default_s), 0) if self.since is None else self.since
-        if start >= end:
+        end = self.until or (self.store.newest(self.cluster) if last is None else last)
+        if self.since is None:
+            return max(end - (self.span_s or default_s), 0), end
+        if self.since > end:
             raise InputError("The time range must begin before it ends.")
-        return start, end
+        return self.since, end
 
     def alerts(self, name: str, where: str, **values: Any) -> Row:
         """The open ones come first, by severity, and then the others, by when they ended."""

@@ -30,7 +30,8 @@ _SEARCHES = {
         f"""SELECT cluster, if(number IS NULL, stem, name) AS job, arg_max(owner, last_at) AS user,
             max(last_at) AS seen_at, bool_or(is_exact) AS is_exact, sum(count()) OVER () = {MAX_JOB_DAYS} AS is_cut
         FROM (
-            SELECT *, lower(name) = $text OR lower(stem) = $text AS is_exact FROM jobs WHERE contains(lower(name), $text)
+            SELECT *, lower(name) = $text OR lower(stem) = $text AS is_exact
+            FROM jobs WHERE contains(lower(name), $text)
             ORDER BY is_exact DESC, last_at DESC LIMIT {MAX_JOB_DAYS}
         ) GROUP BY 1, 2""",
         "seen_at DESC, job, cluster",

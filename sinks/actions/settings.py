@@ -1,15 +1,14 @@
 """What may be done to the fleet, and within which limits."""
 
-from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from gpuvigil.schemas.kinds import Kind, Severity
+from gpuvigil.schemas.kubernetes import ApiServerSettings
 
 # These say that something may go wrong, or is merely odd.
 NEVER = (Kind.FAILURE_RISK, Kind.ANOMALY)
-_SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 class _Strict(BaseModel):
@@ -30,10 +29,7 @@ class SlurmSettings(_Strict):
     checkpoint_comment: str = "gpuvigil-checkpoint"
 
 
-class KubernetesSettings(_Strict):
-    url: str = "https://kubernetes.default.svc"
-    token_file: Path = _SERVICE_ACCOUNT / "token"
-    ca_file: Path = _SERVICE_ACCOUNT / "ca.crt"
+class KubernetesSettings(ApiServerSettings):
     node_selector: str = ""
 
 

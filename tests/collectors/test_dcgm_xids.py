@@ -7,7 +7,7 @@ import pytest
 
 from gpuvigil.collectors.dcgm.xid_store import XidStore
 from gpuvigil.collectors.dcgm.xids import XidSeries
-from gpuvigil.commands.live import exporters
+from gpuvigil.commands.live import Targets, exporters
 from gpuvigil.config import Settings
 from tests.collectors.test_dcgm import scrape
 from tests.support.commands import run
@@ -64,7 +64,7 @@ def one_run(tmp_path):
         settings = Settings(state_dir=tmp_path)
         with (
             Exporter(with_gauge(code)) as server,
-            exporters([server.url], settings, threading.Event(), saves_xids=saves) as source,
+            exporters(Targets([server.url]), settings, threading.Event(), saves_xids=saves) as source,
         ):
             (found,) = codes(islice(filter(None, source), 1))
             if fails:

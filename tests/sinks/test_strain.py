@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 
 from gpuvigil.sinks.http import Http, UnavailableError
+from tests.support.alertmanager import Alertmanager
 from tests.support.commands import eventually
 from tests.support.metrics import Metrics
 
@@ -86,3 +87,26 @@ def test_a_notification_links_to_its_page_and_gives_the_next_command(alerts, not
 
     assert entry["generatorURL"] == "https://gpus.example/#alert?id=a"
     assert entry["annotations"]["next"] == "gpuvigil explain gpu 'n; 1' 0"
+
+
+def test_every_peer_of_an_alertmanager_gets_every_alert_and_one_that_is_down_holds_back_no_other(
+    alerts, notify, inbox, tmp_path_factory
+):
+    first, second = peers = [Alertmanager(tmp_path_factory.mktemp("peer"), inbox.url) for _ in range(2)]
+    try:
+        first.start(second)
+        second.start(first)
+        running = notify(receivers=[{"name": "am", "type": "alertmanager", "urls": [each.url for each in peers]}])
+        alerts.fire("a")
+        running.wait_for(lambda: first.labels("alert_id") == second.labels("alert_id") == ["a"])
+
+        first.kill()
+        alerts.fire("b")
+        running.wait_for(lambda: {"a", "b"} == {each["groupLabels"]["alert_id"] for each in inbox.bodies()})
+        alerts.resolve("a")
+
+        first.start(second)
+        running.wait_for(lambda: first.labels("alert_id") == second.labels("alert_id") == ["b"])
+    finally:
+        for each in peers:
+            each.kill()

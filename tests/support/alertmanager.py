@@ -1,5 +1,6 @@
 """The real Alertmanager, on loopback."""
 
+import json
 import subprocess
 
 import requests
@@ -10,14 +11,19 @@ from tests.support.servers import require
 
 
 class Alertmanager:
-    def __init__(self, folder):
+    def __init__(self, folder, webhook=None):
         require("prometheus-alertmanager")
         self._folder, self._address = folder, f"127.0.0.1:{free_ports(1)[0]}"
         self.url = f"http://{self._address}"
-        (folder / "config.yml").write_text("{route: {receiver: nobody}, receivers: [{name: nobody}]}")
+        self.gossip = f"127.0.0.1:{free_ports(1)[0]}"
+        route = {"receiver": "all", "group_by": ["alert_id"], "group_wait": "0s"}
+        receiver = {"name": "all", "webhook_configs": [{"url": webhook}] if webhook else []}
+        (folder / "config.yml").write_text(json.dumps({"route": route, "receivers": [receiver]}))
 
-    def start(self):
-        flags = ["--config.file=config.yml", "--storage.path=.", "--cluster.listen-address="]
+    def start(self, peer=None):
+        flags = ["--config.file=config.yml", "--storage.path=.", f"--cluster.listen-address={self.gossip * bool(peer)}"]
+        if peer:
+            flags += [f"--cluster.peer={peer.gossip}", "--cluster.peer-timeout=1s", "--cluster.settle-timeout=1s"]
         command = ["prometheus-alertmanager", *flags, f"--web.listen-address={self._address}"]
         self._process = subprocess.Popen(command, cwd=self._folder, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         eventually(lambda: self.firing() is not None, "Alertmanager")

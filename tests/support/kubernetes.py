@@ -1,5 +1,7 @@
-"""A real kube-apiserver with etcd, on loopback. micromamba fetches both from conda-forge."""
+"""A real kube-apiserver with etcd, on loopback, and its clients. micromamba fetches them from conda-forge."""
 
+import fcntl
+import json
 import os
 import subprocess
 from contextlib import ExitStack, contextmanager
@@ -13,7 +15,8 @@ from tests.support.kafka import free_ports
 from tests.support.servers import require, running
 
 ROOT = Path(__file__).parents[2]
-PROGRAMS = ROOT / ".kubernetes"
+PROGRAMS = ROOT / ".kubernetes/programs"
+_PACKAGES = ("kubernetes-server", "kubernetes-client", "kubernetes-helm", "etcd")
 _ADMIN = "admin-token"
 _ACCOUNT = "/api/v1/namespaces/gpuvigil/serviceaccounts"
 _PATHS = {
@@ -37,6 +40,34 @@ class Cluster:
         )
         response.raise_for_status()
         return response
+
+    def run(self, program, *arguments, text=None):
+        """kubectl or helm, as the admin."""
+        command = [PROGRAMS / "bin" / program, "--kubeconfig", self._folder / "kubeconfig", *map(str, arguments)]
+        env = os.environ | {"HOME": str(self._folder)}
+        done = subprocess.run(command, input=text or "", env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def get(self, *what):
+        return json.loads(self.run("kubectl", "get", *what, "--output", "json"))
+
+    @contextmanager
+    def running_daemon_sets(self):
+        """Their controller makes pods for the nodes that they fit, though no kubelet runs them."""
+        flags = "--kubeconfig=kubeconfig --controllers=daemonset --leader-elect=false --secure-port=0"
+        with running(["kube-controller-manager", *flags.split()], self._folder, _environment()):
+            yield
+
+    def write_kubeconfig(self):
+        entries = {
+            "cluster": {"server": self.url, "certificate-authority": str(self.ca_file)},
+            "user": {"token": _ADMIN},
+            "context": {"cluster": "test", "user": "test"},
+        }
+        config = {f"{kind}s": [{"name": "test", kind: entry}] for kind, entry in entries.items()}
+        (self._folder / "kubeconfig").touch(0o600)
+        (self._folder / "kubeconfig").write_text(json.dumps(config | {"current-context": "test"}))
 
     def is_ready(self):
         try:
@@ -76,17 +107,33 @@ class Cluster:
     def settings(self):
         return {"url": self.url, "token_file": str(self.token_file), "ca_file": str(self.ca_file)}
 
+    @property
+    def admin_settings(self):
+        (file := self._folder / "admin-token").write_text(_ADMIN)
+        return self.settings | {"token_file": str(file)}
+
     def _nodes(self):
         return self.call("GET", "/api/v1/nodes").json()["items"]
 
 
+def _environment():
+    return os.environ | {"PATH": f"{PROGRAMS / 'bin'}:{os.environ['PATH']}"}
+
+
+def _install():
+    PROGRAMS.parent.mkdir(exist_ok=True)
+    # The tests run in several processes.
+    with PROGRAMS.with_name("lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (PROGRAMS / "bin/helm").exists():
+            require("micromamba")
+            install = ["micromamba", "create", "-q", "-y", "-p", PROGRAMS, "-c", "conda-forge", *_PACKAGES]
+            subprocess.run(install, check=True, stdin=subprocess.DEVNULL)
+
+
 @contextmanager
 def kubernetes(folder):
-    if not (PROGRAMS / "bin/kube-apiserver").exists():
-        require("micromamba")
-        install = ["micromamba", "create", "-q", "-y", "-p", PROGRAMS, "-c", "conda-forge", "kubernetes-server", "etcd"]
-        subprocess.run(install, check=True, stdin=subprocess.DEVNULL)
-    env = os.environ | {"PATH": f"{PROGRAMS / 'bin'}:{os.environ['PATH']}"}
+    _install()
     port, clients, peers = free_ports(3)
     store, peer = f"http://127.0.0.1:{clients}", f"http://127.0.0.1:{peers}"
     (folder / "tokens.csv").write_text(f"{_ADMIN},admin,1,system:masters\n")
@@ -96,11 +143,12 @@ def kubernetes(folder):
     server = f"""kube-apiserver --etcd-servers={store} --bind-address=127.0.0.1 --secure-port={port} --cert-dir=.
         --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --service-cluster-ip-range=10.0.0.0/24
         --authorization-mode=RBAC --token-auth-file=tokens.csv --service-account-issuer=https://127.0.0.1
-        --service-account-key-file=signing.key --service-account-signing-key-file=signing.key"""
+        --allow-privileged --service-account-key-file=signing.key --service-account-signing-key-file=signing.key"""
     cluster = Cluster(folder, f"https://127.0.0.1:{port}")
     with ExitStack() as stack:
         for command in (etcd, server):
-            stack.enter_context(running(command.split(), folder, env))
+            stack.enter_context(running(command.split(), folder, _environment()))
         eventually(cluster.is_ready, lambda: (folder / "kube-apiserver.log").read_text()[-2000:])
+        cluster.write_kubeconfig()
         cluster.apply_the_shipped_rbac()
         yield cluster

@@ -107,6 +107,8 @@ def slurm(folder, *settings):
 class Exporter(ThreadingHTTPServer):
     """Serves `text`, or an error while that is None. While `gate` is clear, it hangs."""
 
+    request_queue_size = 1024
+
     def __init__(self, text):
         super().__init__(("127.0.0.1", 0), _Scrape)
         self.text, self.scrapes, self.authorization = text, 0, None

@@ -17,9 +17,10 @@ from typing import NamedTuple
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient, NewPartitions
 
+from tests.support import oidc
 from tests.support.commands import eventually
 
-POM = Path(__file__).with_name("pom.xml")
+POM, POLICY = Path(__file__).with_name("pom.xml"), Path(__file__).with_name("ManagedPolicy.java")
 CACHE = Path(__file__).parents[3] / ".kafka"
 
 # `admin` may do anything. The others may do only what an ACL allows.
@@ -43,7 +44,7 @@ class Listeners(NamedTuple):
 
 
 def missing_tools():
-    missing = [tool for tool in ("java", "mvn", "openssl") if not shutil.which(tool)]
+    missing = [tool for tool in ("java", "javac", "mvn", "openssl") if not shutil.which(tool)]
     if "java" not in missing:
         banner = subprocess.run(["java", "-version"], capture_output=True, text=True).stderr
         if not (version := re.search(r'version "(\d+)', banner)) or int(version[1]) < 17:
@@ -65,7 +66,7 @@ def free_ports(count):
 
 
 def _jars():
-    jars = CACHE / hashlib.sha256(POM.read_bytes()).hexdigest()[:12]
+    jars = CACHE / hashlib.sha256(POM.read_bytes() + POLICY.read_bytes()).hexdigest()[:12]
     CACHE.mkdir(exist_ok=True)
     # The tests run in several processes.
     with (CACHE / "lock").open("w") as lock:
@@ -74,6 +75,7 @@ def _jars():
             partial = jars.with_suffix(".partial")
             fetch = ["mvn", "-q", "-B", "-f", POM, "dependency:copy-dependencies", f"-DoutputDirectory={partial}"]
             subprocess.run(fetch, check=True, stdin=subprocess.DEVNULL)
+            subprocess.run(["javac", "-proc:none", "-cp", f"{partial}/*", "-d", partial, POLICY], check=True)
             partial.rename(jars)
     return jars
 
@@ -99,9 +101,18 @@ class Kafka:
         addresses = (f"127.0.0.1:{port}" for port in free_ports(4 * brokers))
         self._listeners = {broker: Listeners(*islice(addresses, 4)) for broker in self.brokers}
         self.plain, self.mutual_tls, self.sasl_tls, _ = map(",".join, zip(*self._listeners.values(), strict=True))
-        self._java = ["java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", f"{_jars()}/*"]
+        self._java = [
+            "java",
+            "-Xmx512m",
+            "-XX:TieredStopAtLevel=1",
+            "-XX:+UseSerialGC",
+            "-cp",
+            f"{_jars()}/*:{_jars()}",
+        ]
+        self._java.append(f"-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={(folder / 'jwks.json').as_uri()}")
         self._processes = {}
         _issue_certificates(folder)
+        oidc.issue_keys(folder)
         scram = [f"-S{name}=[name=admin,password={PASSWORDS['admin']}]" for name in ("SCRAM-SHA-256", "SCRAM-SHA-512")]
         for broker in self.brokers:
             (properties := folder / f"{broker}.properties").write_text(self._settings(broker))
@@ -159,6 +170,7 @@ class Kafka:
         voters = ",".join(f"{number}@{each.controller}" for number, each in self._listeners.items())
         users = " ".join(f'user_{name}="{password}"' for name, password in PASSWORDS.items())
         scram = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
+        bearer, oauth = "listener.name.sasl_ssl.oauthbearer", "org.apache.kafka.common.security.oauthbearer"
         return f"""
             process.roles=broker,controller
             node.id={broker}
@@ -180,11 +192,19 @@ class Kafka:
             ssl.truststore.type=PEM
             ssl.truststore.location={self.folder / "ca.pem"}
             listener.name.ssl.ssl.client.auth=required
-            sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512
+            sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER
             listener.name.sasl_ssl.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule \\
                 required {users};
             listener.name.sasl_ssl.scram-sha-256.sasl.jaas.config={scram}
             listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config={scram}
+            {bearer}.sasl.jaas.config={oauth}.OAuthBearerLoginModule required;
+            {bearer}.sasl.server.callback.handler.class={oauth}.OAuthBearerValidatorCallbackHandler
+            {bearer}.connections.max.reauth.ms=3600000
+            sasl.oauthbearer.jwks.endpoint.url={(self.folder / "jwks.json").as_uri()}
+            sasl.oauthbearer.expected.audience={oidc.AUDIENCE}
+            sasl.oauthbearer.expected.issuer=test
+            sasl.oauthbearer.clock.skew.seconds=0
+            create.topic.policy.class.name=ManagedPolicy
             authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
             super.users=User:ANONYMOUS;User:admin;User:CN=client
         """

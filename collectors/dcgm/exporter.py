@@ -1,0 +1,61 @@
+"""One dcgm-exporter, scraped into records."""
+
+import time
+
+from gpuvigil.collectors.assemble import assemble
+from gpuvigil.collectors.dcgm.endpoint import Endpoint, EndpointError
+from gpuvigil.collectors.dcgm.exposition import read_sample
+from gpuvigil.collectors.dcgm.series import SeriesReader
+from gpuvigil.collectors.dcgm.targets import PORT
+from gpuvigil.collectors.dcgm.xid_store import XidStore
+from gpuvigil.collectors.dcgm.xids import XidTracker
+from gpuvigil.collectors.record_builder import RecordBuilder
+from gpuvigil.collectors.site_values import SiteValues
+from gpuvigil.schemas.telemetry import Telemetry
+
+TIMEOUT_S = 5.0
+
+
+class Exporter:
+    def __init__(
+        self,
+        url: str,
+        cluster: str,
+        site_values: SiteValues,
+        node: str | None = None,
+        store: XidStore | None = None,
+        *,
+        renames_node: bool = False,
+    ) -> None:
+        """Exporters share `site_values`, so that one may serve a site's metrics for the GPUs of another.
+
+        `node` names series that name none or, with `renames_node`, all of them.
+        Only a collector that publishes should pass `store`, or it would skip the Xids that another command had read.
+        """
+        self.endpoint = Endpoint(url, PORT)
+        self._series = SeriesReader(node or self.endpoint.host[:255], site_values.metrics, renames_node=renames_node)
+        self._store = store
+        self._xids = XidTracker(store.load if store else None)
+        self._builder = RecordBuilder(cluster, site_values.metrics, xids=self._xids)
+        self._site_values = site_values
+
+    def scrape(self) -> list[Telemetry]:
+        """Raises `GpuvigilError`. A proxy in front of several exporters gives several records."""
+        body = self.endpoint.fetch(self.endpoint.path or "/metrics", TIMEOUT_S)
+        now = time.time()
+        samples = list(filter(None, map(read_sample, body.decode(errors="replace").splitlines())))
+        rows = filter(None, (self._series.row(now, each.name, each.labels, each.value) for each in samples))
+        records = list(assemble(rows, self._builder))
+        site_samples = [
+            own for each in samples for own in self._series.site.samples(now, each.name, each.labels, each.value)
+        ]
+        if not records and not site_samples:
+            raise EndpointError("it serves no DCGM metrics of a GPU")
+        for sample in site_samples:
+            self._site_values.update(sample)
+        return list(map(self._site_values.add_to, records))
+
+    def save_xids(self, node: str) -> None:
+        """Call this between scrapes, once the node's record has been passed on."""
+        if self._store:
+            self._store.save(node, self._xids.nodes.get(node, {}))

@@ -1,0 +1,34 @@
+{{- $rules := dict }}
+{{- if eq .Values.collector.mode "dcgm" }}
+{{- $_ := set $rules "collector" `[{apiGroups: [""], resources: [pods, nodes], verbs: [list]}]` }}
+{{- end }}
+{{- if and .Values.notify.enabled .Values.notify.mayCordon }}
+{{- $_ := set $rules "notify" `[{apiGroups: [""], resources: [nodes], verbs: [list, patch]}, {apiGroups: [""], resources: [nodes/status], verbs: [patch]}]` }}
+{{- end }}
+{{- range $component, $port := include "gpuvigil.components" . | fromYaml }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "gpuvigil.metadata" (list $ $component) | nindent 2 }}
+  annotations: {{ toJson $.Values.serviceAccountAnnotations }}
+automountServiceAccountToken: false
+{{- end }}
+{{- range $component, $granted := $rules }}
+{{- $account := printf "%s-%s" (include "gpuvigil.name" $) $component }}
+{{- $role := printf "%s-%s" $.Release.Namespace $account }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $role }}
+rules: {{ $granted }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $role }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $role }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $account }}, namespace: {{ quote $.Release.Namespace }}}
+{{- end }}

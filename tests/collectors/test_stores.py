@@ -1,0 +1,115 @@
+"""Real Prometheus, behind a proxy that answers as the docs of Thanos, Mimir and Google's store say."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+import requests
+
+from tests.support.commands import error_of, run
+from tests.support.servers import prometheus
+
+SAMPLES = 120
+WHOLE = f"2 GPUs on 1 node, 0.50 hours, {SAMPLES} records; no alerts"
+
+
+class Proxy(ThreadingHTTPServer):
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream, self.url = upstream, f"http://127.0.0.1:{self.server_port}/prometheus"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        address, body = urlsplit(self.path), self.rfile.read(int(self.headers["Content-Length"] or 0))
+        asked = dict(parse_qsl(address.query) + parse_qsl(body.decode()))
+        real = requests.get(self.server.upstream + address.path.removeprefix("/prometheus"), asked, timeout=60).json()
+        status, headers, answer = self.server.behave(asked, self.headers, real) or (200, {}, real)
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    def do_POST(self):
+        self.do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    start = int(time.time()) - 3000
+    lines = [
+        f'DCGM_FI_DEV_{name}{{gpu="{gpu}",Hostname="n1"}} {50 + n % 7} {start + 15 * n}'
+        for name in ("POWER_USAGE", "GPU_TEMP")
+        for gpu in (0, 1)
+        for n in range(SAMPLES)
+    ]
+    with prometheus(tmp_path_factory.mktemp("prometheus"), "\n".join(lines)) as url, Proxy(url) as proxy:
+        yield proxy
+
+
+def replay(store):
+    return "replay", "--prometheus", store.url, "--since", "1h"
+
+
+def test_googles_store_is_asked_for_no_pattern_of_names_and_with_the_newest_token(store, tmp_path):
+    (token := tmp_path / "token").write_text("0")
+
+    def google(asked, headers, real):
+        if headers["Authorization"] != f"Bearer {token.read_text()}":
+            return 401, {}, "expired"
+        token.write_text(f"{token.read_text()}0")
+        if "__name__=~" in asked.get("query", ""):
+            return 400, {}, {"status": "error", "error": "=~ is an unsupported matchtype for the __name__ label"}
+        return None
+
+    store.behave = google
+
+    assert WHOLE in run(*replay(store), env={"GPUVIGIL_PROMETHEUS_TOKEN_FILE": token}).stderr
+
+
+def test_mimir_gets_its_tenant_and_is_left_alone_for_as_long_as_it_asks(store):
+    times = []
+
+    def mimir(asked, headers, real):
+        if headers["X-Scope-OrgID"] != "gpus":
+            return 401, {}, "no org id"
+        times.append(time.monotonic())
+        return (
+            (429, {"Retry-After": "1"} if len(times) == 3 else {}, "too many requests")
+            if len(times) in (3, 6)
+            else None
+        )
+
+    store.behave = mimir
+
+    assert "Pass --prometheus-tenant" in error_of(*replay(store), status=1)
+    assert WHOLE in run(*replay(store), "--prometheus-tenant", "gpus").stderr
+    assert times[3] - times[2] >= 1
+
+
+@pytest.mark.parametrize(("obeys", "cause"), [(True, "all its stores are up"), (False, "is partial (store-1 is down)")])
+def test_a_partial_answer_from_thanos_is_never_taken_for_a_lost_gpu(store, obeys, cause):
+    def thanos(asked, headers, real):
+        if float(asked.get("time", 0)) < time.time() - 2000:
+            return None
+        if obeys and asked.get("partial_response") == "false":
+            return 422, {}, {"status": "error", "errorType": "execution", "error": "store-1 is down"}
+        real["data"]["result"] = [each for each in real["data"]["result"] if each["metric"]["gpu"] == "0"]
+        return 200, {}, real | {"warnings": ["store-1 is down"]}
+
+    store.behave = thanos
+
+    line = error_of(*replay(store), status=1)
+    assert (cause in line, "422" in line) == (True, obeys)

@@ -1,0 +1,68 @@
+"""A provider of OIDC tokens on loopback, whose signatures the test broker checks."""
+
+import base64
+import json
+import subprocess
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs
+
+CLIENT, SECRET, AUDIENCE = "admin", "client-s3cret", "kafka"
+
+
+def _encoded(data):
+    return (
+        base64.urlsafe_b64encode(data if isinstance(data, bytes) else json.dumps(data).encode()).rstrip(b"=").decode()
+    )
+
+
+def _openssl(*arguments, data=b""):
+    return subprocess.run(["openssl", *map(str, arguments)], input=data, capture_output=True, check=True).stdout
+
+
+def issue_keys(folder):
+    _openssl("genrsa", "-out", folder / "oidc.key", 2048)
+    modulus = bytes.fromhex(
+        _openssl("rsa", "-in", folder / "oidc.key", "-noout", "-modulus").decode().partition("=")[2]
+    )
+    key = {"kty": "RSA", "kid": "test", "alg": "RS256", "n": _encoded(modulus), "e": "AQAB"}
+    (folder / "jwks.json").write_text(json.dumps({"keys": [key]}))
+
+
+def signed_token(folder, life_s, audience=AUDIENCE):
+    """With its expiry in milliseconds, as Amazon's signer gives it."""
+    now = int(time.time())
+    claims = {"sub": CLIENT, "aud": audience, "iss": "test", "iat": now, "exp": now + life_s}
+    text = f"{_encoded({'alg': 'RS256', 'kid': 'test'})}.{_encoded(claims)}"
+    signature = _openssl("dgst", "-sha256", "-sign", f"{folder}/oidc.key", data=text.encode())
+    return f"{text}.{_encoded(signature)}", 1000 * claims["exp"]
+
+
+class Provider(ThreadingHTTPServer):
+    def __init__(self, folder, life_s):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder, self.life_s, self.is_up, self.refused = folder, life_s, True, 0
+        self.url = f"http://127.0.0.1:{self.server_port}/token"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        provider, form = self.server, parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        login = f"Basic {base64.b64encode(f'{CLIENT}:{SECRET}'.encode()).decode()}"
+        is_known = (self.headers["Authorization"], form["grant_type"]) == (login, ["client_credentials"])
+        status = 503 if not provider.is_up else 200 if is_known else 401
+        provider.refused += status != 200
+        self.send_response(status)
+        self.end_headers()
+        if status == 200:
+            token, _ = signed_token(provider.folder, provider.life_s, *form.get("scope", ()))
+            self.wfile.write(json.dumps({"access_token": token, "expires_in": provider.life_s}).encode())
+
+    def log_message(self, *_):
+        pass
