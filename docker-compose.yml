@@ -55,6 +55,8 @@ services:
 
   simulator:
     <<: *gpuvigil
+    # It plays six hours in 36 minutes, once. Each further play would raise the same alerts again.
+    restart: on-failure
     command: [simulate, --gpus, "64", --seconds, "21600", --speed, "10"]
 
   alerts:

@@ -4,17 +4,16 @@ import json
 import resource
 import subprocess
 import tempfile
-import threading
 import time
 from collections import defaultdict
 from datetime import datetime
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import chain, pairwise
 from pathlib import Path
 from statistics import median
 
 from gpuvigil.collectors.dcgm.fields import FIELDS
 from tests.support.commands import GPUVIGIL
+from tests.support.local_server import Handler, LocalServer
 
 TARGETS, HANGING, INTERVAL_S, ROUNDS = 500, 100, 10, 12
 # As many series for each GPU as the exporter's default list has.
@@ -22,7 +21,7 @@ NAMES = [*{field.metric: name for name, field in FIELDS.items() if "XID" not in 
 LABELS = 'pci_bus_id="00000000:18:00.0",device="nvidia0",modelName="NVIDIA H100 80GB HBM3",namespace="ml",pod="llm"'
 
 
-class Exporters(BaseHTTPRequestHandler):
+class Exporters(Handler):
     def do_GET(self) -> None:
         node = self.path.removeprefix("/")
         if int(node) % (TARGETS // HANGING) == 0:
@@ -30,20 +29,12 @@ class Exporters(BaseHTTPRequestHandler):
             return
         value = int(time.time()) % 50 + 1
         gpus = [f'gpu="{gpu}",UUID="GPU-{node}-{gpu}",Hostname="n{node}",{LABELS}' for gpu in range(8)]
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write("".join(f"{name}{{{gpu}}} {value}\n" for name in NAMES for gpu in gpus).encode())
-
-    def log_message(self, *_: object) -> None:
-        pass
+        self.answer(200, text="".join(f"{name}{{{gpu}}} {value}\n" for name in NAMES for gpu in gpus))
 
 
 def main() -> None:
-    ThreadingHTTPServer.request_queue_size = TARGETS
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Exporters)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    with tempfile.TemporaryDirectory() as folder:
-        urls = [f"http://127.0.0.1:{server.server_port}/{node}" for node in range(TARGETS)]
+    with LocalServer(Exporters) as server, tempfile.TemporaryDirectory() as folder:
+        urls = [f"{server.url}/{node}" for node in range(TARGETS)]
         (file := Path(folder, "targets.json")).write_text(json.dumps([{"targets": urls}]))
         flags = ["--stdout", "--interval", str(INTERVAL_S), "--count", str((TARGETS - HANGING) * ROUNDS)]
         began_at = time.monotonic()

@@ -38,12 +38,9 @@ def alerts_naming(job: Row) -> tuple[str, Row]:
     """A condition for the alerts that name this job and were open while it ran, and its values."""
     where = f"""list_has_any(jobs, $workloads) AND started_at <= $seen_at + {AFTERMATH_S}
         AND (state = 'firing' OR time >= $started_at)
-        AND list_has_any(from_json(record -> 'jobs', '["TEXT"]') || if($is_whole, jobs, []), $names)"""
-    workloads = {*map(workload_of, job["names"])}
-    return where, {name: job[name] for name in ("names", "started_at", "seen_at")} | {
-        "workloads": [*workloads],
-        "is_whole": job["job"] in workloads,
-    }
+        AND list_has_any(json_extract_string(record, '$.jobs[*]') || jobs, $names)"""
+    values = {name: job[name] for name in ("names", "started_at", "seen_at")}
+    return where, values | {"workloads": [*{*map(workload_of, job["names"])}]}
 
 
 def _unseen(name: str) -> Row:

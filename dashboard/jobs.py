@@ -74,13 +74,15 @@ def add_jobs(change: Database, summaries: Iterable[Summary]) -> None:
 
 def jobs_named(database: Database, cluster: str, name: str) -> list[Row]:
     """The jobs that have had this name, or a pod of this name, the newest first. `names` has their pods."""
-    return database.rows(
+    found = database.rows(
         f"""SELECT job, user, started_at, max(last_at) AS seen_at, list(DISTINCT name) AS names
         FROM ({jobs_sql("$name IN (name, stem, workload)")}) GROUP BY job, user, started_at
         HAVING bool_or($name IN (name, job, workload)) ORDER BY started_at DESC, job, user""",
         cluster=cluster,
         name=name,
     )
+    # A history of format 3 has only the names of workloads.
+    return found if found or workload_of(name) == name else jobs_named(database, cluster, workload_of(name))
 
 
 def nearest_job(jobs: list[Row], time: float | None) -> Row:

@@ -109,8 +109,11 @@ class FleetState:
 
     def heartbeat_at(self) -> float | None:
         """The last heartbeat of the slowest partition, or None until every partition has sent one."""
-        beats = [*self.heartbeats.values()]
-        return min(beat.time.timestamp() for beat in beats) if beats and len(beats) >= beats[0].partitions else None
+        known = [*self.heartbeats.values()]
+        # Topics that were made anew may have fewer partitions.
+        count = max(known, key=lambda beat: beat.time).partitions if known else 1
+        times = [beat.time.timestamp() for beat in known if beat.partition < count]
+        return min(times) if len(times) >= count else None
 
     def outage(self, *, expects_heartbeat: bool = True) -> Outage | None:
         now, beat_at, answered_at = time.time(), self.heartbeat_at(), self.kafka_answered_at

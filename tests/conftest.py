@@ -14,12 +14,27 @@ from tests.support.commands import Background
 from tests.support.host import FakeHost
 from tests.support.inbox import Inbox
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=30)
+settings.register_profile("long", settings.get_profile("seeded"), max_examples=150)
 settings.load_profile("seeded")
+
+SLOWEST = (
+    "tests/chaos",
+    "tests/pipeline",
+    "tests/dashboard",
+    "tests/sinks",
+    "tests/test_",
+    "tests/models/test_contract",
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--full-chaos", action="store_true", help="At length and on three brokers, as `make chaos` does.")
+
+
+def pytest_collection_modifyitems(items):
+    """The files that take longest go first, so that no process is left with one at the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -7,6 +7,8 @@ from datetime import timedelta
 from itertools import count
 from typing import NamedTuple
 
+import pytest
+
 from gpuvigil.broker.topics import Topics
 from gpuvigil.dashboard.database import Database
 from gpuvigil.dashboard.present import ReceivedSummary
@@ -28,7 +30,8 @@ TOPICS = Topics("gpu")
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(12 if metafunc.config.getoption("--full-chaos") else 2))
+        more = range(1, 12 if metafunc.config.getoption("--full-chaos") else 2)
+        metafunc.parametrize("seed", [0, *(pytest.param(each, marks=pytest.mark.long) for each in more)])
 
 
 class Incoming(NamedTuple):

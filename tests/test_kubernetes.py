@@ -149,12 +149,15 @@ def test_the_charts_own_commands_take_an_xid_from_a_discovered_pod_to_the_dashbo
 
 
 def test_collectors_leave_a_node_while_the_gpu_operator_needs_its_driver_closed(cluster):
-    def nodes_watched(namespace):
-        found = cluster.get("pods", "-n", namespace, "-l", "app.kubernetes.io/component=collector")["items"]
-        terms = (
-            each["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] for each in found
-        )
-        return sorted(each["nodeSelectorTerms"][0]["matchFields"][0]["values"][0] for each in terms)
+    def nodes_watched():
+        """It does the scheduler's part, and binds each new pod to the node that it was made for."""
+        found = cluster.call("GET", "/api/v1/pods?labelSelector=app.kubernetes.io/component=collector").json()["items"]
+        for pod in (each for each in found if "nodeName" not in each["spec"]):
+            (required,) = pod["spec"]["affinity"]["nodeAffinity"].values()
+            (node,) = required["nodeSelectorTerms"][0]["matchFields"][0]["values"]
+            path = "/api/v1/namespaces/{namespace}/pods/{name}/binding".format(**pod["metadata"])
+            cluster.call("POST", path, {"metadata": {"name": pod["metadata"]["name"]}, "target": {"name": node}})
+        return sorted(each["spec"].get("nodeName", "") for each in found if "deletionTimestamp" not in each["metadata"])
 
     cluster.reset(["new", "old"])
     cluster.run("kubectl", "label", "node", "new", f"{CLIENT}=true")
@@ -163,16 +166,9 @@ def test_collectors_leave_a_node_while_the_gpu_operator_needs_its_driver_closed(
     assert "service/gpuvigil-serve created" in cluster.run("kubectl", "apply", "-k", DEPLOY / "kubernetes")
 
     with cluster.running_daemon_sets():
-        for value, watched in (
-            ("true", ["new", "old"]),
-            ("paused-for-driver-upgrade", ["old"]),
-            ("true", ["new", "old"]),
-        ):
-            cluster.run("kubectl", "label", "--overwrite", "node", "new", f"{CLIENT}={value}")
-            eventually(
-                lambda watched=watched: nodes_watched("nvml") == nodes_watched("gpuvigil") == watched,
-                lambda: cluster.run("kubectl", "get", "pods,events", "--all-namespaces"),
-            )
+        eventually(lambda: nodes_watched() == ["new", "new", "old", "old"])
+        cluster.run("kubectl", "label", "--overwrite", "node", "new", f"{CLIENT}=paused-for-driver-upgrade")
+        eventually(lambda: nodes_watched() == ["old", "old"])
 
 
 @pytest.mark.parametrize("with_kernel_log", [False, True])

@@ -21,6 +21,7 @@ def test_every_labelled_fault_is_found_and_hardly_anything_else(traces):
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.long
 def test_nine_in_ten_laid_over_faults_are_found_in_time(traces, name):
     trials = workload_scores.with_faults(workloads.runs(traces), seed=0, names=[name])
 
@@ -28,8 +29,9 @@ def test_nine_in_ten_laid_over_faults_are_found_in_time(traces, name):
     assert sum(each.delay_s is not None for each in trials) >= 0.9 * len(trials)
 
 
+@pytest.mark.long
 def test_a_sound_run_raises_no_warning_however_it_is_thinned(traces):
-    counts, raised = workload_scores.when_thinned(sound_runs(traces)[::2], seed=0)
+    counts, raised = workload_scores.when_thinned(sound_runs(traces), seed=0)
 
     assert counts.keys() == set(workloads.THINNED_TO_S)
     assert [each for each in raised if each[1].is_false_warning] == []

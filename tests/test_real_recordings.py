@@ -30,7 +30,7 @@ def test_the_hot_gpus_are_named_days_before_one_falls_off_the_bus(gwdg):
     assert any(len(call.named_at) == 2 and max(call.named_at.values()) <= fell_at - 66 * HOUR for call in thermal)
 
 
-@pytest.mark.parametrize("with_xids", [True, False])
+@pytest.mark.parametrize("with_xids", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_each_drop_off_the_bus_is_one_alert_within_half_an_hour(gwdg, with_xids):
     for name, (records, labels) in gwdg[0].items():
         bare = (record.model_copy(update={"events": []}) for record in records)

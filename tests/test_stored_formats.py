@@ -74,7 +74,7 @@ def test_a_checkpoint_of_version_2_keeps_its_open_alert_and_its_open_window():
     assert (alert.kind, alert.revision, alert.resolution) == ("xid", 1, "recovered")
 
 
-@pytest.mark.parametrize("name", ["live", "recording"])
+@pytest.mark.parametrize("name", ["live", pytest.param("recording", marks=pytest.mark.long)])
 def test_a_run_that_goes_on_from_a_checkpoint_of_version_2_gives_the_alerts_of_an_unbroken_run(name):
     before, after = busy_cluster.before_and_after(live=name == "live")
     unbroken = NodeStage(), FleetStage()

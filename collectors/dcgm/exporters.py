@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import islice
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any
 
 from gpuvigil.collectors.dcgm.exporter import Exporter
@@ -52,7 +52,8 @@ class Exporters:
         self._repeats = RepeatedScrapeFilter(KEEP_EVERY_NTH_REPEAT * interval_s)
         self._listed: Sequence[Target] = ()
         self._watched: dict[tuple[str | None, str | None], _Watched] = {}
-        self._outcomes: SimpleQueue[tuple[_Watched, list[Telemetry] | Exception]] = SimpleQueue()
+        # Not SimpleQueue, whose `get` can wait for ever when its timeout is nearly over.
+        self._outcomes: Queue[tuple[_Watched, list[Telemetry] | Exception]] = Queue()
         self._needs_an_answer = False
         self._unsaved: tuple[Exporter, str] | None = None
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from urllib.parse import urlencode
 
 import yaml
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError, field_validator
 
 from gpuvigil.collectors.dcgm.endpoint import MAX_RESPONSE_BYTES, Endpoint
 from gpuvigil.schemas.base import Label, Model, Name, first_problem
@@ -34,7 +34,13 @@ class Target(NamedTuple):
 
 class _Group(Model, coerce_numbers_to_str=True):
     targets: list[Name] | None = Field(max_length=MAX_TARGETS)
-    labels: dict[Name, str] | None = None
+    labels: dict[Name, str | None] | None = None
+
+    @field_validator("targets", "labels", mode="before")
+    @classmethod
+    def _absent_if_empty(cls, given: object) -> object:
+        """YAML is read as text alone, so that a rack 07 keeps its zero. A key with no value then has an empty one."""
+        return given or None
 
 
 _GROUPS = TypeAdapter(list[_Group])
@@ -104,14 +110,14 @@ def _targets(content: bytes, is_yaml: bool = False) -> list[Target]:
         raise InputError(f"{cause}. It should be a list such as {example}") from None
 
 
-def _target(address: str, labels: Mapping[str, str]) -> Target:
+def _target(address: str, given: Mapping[str, str | None]) -> Target:
     """As in Prometheus, labels that begin with __ shape the request, and are not kept."""
-    url = address.strip()
+    url, labels = address.strip(), {name: text for name, text in given.items() if text}
     if "://" not in url:
         port = "" if re.search(r":[0-9]+$", url) else f":{PORT}"
         query = {name.removeprefix("__param_"): text for name, text in labels.items() if name.startswith("__param_")}
         path = labels.get("__metrics_path__", "/metrics") + f"?{urlencode(query)}" * bool(query)
         url = f"{labels.get('__scheme__', 'http')}://{url}{port}{path}"
     Endpoint(url, PORT)  # raises if it is no address
-    kept = _LABELS.validate_python({name: text for name, text in labels.items() if text and not name.startswith("__")})
+    kept = _LABELS.validate_python({name: text for name, text in labels.items() if not name.startswith("__")})
     return Target(url, kept.pop("node", None), kept)

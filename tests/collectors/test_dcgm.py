@@ -4,6 +4,8 @@ import time
 
 import pytest
 
+from gpuvigil.collectors.dcgm.endpoint import Endpoint
+from gpuvigil.collectors.dcgm.prometheus import History
 from gpuvigil.schemas.metrics import GIB, MIB
 from tests.support.commands import error_of, json_lines, run
 from tests.support.kafka import free_ports
@@ -165,13 +167,28 @@ def history(tmp_path_factory):
 def test_history_is_paged_under_the_servers_limit_with_nothing_lost_or_repeated(history):
     url, start = history
 
-    result = run("replay", "--prometheus", url, "--since", "3d", "--json")
+    records = History(Endpoint(url, 0), start - 1, int(time.time()), None, {}).records("a", lambda _: None)
+    first, last = (
+        run(
+            "replay",
+            "--prometheus",
+            url,
+            "--since",
+            start + n * STEP_S,
+            "--until",
+            start + (n + 200) * STEP_S,
+            "--json",
+        )
+        for n in (0, SAMPLES - 200)
+    )
 
-    silent, alert = json_lines(result.stdout)
+    times = [each.time.timestamp() for each in records if each.node == "a1"]
+    assert times == list(range(start, start + SAMPLES * STEP_S, STEP_S))
+    (silent,), (alert,) = json_lines(first.stdout), json_lines(last.stdout)
     assert (silent["kind"], silent["subjects"][0]["node"]) == ("node_silent", "b1")
     assert (alert["kind"], alert["subjects"][0]["node"], alert["subjects"][0]["gpu"]) == ("gpu_lost", "a1", 1)
     assert alert["started_at"] == time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(start + LOST_AT * STEP_S))
-    assert f"3 GPUs on 2 nodes, 47.9 hours, {SAMPLES + 100:,} records" in result.stderr
+    assert "3 GPUs on 2 nodes, 0.83 hours, 301 records" in first.stderr
 
 
 def test_history_can_be_narrowed_by_labels_and_time(history):

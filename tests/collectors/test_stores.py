@@ -1,49 +1,36 @@
 """Real Prometheus, behind a proxy that answers as the docs of Thanos, Mimir and Google's store say."""
 
 import json
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 import requests
 
 from tests.support.commands import error_of, run
+from tests.support.local_server import Handler, LocalServer
 from tests.support.servers import prometheus
 
 SAMPLES = 120
 WHOLE = f"2 GPUs on 1 node, 0.50 hours, {SAMPLES} records; no alerts"
 
 
-class Proxy(ThreadingHTTPServer):
+class Proxy(LocalServer):
     def __init__(self, upstream):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.upstream, self.url = upstream, f"http://127.0.0.1:{self.server_port}/prometheus"
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
+        super().__init__(_Handler, "/prometheus")
+        self.upstream = upstream
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(Handler):
     def do_GET(self):
-        address, body = urlsplit(self.path), self.rfile.read(int(self.headers["Content-Length"] or 0))
+        address, body = urlsplit(self.path), self.read_body()
         asked = dict(parse_qsl(address.query) + parse_qsl(body.decode()))
         real = requests.get(self.server.upstream + address.path.removeprefix("/prometheus"), asked, timeout=60).json()
         status, headers, answer = self.server.behave(asked, self.headers, real) or (200, {}, real)
-        self.send_response(status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
+        self.answer(status, headers, json.dumps(answer))
 
     def do_POST(self):
         self.do_GET()
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture(scope="module")

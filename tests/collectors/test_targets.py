@@ -85,7 +85,7 @@ def test_a_list_at_an_address_and_one_in_yaml_read_alike(tmp_path):
         {"targets": None},
     ]
     (file := tmp_path / "t.yml").write_text(
-        "- targets: [a, 'b:1']\n  labels: {rack: 07, __scheme__: https, __param_x: 1}"
+        "- targets: [a, 'b:1']\n  labels: {rack: 07, __scheme__: https, __param_x: 1}\n- targets:"
     )
 
     with Exporter(json.dumps(groups)) as server:

@@ -90,7 +90,8 @@ def test_it_comes_up_raises_alerts_and_loses_nothing_when_all_of_it_restarts(up)
 
         assert alerts <= alerts_on_the_topic()
         assert all("page" in dashboard("page/alert", id=alert_id) for alert_id, _ in alerts)
-        assert (kept := gpu_hours()) >= hours
+        kept = gpu_hours()
+        assert kept >= hours
         hours = wait_for(lambda kept=kept: gpu_hours() > kept and gpu_hours())
         wait_for(lambda: not dashboard("page/fleet")["blind"])
         assert "Traceback" not in compose("logs")

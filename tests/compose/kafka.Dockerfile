@@ -5,7 +5,8 @@ RUN apt-get update -qq && apt-get install -qq --no-install-recommends default-jr
 COPY libs /opt/kafka/libs
 RUN useradd --uid 1000 appuser \
     && mkdir -p /opt/kafka/bin /opt/kafka/config /etc/kafka/docker /mnt/shared/config /var/lib/kafka/data \
-    && cd /etc/kafka/docker && touch server.properties && echo 'Configuration: {}' | tee log4j2.yaml tools-log4j2.yaml \
+    && cd /etc/kafka/docker && touch server.properties \
+    && echo 'Configuration: {Loggers: {Root: {level: INFO}, Logger: []}}' | tee log4j2.yaml tools-log4j2.yaml \
     && printf '#!/bin/sh\nexec java -cp "/opt/kafka/libs/*" org.apache.kafka.tools.BrokerApiVersionsCommand "$@"\n' \
         >/opt/kafka/bin/kafka-broker-api-versions.sh \
     && chmod +x /opt/kafka/bin/* && chown -R appuser /opt/kafka/config /var/lib/kafka

@@ -115,7 +115,7 @@ def browser():
 
 
 @pytest.fixture
-def page(browser):
+def page(browser, request):
     """It fails its test on a script error, on injected markup, and on a request to another host."""
     page, troubles = browser.new_page(), []
     page.on("pageerror", troubles.append)
@@ -130,6 +130,7 @@ def page(browser):
         lambda request: request.url.startswith(("http://127.0.0.1:", "file:")) or troubles.append(request.url),
     )
     yield page
+    expected = "Failed to fetch" + "|status of 401" * request.node.path.name.startswith("test_operations")
     assert (page.evaluate("window.hit"), page.locator("img").count()) == (None, 0)
-    assert [each for each in troubles if not re.search("Failed to fetch|status of 401", str(each))] == []
+    assert [each for each in troubles if not re.search(expected, str(each))] == []
     page.close()

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+import requests
 from playwright.sync_api import expect
 
 from gpuvigil.dashboard.present import ReceivedSummary
@@ -110,6 +111,45 @@ def test_a_list_takes_no_sql_from_its_address(fleet):
     shown = history.page(fleet[0], "fleet", **asked)["page"]
 
     assert (shown["alerts"]["page"], shown["alerts"]["total"], shown["nodes"]["total"]) == (1, 130, 0)
+
+
+@pytest.mark.parametrize(
+    "page_and_subject",
+    [
+        "fleet?",
+        "search?q=1",
+        "node?node=n1",
+        "gpu?node=n1&gpu=0",
+        "job?job=a",
+        "user?user=vision",
+        "capacity?",
+        "alert?id=0001",
+    ],
+)
+def test_every_list_can_be_sorted_and_filtered(fleet, page_and_subject):
+    def lists_on(**query):
+        found, parts = {}, [requests.get(f"{fleet[1]}/page/{page_and_subject}", query, timeout=60).json()["page"]]
+        for part in parts:
+            found |= {part["name"]: part} if "page_rows" in part else {}
+            parts += [each for each in part.values() if isinstance(each, dict)]
+        return found
+
+    totals = {name: each["total"] for name, each in lists_on().items() if each["rows"]}
+    last_fields = {f"{name}.sort": f"-{[*each['rows'][0]][-2]}" for name, each in lists_on().items() if each["rows"]}
+
+    assert totals
+    assert totals.items() <= {name: each["total"] for name, each in lists_on(**last_fields).items()}.items()
+    assert {each["total"] for each in lists_on(**{f"{name}.filter": "no such" for name in totals}).values()} == {0}
+
+
+def test_a_partition_that_is_gone_does_not_keep_it_blind():
+    store = opened()
+    store.add(health=[Heartbeat(time=utc(NOW - DAY), partition=each, partitions=2) for each in (0, 1)])
+    assert store.present.outage().since == NOW - DAY
+
+    store.add(health=[Heartbeat(time=utc(NOW), partition=0, partitions=1)])
+
+    assert store.present.outage() is None
 
 
 def test_a_node_shows_its_gpus_side_by_side_and_what_is_blind_there(page):

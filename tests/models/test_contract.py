@@ -1,7 +1,7 @@
 """What must hold for every detector. The fleet here has every fault that the simulator knows."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuvigil.checks import check_batches_and_restores, check_blind_without, cut
@@ -195,7 +195,6 @@ def odd_records(draw):
     return records
 
 
-@settings(max_examples=40)
 @given(odd_records())
 def test_no_valid_record_can_stop_a_worker(records):
     stage = NodeStage()

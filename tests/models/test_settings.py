@@ -112,6 +112,7 @@ def test_fleet_detectors_take_settings():
         ("job_hung", between(600, FOREVER, range(4), heated(120) | {"memory_utilization_pct": 0})),
     ],
 )
+@pytest.mark.long
 def test_a_low_sensitivity_delays_a_kind_and_does_not_switch_it_off(kind, script):
     records = list(scene(4 * HOUR, lambda t, gpu: {"jobs": ["7"]} | script(t, gpu), step=10))
 

@@ -1,11 +1,11 @@
 """Stands in for a hosted service: it keeps what is posted to it, and answers as it is told."""
 
 import json
-import threading
 import time
 from collections import defaultdict
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+
+from tests.support.local_server import Handler, LocalServer
 
 
 class Post(NamedTuple):
@@ -15,33 +15,21 @@ class Post(NamedTuple):
     time: float
 
 
-class Inbox(ThreadingHTTPServer):
+class Inbox(LocalServer):
     """`answers[path]` takes a body, and gives the status and headers."""
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        super().__init__(_Handler)
         self.posts, self.answers = defaultdict(list), {}
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def bodies(self, path="/"):
         """Those that it took."""
         return [json.loads(post.body) for post in self.posts[path] if post.status < 300]
 
-    def __exit__(self, *_):
-        self.shutdown()
-        self.socket.close()
 
-
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(Handler):
     def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
+        body = self.read_body()
         status, headers = self.server.answers.get(self.path, lambda _: (200, {}))(body)
         self.server.posts[self.path].append(Post(body, dict(self.headers), status, time.monotonic()))
-        self.send_response(status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-
-    def log_message(self, *_):
-        pass
+        self.answer(status, headers)

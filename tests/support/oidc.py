@@ -3,10 +3,10 @@
 import base64
 import json
 import subprocess
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs
+
+from tests.support.local_server import Handler, LocalServer
 
 CLIENT, SECRET, AUDIENCE = "admin", "client-s3cret", "kafka"
 
@@ -39,30 +39,20 @@ def signed_token(folder, life_s, audience=AUDIENCE):
     return f"{text}.{_encoded(signature)}", 1000 * claims["exp"]
 
 
-class Provider(ThreadingHTTPServer):
+class Provider(LocalServer):
     def __init__(self, folder, life_s):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler, "/token")
         self.folder, self.life_s, self.is_up, self.refused = folder, life_s, True, 0
-        self.url = f"http://127.0.0.1:{self.server_port}/token"
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(Handler):
     def do_POST(self):
-        provider, form = self.server, parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        provider, form = self.server, parse_qs(self.read_body().decode())
         login = f"Basic {base64.b64encode(f'{CLIENT}:{SECRET}'.encode()).decode()}"
         is_known = (self.headers["Authorization"], form["grant_type"]) == (login, ["client_credentials"])
         status = 503 if not provider.is_up else 200 if is_known else 401
         provider.refused += status != 200
-        self.send_response(status)
-        self.end_headers()
+        self.answer(status)
         if status == 200:
             token, _ = signed_token(provider.folder, provider.life_s, *form.get("scope", ()))
             self.wfile.write(json.dumps({"access_token": token, "expires_in": provider.life_s}).encode())
-
-    def log_message(self, *_):
-        pass

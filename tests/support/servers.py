@@ -8,13 +8,13 @@ import socket
 import subprocess
 import threading
 from contextlib import ExitStack, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.request import urlopen
 
 import pytest
 
 from tests.support.commands import eventually
 from tests.support.kafka import free_ports
+from tests.support.local_server import Handler, LocalServer
 
 
 def require(*tools):
@@ -104,34 +104,24 @@ def slurm(folder, *settings):
         yield run, env
 
 
-class Exporter(ThreadingHTTPServer):
+class Exporter(LocalServer):
     """Serves `text`, or an error while that is None. While `gate` is clear, it hangs."""
 
-    request_queue_size = 1024
-
     def __init__(self, text):
-        super().__init__(("127.0.0.1", 0), _Scrape)
+        super().__init__(_Scrape, "/metrics")
         self.text, self.scrapes, self.authorization = text, 0, None
         self.gate = threading.Event()
         self.gate.set()
-        self.url = f"http://127.0.0.1:{self.server_port}/metrics"
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_):
         self.gate.set()
-        self.shutdown()
-        self.server_close()
+        super().__exit__()
 
 
-class _Scrape(BaseHTTPRequestHandler):
+class _Scrape(Handler):
     def do_GET(self):
         self.server.gate.wait()
         text = self.server.text
         self.server.scrapes += 1
         self.server.authorization = self.headers["Authorization"]
-        self.send_response(500 if text is None else 200)
-        self.end_headers()
-        self.wfile.write((text or "").encode())
-
-    def log_message(self, *_):
-        pass
+        self.answer(500 if text is None else 200, text=text or "")
