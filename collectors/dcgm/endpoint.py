@@ -35,7 +35,9 @@ _WHILE_BUSY = Retry(
 
 
 class EndpointError(GpuvigilError):
-    pass
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class TooMuchError(EndpointError):
@@ -160,7 +162,8 @@ def _status_error(response: requests.Response) -> EndpointError:
     detail = "" if text.lstrip().startswith("<") else " ".join(text.split())
     # Prometheus and compatible stores answer with these when a query loads too many samples, or takes too long.
     kind = TooMuchError if response.status_code in (413, 422, 503, 504) else EndpointError
-    return kind(f"it answers {response.status_code} {response.reason}{f' ({detail})' if detail else ''}")
+    answer = f"{response.status_code} {response.reason}{f' ({detail})' if detail else ''}"
+    return kind(f"it answers {answer}", response.status_code)
 
 
 def _connection_error(error: OSError) -> EndpointError:

@@ -5,6 +5,7 @@ ends, and a series that ends is the sign of a lost GPU. For that reason too, it 
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from http import HTTPStatus
 from itertools import chain
 from operator import attrgetter
 from typing import Generic, TypeVar
@@ -101,9 +102,12 @@ class History:
         """
         period = urlencode({"start": self._start, "end": self._end} | _WHOLE)
         try:
-            stored = self._ask(_Answer[list[str] | None], f"label/__name__/values?{period}") or ()
+            stored = self._ask(_Answer[list[str] | None], f"label/__name__/values?{period}") or []
         except EndpointError as error:
-            raise self._failure(error) from None
+            # A proxy may let only queries through.
+            if error.status not in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+                raise self._failure(error) from None
+            stored = [*FIELDS]
         return [*dict.fromkeys([*(each for each in stored if each.upper() in FIELDS), *self._series.site.names])]
 
     def _ask(self, kind: type[_Answer[Data]], route: str, form: Mapping[str, str] | None = None) -> Data:
@@ -117,7 +121,8 @@ class History:
         return answer.data
 
     def _series_of(self, name: str, after: int, until: int) -> list[_Series]:
-        form = {"query": f"{name}{{{self._selector}}}[{until - after}s]", "time": str(until)} | _WHOLE
+        matchers = ",".join(filter(None, (f'__name__="{name}"', self._selector)))
+        form = {"query": f"{{{matchers}}}[{until - after}s]", "time": str(until)} | _WHOLE
         return self._ask(_Answer[_Matrix], "query", form).result
 
     def _page(self, names: list[str], after: int, until: int) -> list[Row | SiteSample]:
@@ -143,6 +148,6 @@ class History:
             return GpuvigilError(f"{message} Check that all its stores are up, or ask for fewer nodes with --selector.")
         if "no org id" in message:
             return GpuvigilError(f"{message} Pass --prometheus-tenant.")
-        if "answers 429" in message:
+        if error.status == HTTPStatus.TOO_MANY_REQUESTS:
             return GpuvigilError(f"{message} It has refused for minutes. Try later, or have its limits raised.")
         return GpuvigilError(f"{message} Check --prometheus and its credentials.")

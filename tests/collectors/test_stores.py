@@ -100,3 +100,9 @@ def test_a_partial_answer_from_thanos_is_never_taken_for_a_lost_gpu(store, obeys
 
     line = error_of(*replay(store), status=1)
     assert (cause in line, "422" in line) == (True, obeys)
+
+
+def test_a_proxy_that_lets_only_queries_through_is_enough(store):
+    store.behave = lambda asked, headers, real: None if "query" in asked else (404, {}, "not found")
+
+    assert WHOLE in run(*replay(store), "--selector", '__name__!="DCGM_FI_DEV_GPU_TEMP"').stderr
