@@ -52,7 +52,8 @@ class Reloading(Generic[Built]):
         try:
             settings = self._load()
             if any(name in self._live for name in _differences(settings, self._in_force)):
-                self._built = self._build(settings)
+                changes = {name: getattr(settings, name) for name in self._live}
+                self._built = self._build(self.settings.model_copy(update=changes))
                 log.info("Took up the changes in %s.", self._path)
         except GpuvigilError as error:
             log.warning("Refused the changes in %s, and the old config stays. %s", self._path, error)

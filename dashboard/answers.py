@@ -32,6 +32,7 @@ class NodeFitness(BaseModel):
     node: str
     fitness: Fitness
     reasons: list[str] = []
+    unchecked: dict[str, str] = Field({}, description="The vital kinds of fault that cannot be judged there, and why.")
     gpus: list[Gpu] = []
     alerts: list[Alert] = Field([], description="Its open alerts, and those that were closed without a repair.")
 

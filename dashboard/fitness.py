@@ -12,12 +12,10 @@ from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.alerts import UNREPAIRED, Alert, name_of
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.faults import is_unfit_for
-from gpuvigil.schemas.kinds import Kind, Severity
+from gpuvigil.schemas.kinds import VITAL, Kind, Severity
 from gpuvigil.schemas.node_names import node_set
 
 GRAVEST = 5
-# A node that cannot be judged for these is blind. Idleness, which blinds the others, is ordinary.
-_VITAL = (Kind.MEMORY_ERRORS, Kind.OVERHEATING, Kind.LINK_DEGRADED)
 
 
 def fitness_of(store: Store, clusters: Sequence[str], names: str) -> list[NodeFitness]:
@@ -83,6 +81,7 @@ def _fitness(
         node=node,
         fitness="unfit" if reasons else "unknown" if doubts else "fit",
         reasons=reasons or doubts,
+        unchecked={kind: why for kind, why in seen.summary.blind.items() if kind in VITAL} if seen else {},
         gpus=seen.summary.gpus if seen else [],
         alerts=alerts,
     )
@@ -104,7 +103,7 @@ def _cluster_status(store: Store, cluster: str, *, can_tell: bool) -> ClusterSta
     severities = [*(each.severity for each in alerts), *(each.severity for each in untold)]
     worst = max(severities, key=lambda each: each.rank, default=None)
     is_known = can_tell and len(silent) < len(nodes)
-    blind = {kind.value: [each.summary.node for each in nodes if kind in each.summary.blind] for kind in _VITAL}
+    blind = {kind.value: [each.summary.node for each in nodes if kind in each.summary.blind] for kind in VITAL}
     return ClusterStatus(
         cluster=cluster,
         verdict=(worst.value if worst else "ok") if is_known or worst is Severity.CRITICAL else "unknown",

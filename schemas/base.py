@@ -14,7 +14,8 @@ EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
 LATEST = datetime(2500, 1, 1, tzinfo=UTC)
 
 Time = Annotated[AwareDatetime, Field(ge=EARLIEST, lt=LATEST)]
-Name = Annotated[str, Field(min_length=1, max_length=255)]
+MAX_NAME_LENGTH = 255
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 # Optional text. Empty counts as absent, which is how some languages write it.
 Label = Annotated[str, Field(max_length=255)]
 # Checkpoints and the history hold whole numbers in 64 bits.

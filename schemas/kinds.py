@@ -202,6 +202,8 @@ class Kind(StrEnum):
 SITE_CATEGORY = "site"
 CATEGORIES = sorted({SITE_CATEGORY, *(kind.category for kind in Kind)})
 BUILT_IN_KINDS = {kind.value: kind for kind in Kind}
+# A node that cannot be judged for these is blind. Idleness, which blinds the others, is ordinary.
+VITAL = (Kind.MEMORY_ERRORS, Kind.OVERHEATING, Kind.LINK_DEGRADED)
 
 KindName = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,62}$")]
 

@@ -18,12 +18,13 @@ LINKS = {"pcie_generation": 5, "pcie_width": 16, "nvlinks_up": 18}
 @pytest.mark.parametrize(
     ("controls", "expect", "status", "told"),
     [
-        ({}, {"gpus": 4, "model": "*A100*", "vbios": "92.*", "ecc": True, "nvlinks": 12}, 0, "n1: fit"),
+        ({}, {"gpus": 4, "model": "*A100*", "vbios": "92.*", "ecc": True, "nvlinks": 12}, 0, "n1: fit\n"),
         ({"gpus": 7}, {"gpus": 8}, 1, "it has 7 GPUs, not 8"),
         ({"ecc_off_2": 1}, {"ecc": True}, 1, "GPU 2 has ECC off"),
         ({}, {"ports": 8}, 1, "it has 0 ports up, not 8"),
         ({"sram_1": 1}, {}, 1, "GPU 1 on n1 has had more uncorrectable errors"),
         ({"error_3": 15}, {}, 1, "GPU 3 on n1"),
+        ({"vgpu": 1}, {}, 0, "n1: fit, but not checked for"),
         ({"vgpu": 1}, {"nvlinks": 12}, 3, "nvlinks is expected, and cannot be read"),
         ({"init_error": 9}, {}, 3, "unknown: Cannot read the GPUs"),
     ],
@@ -38,6 +39,10 @@ def test_check_reads_this_machine(fake_nvml, controls, expect, status, told):
 
 def test_a_server_that_does_not_answer_makes_no_node_fit():
     assert "n1: unknown" in run("check", "n1", "--url", f"http://127.0.0.1:{free_ports(1)[0]}", status=3).stdout
+
+
+def test_verify_refuses_a_bad_name_before_it_loads_anything():
+    assert "--by takes" in run("verify", "n1", "--by", "x" * 256, "--", "true", status=2).stderr
 
 
 def gpu(index, **changes):

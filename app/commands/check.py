@@ -13,6 +13,7 @@ from gpuvigil.commands.server import Server
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.dashboard.answers import Fitness, NodeFitness
 from gpuvigil.schemas.errors import GpuvigilError, InputError
+from gpuvigil.schemas.kinds import VITAL
 from gpuvigil.schemas.telemetry import Telemetry
 
 UNFIT, UNKNOWN = 1, 3
@@ -58,6 +59,7 @@ def _this_machine(settings: Settings) -> NodeFitness:
 
 
 def _judge(record: Telemetry, settings: Settings) -> NodeFitness:
+    from gpuvigil.coverage import Coverage
     from gpuvigil.plugins import load_detectors
     from gpuvigil.verification import faults_in, unknowns_in
 
@@ -66,11 +68,23 @@ def _judge(record: Telemetry, settings: Settings) -> NodeFitness:
     registry = load_detectors(settings)
     faults, doubts = faults_in([record], registry), unknowns_in(record, registry)
     fitness: Fitness = "unfit" if faults else "unknown" if doubts else "fit"
+    coverage = Coverage(registry, ["nvml"])
+    coverage.note(record)
     return NodeFitness(
-        cluster=record.cluster, node=record.node, fitness=fitness, reasons=faults or doubts, gpus=record.gpus
+        cluster=record.cluster,
+        node=record.node,
+        fitness=fitness,
+        reasons=faults or doubts,
+        unchecked={kind: why for kind, why in coverage.lacking().items() if kind in VITAL},
+        gpus=record.gpus,
     )
 
 
 def _lines(answers: Sequence[NodeFitness]) -> Iterator[str]:
     for each in answers:
-        yield f"{each.node}: {each.fitness}" + f": {'; '.join(each.reasons)}" * bool(each.reasons)
+        line = f"{each.node}: {each.fitness}"
+        if each.reasons:
+            line += f": {'; '.join(each.reasons)}"
+        elif each.unchecked:
+            line += f", but not checked for {', '.join(f'{kind} ({why})' for kind, why in each.unchecked.items())}"
+        yield line

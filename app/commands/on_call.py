@@ -15,7 +15,7 @@ from gpuvigil.broker.subscriber import follow
 from gpuvigil.commands.running import until
 from gpuvigil.config import Settings
 from gpuvigil.schemas.alerts import Alert
-from gpuvigil.schemas.base import first_problem
+from gpuvigil.schemas.base import MAX_NAME_LENGTH, first_problem
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.text import printable
 
@@ -23,6 +23,8 @@ MIN_PREFIX_LENGTH = 4
 
 
 def operator(settings: Settings, name: str | None, reason: str) -> Operator:
+    if name and len(name) > MAX_NAME_LENGTH:
+        raise InputError(f"--by takes at most {MAX_NAME_LENGTH} characters.")
     return Operator(settings, name or os.environ.get("SUDO_USER") or getpass.getuser(), reason)
 
 

@@ -52,7 +52,7 @@ def verify(
     settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix, url=url)
     if not (command := command or settings.verify.command):
         raise InputError("Name the load after --, as in: gpuvigil verify gpu01 -- ssh {node} dcgmi diag -r 3 -j")
-    server = Server(settings)
+    who, server = operator(settings, by, "it has passed verify"), Server(settings)
     found = server.ask("nodes", list[NodeFitness], "nodes", node=nodes, cluster=cluster)
     if unknown := [each.node for each in found if not each.cluster] or [nodes] * (not found):
         raise InputError(f"No node {unknown[0]} has reported. `verify` needs its collector to run.")
@@ -62,7 +62,7 @@ def verify(
         say(f"Loading {node.node}, and watching its telemetry.")
         sound = server.ask("nodes/sound", list[UnderLoad], "readings", cluster=node.cluster, node=node.node)
         verdict = _judge(settings, node, run_trial(settings, node.cluster, node.node, command), sound)
-        _record(settings, verdict, operator(settings, by, "it has passed verify"), server)
+        _record(settings, verdict, who, server)
         closed = [f"Closed: {', '.join(verdict.closed)}"] * bool(verdict.closed)
         show(
             [verdict],

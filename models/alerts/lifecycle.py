@@ -54,9 +54,9 @@ class Lifecycle:
             self.episodes_of[source, node] = list(grouped)
 
     def set_silences(self, silences: list[Silence], time: datetime, traits: NodeTraits) -> list[Alert]:
-        self.silences = silences
+        before, self.silences = self.silences, silences
         self.changed = dict.fromkeys(self.episodes, (time, Resolution.RECOVERED)) | self.changed
-        return self.revise_all(traits) + self.orphans.apply_silences(silences, time)
+        return self.revise_all(traits) + self.orphans.apply_silences(before, silences, time)
 
     def lose_track(self, node: str, time: datetime) -> None:
         """The node stage has started afresh on a node, so a finding that it leaves out may still hold."""

@@ -72,13 +72,14 @@ class Orphans:
                 del self.by_id[alert.id]
                 yield alert, time, Resolution.RETIRED
 
-    def apply_silences(self, silences: list[Silence], time: datetime) -> list[Alert]:
+    def apply_silences(self, before: list[Silence], silences: list[Silence], time: datetime) -> list[Alert]:
+        """One that the change does not touch stays as it is, since maintenance may be what suppresses it."""
         revised = [
             alert.model_copy(
                 update={"suppressed": is_silenced, "revision": alert.revision + 1, "time": max(time, alert.time)}
             )
             for alert in self.alerts()
-            if (is_silenced := any(all(each.covered(alert)) for each in silences)) != alert.suppressed
+            if (is_silenced := _is_silenced(alert, silences)) not in (alert.suppressed, _is_silenced(alert, before))
         ]
         for alert in revised:
             self.by_id[alert.id].alert = alert
@@ -95,6 +96,10 @@ def is_about(alert: Alert, findings: Iterable[Finding]) -> bool:
 
 def place_of(subject: Subject) -> tuple[str, str | int | None]:
     return subject.node, subject.uuid or subject.pci or subject.gpu
+
+
+def _is_silenced(alert: Alert, silences: list[Silence]) -> bool:
+    return any(all(each.covered(alert)) for each in silences)
 
 
 def _needs_repair(alert: Alert) -> bool:

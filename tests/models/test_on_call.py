@@ -58,6 +58,20 @@ def test_a_silence_covers_new_alerts_outlives_a_restart_and_ends(ends):
     assert [each.suppressed for each in site.open] == [False] * 4
 
 
+def test_a_silence_touches_only_the_alerts_that_it_names_after_state_is_lost():
+    settings = {"maintenance": [{"nodes": ["gpu01"], "start": at(0), "end": at(9000)}]}
+    site = Site(**settings).run(*fleet(0, 200))
+    site.restart(lose=("node", "fleet"), **settings)
+
+    def suppressed():
+        return sorted(each.subjects[0].node for each in site.open if each.suppressed)
+
+    site.obey(silence(200, 900, nodes="gpu12"))
+    assert suppressed() == ["gpu01", "gpu01", "gpu12", "gpu12"]
+    site.obey(EndSilence(id="e", time=at(210), by="me", silence="s"))
+    assert suppressed() == ["gpu01", "gpu01"]
+
+
 @pytest.mark.parametrize(
     ("text", "names"),
     [

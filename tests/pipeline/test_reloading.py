@@ -1,8 +1,15 @@
 """A changed config is taken up while the commands run."""
 
+import threading
 from datetime import UTC, datetime
+from functools import partial
+from operator import attrgetter
+
+from prometheus_client import CollectorRegistry
 
 from gpuvigil import KafkaSettings
+from gpuvigil.config import load_settings
+from gpuvigil.reloading import Reloading
 from gpuvigil.schemas.telemetry import Event, Gpu, Telemetry
 from tests.support.commands import eventually, run
 from tests.support.metrics import Metrics, address_of
@@ -45,6 +52,18 @@ def test_workers_and_notify_take_a_good_change_and_refuse_a_bad_one(kafka, prefi
 
     start("process", env=pipeline)
     eventually(lambda: "the workers run 2 different configs" in run("status", "--url", address_of(serve)).stdout)
+
+
+def test_a_change_that_takes_a_restart_does_not_slip_in_with_a_live_one(tmp_path):
+    (config := tmp_path / "c.toml").write_text('cluster = "a"\ncurrency = "USD"')
+    reloading = Reloading(config, partial(load_settings, config), attrgetter("cluster", "currency"), ["currency"])
+    reloading.watch(CollectorRegistry(), stop := threading.Event())
+
+    config.write_text('cluster = "b"\ncurrency = "EUR"')
+    eventually(lambda: "EUR" in reloading.current())
+    stop.set()
+
+    assert reloading.current() == ("a", "EUR")
 
 
 def test_kafka_settings_read_the_config_as_the_commands_do(monkeypatch, tmp_path):
