@@ -24,7 +24,7 @@ LINKS = {"pcie_generation": 5, "pcie_width": 16, "nvlinks_up": 18}
         ({}, {"ports": 8}, 1, "it has 0 ports up, not 8"),
         ({"sram_1": 1}, {}, 1, "GPU 1 on n1 has had more uncorrectable errors"),
         ({"error_3": 15}, {}, 1, "GPU 3 on n1"),
-        ({"vgpu": 1}, {}, 0, "n1: fit, but not checked for"),
+        ({"no_ecc": 1}, {}, 0, "n1: fit, but not checked for memory_errors (needs"),
         ({"vgpu": 1}, {"nvlinks": 12}, 3, "nvlinks is expected, and cannot be read"),
         ({"init_error": 9}, {}, 3, "unknown: Cannot read the GPUs"),
     ],

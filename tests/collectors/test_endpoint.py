@@ -70,10 +70,11 @@ def serve(monkeypatch):
         server.server_close()
 
 
-def test_a_form_is_posted_with_the_query_and_the_token(serve):
+def test_a_form_is_posted_with_the_query_and_the_token(serve, tmp_path):
     server = serve()
+    (file := tmp_path / "token").write_text("t0ken\n")
 
-    body = Endpoint(f"{server.address}?tenant=a", 0, token="t0ken").fetch("/metrics", TIMEOUT_S, {"query": "a b"})
+    body = Endpoint(f"{server.address}?tenant=a", 0, token_file=file).fetch("/metrics", TIMEOUT_S, {"query": "a b"})
 
     assert (body, server.seen) == (b"up 1", [("POST", "/metrics?tenant=a", "Bearer t0ken", b"query=a+b")])
 
@@ -108,9 +109,11 @@ def test_a_failure_names_its_cause_and_says_whether_to_ask_for_less(serve, path,
 
 
 @pytest.mark.parametrize("token", ["s3cret\nmore", "s3cret€"])
-def test_a_token_that_cannot_be_sent_is_not_quoted(serve, token):
+def test_a_token_that_cannot_be_sent_is_not_quoted(serve, tmp_path, token):
+    (file := tmp_path / "token").write_text(token, encoding="utf-8")
+
     with pytest.raises(EndpointError, match=r"^its address or token has characters that HTTP does not allow$"):
-        Endpoint(serve().address, 0, token=token).fetch("/metrics", TIMEOUT_S)
+        Endpoint(serve().address, 0, token_file=file).fetch("/metrics", TIMEOUT_S)
 
 
 def test_http_proxy_and_no_proxy_are_obeyed(serve, monkeypatch):

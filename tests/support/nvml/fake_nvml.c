@@ -17,6 +17,7 @@
  *   gpus           holds their number, up to 8
  *   generation     holds 1 for Hopper or 2 for Blackwell, which add GPM, a fabric and other NVLink fields
  *   vgpu           they are vGPU guests, with no sensors
+ *   no_ecc         their memory has no ECC, as on most GeForce cards
  *   mig_<gpu>      that GPU is split into instances 3 and 5
  *   pid_<gpu>      holds the id of a process on it
  *   link_down_<gpu>, recovery_<gpu> and fabric_<gpu> hold a link's number, an action and a state
@@ -83,6 +84,7 @@ static u64 microseconds(void) {
 #define LINKS (vgpu ? 0 : generation ? 18 : 12)
 #define FAIL_IF(name, gpu) do { int code = control(name, (gpu)->index, 0); if (code) return code; } while (0)
 #define CHECK(gpu) FAIL_IF("error", gpu)
+#define CHECK_ECC(gpu) CHECK(gpu); if (control("no_ecc", -1, 0)) return NOT_SUPPORTED
 #define GETTER(name, type, value) int nvmlDeviceGet##name(Gpu *gpu, type *out) { CHECK(gpu); *out = (value); return OK; }
 #define CHOOSER(name, ...) int nvmlDeviceGet##name(Gpu *gpu, unsigned which, unsigned *out) { \
     CHECK(gpu); *out = (unsigned[]){__VA_ARGS__}[which]; return OK; }
@@ -162,7 +164,7 @@ int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, Memory *out) {
 }
 
 int nvmlDeviceGetTotalEccErrors(Gpu *gpu, unsigned uncorrected, unsigned lifetime, u64 *out) {
-    CHECK(gpu);
+    CHECK_ECC(gpu);
     *out = lifetime ? (uncorrected ? 4 : 999) : uncorrected ? control("uncorrected", gpu->index, 0) : 7;
     return OK;
 }
@@ -181,7 +183,7 @@ int nvmlDeviceGetRetiredPagesPendingStatus(Gpu *gpu, unsigned *out) {
 }
 
 int nvmlDeviceGetSramEccErrorStatus(Gpu *gpu, Sram *out) {
-    CHECK(gpu);
+    CHECK_ECC(gpu);
     FAIL_IF("sram_error", gpu);
     append("rare_calls", gpu->index);
     out->exceeded = control("sram", gpu->index, 0);
@@ -189,7 +191,7 @@ int nvmlDeviceGetSramEccErrorStatus(Gpu *gpu, Sram *out) {
 }
 
 int nvmlDeviceGetRemappedRows(Gpu *gpu, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
-    CHECK(gpu);
+    CHECK_ECC(gpu);
     *corrected = 2, *uncorrected = 1, *pending = 0, *failed = 0;
     return OK;
 }
