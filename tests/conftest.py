@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.recording import Recording
+from gpuvigil.schemas.base import collect_garbage_rarely
 from tests.support import kafka as real_kafka
 from tests.support import nvml
 from tests.support.commands import Background
@@ -17,6 +18,7 @@ from tests.support.inbox import Inbox
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=30)
 settings.register_profile("long", settings.get_profile("seeded"), max_examples=150)
 settings.load_profile("seeded")
+collect_garbage_rarely()
 
 SLOWEST = (
     "tests/chaos",
