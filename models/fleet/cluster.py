@@ -61,6 +61,10 @@ class Cluster:
         )
         return not (any(parts) or self.lifecycle.closed) and self.detectors.failure_risk.is_empty()
 
+    def has_had_telemetry(self) -> bool:
+        """A repair log or an old alert is enough to make a cluster."""
+        return bool(self.senders.by_node or self.traits.nodes or self.forecasts_sent_at)
+
     def take(self, report: Facts | Summary, marks: Marks, policy: Policy) -> list[Alert]:
         """Urgent facts alert at once. All wait for their window too, so that lag cannot change what they inhibit."""
         if self.senders.is_outdated(report):

@@ -200,7 +200,8 @@ class FleetStage:
             cluster.last_window = cluster.last_window or passed
             if not recording:
                 alerts += cluster.decide_before(passed, self._policy)
-                if ranks:
+                # An empty ranking would replace that of a recording of the same cluster.
+                if ranks and cluster.has_had_telemetry():
                     self._rank(name, None, fleet_window_start(passed))
             elif passed - cluster.last_window > ABANDONED_WINDOWS:
                 del state.clusters[name, recording]

@@ -7,6 +7,7 @@ import pytest
 from benchmarks.evaluation import repeat_faults
 from gpuvigil.models.engine import Engine
 from gpuvigil.models.online.hazard import FITTED
+from gpuvigil.schemas.repairs import Stay, paginate
 from gpuvigil.schemas.telemetry import Resolve
 from gpuvigil.simulator.faults import Fault
 from gpuvigil.simulator.fleet import Fleet
@@ -224,6 +225,16 @@ class TestFailureRisk:
         assert [each.time for each in rankings] == [at(5 + 300 * number) for number in range(25)]
         assert [each.subject.gpu for each in rankings[-1].gpus] == [1]
         assert rankings[12].gpus[0].score > rankings[-1].gpus[0].score > 1
+
+    def test_a_repair_log_alone_gives_no_ranking_to_replace_that_of_a_recording(self):
+        live = Live()
+        live.fleet.process(paginate("default", at(0), [Stay(node="n1", start=at(-DAY))]))
+
+        live.wait(0, 15 * MINUTE)
+        assert live.fleet.take_rankings() == []
+
+        live.run(list(scene(30 * MINUTE, step=30))[30:])
+        assert live.fleet.take_rankings()
 
     def test_the_hazard_is_the_one_that_the_public_record_gives(self, traces):
         assert pytest.approx(FITTED, rel=0.03) == repeat_faults.fit(repeat_faults.read(traces))
