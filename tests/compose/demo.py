@@ -59,7 +59,8 @@ def alerts_on_the_topic():
 
 
 def gpu_hours():
-    return dashboard("page/capacity")["page"]["total"]["gpu_hours"]
+    """The usual range would end with the latest play, and each play starts again from the clock's time."""
+    return dashboard("page/capacity", until=time.time() + 86_400)["page"]["total"]["gpu_hours"]
 
 
 @pytest.fixture
