@@ -50,6 +50,14 @@ class TestOverheating:
     def test_a_warm_card_a_power_cap_and_a_glitch_are_normal(self, changes):
         assert alerts_of(scene(600, lambda t, gpu: changes)) == []
 
+    @pytest.mark.parametrize(("seconds", "severities"), [(4, ["warning"]), (20, ["warning", "critical"])])
+    @pytest.mark.parametrize("ends_at", [304, 318, 330])
+    def test_a_moment_at_the_slowdown_point_pages_nobody_wherever_the_log_ends(self, seconds, severities, ends_at):
+        def script(t, gpu):
+            return {"temperature_c": 95 if t >= ends_at - seconds else 88} if gpu == 0 else {}
+
+        assert story(alerts_of(scene(ends_at, script))) == [("overheating", each, [0]) for each in severities]
+
     def test_the_slow_clock_of_a_hot_gpu_is_evidence_and_no_second_alert(self):
         (alert,) = alerts_of(scene(600, between(0, FOREVER, [2], LOCKED | {"temperature_c": 88})))
 

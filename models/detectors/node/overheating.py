@@ -4,7 +4,7 @@ import numpy as np
 
 from gpuvigil.models.core.arrays import Floats, only, quantile
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
-from gpuvigil.models.core.gpu_state import GpuState
+from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.samples import Samples
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
@@ -20,6 +20,8 @@ THERMAL_SLOWDOWN = ClockEvent.SOFTWARE_THERMAL | ClockEvent.HARDWARE_THERMAL
 APPROACH_C = 10.0
 # A GPU that throttles holds itself at its limit, or just under.
 REGULATION_C = 1.0
+# A hot GPU overshoots for a moment when its load returns. That can fill a window that was cut short.
+CRITICAL_AFTER_S = 15.0
 
 
 class OverheatingSettings(HoldSettings):
@@ -38,6 +40,8 @@ class Overheating(NodeDetector[OverheatingSettings]):
     also_uses = ("temperature_c", "memory_temperature_c", "clock_event_reasons")
     fire_samples = 6
     needs_like_load = True
+    # One that is at its slowdown point when it is first seen may have been there for long.
+    columns = {"at_slowdown_s": Column(CRITICAL_AFTER_S)}
 
     def evaluate(self, window: Window, baselines: Baselines, state: GpuState, settings: OverheatingSettings) -> Verdict:
         temperature, memory_temperature = window.derive(_core_temperature), window.derive(_memory_temperature)
@@ -45,6 +49,8 @@ class Overheating(NodeDetector[OverheatingSettings]):
         memory_limit = _chosen(settings.memory_limit_c, window.derive(limits.memory_limit))
         slowed = only(window.mean["utilization_pct"] != 0, window.share_with(THERMAL_SLOWDOWN))
         in_hardware = window.share_with(ClockEvent.HARDWARE_THERMAL)
+        at_slowdown = (in_hardware >= 0.5) | (temperature >= window.derive(limits.slowdown_limit))
+        state["at_slowdown_s"] = at_slowdown_s = (state["at_slowdown_s"] + window.seconds) * at_slowdown
 
         over = np.fmax(temperature - limit, memory_temperature - memory_limit)
         score = np.fmax(1 + (over + REGULATION_C) / APPROACH_C, 2 * slowed)
@@ -60,7 +66,7 @@ class Overheating(NodeDetector[OverheatingSettings]):
                 text = "is too hot"
             if slowed[at] >= 0.5:
                 text += ", and slows its clock to protect itself"
-            critical = in_hardware[at] >= 0.5 or temperature[at] >= window.derive(limits.slowdown_limit)[at]
+            critical = at_slowdown_s[at] >= CRITICAL_AFTER_S
             evidence = measured(
                 temperature_c=temperature[at],
                 limit_c=limit[at],
