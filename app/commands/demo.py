@@ -3,7 +3,7 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -38,9 +38,11 @@ GPUS_AT_1_HZ, LONGEST_STEP_S = 64, 10
 PAST_S, PAST_STEP_S = 30 * 3600, 1200
 MADE_UP_PRICES = {"*H100*": 2.5, "*A100*": 1.5, "*": 0.5}
 
+HasReached = Callable[[datetime], bool]
+
 
 def demo(
-    seconds: Annotated[int | None, Option(min=1, metavar="N", help="How long to run. Default: 60.")] = None,
+    seconds: Annotated[int | None, Option(min=1, metavar="N", help="How long to run. Default: about 60.")] = None,
     gpus: Annotated[int, Option(min=GPUS, max=MAX_GPUS, metavar="N", help="The size of the fleet.")] = GPUS,
     as_json: options.Json = False,
     port: options.Port = None,
@@ -60,12 +62,13 @@ def demo(
         partitions = prepare_topics(settings, settings.topics.for_workers)
         kafka = f"Kafka at {settings.brokers}, topics {settings.topic_prefix}.*" if brokers else "embedded Kafka"
         say(f"This fleet is simulated: {gpus:,} GPUs at {SPEED} times real time, some of them about to go wrong.")
-        say(f"collector -> {kafka} -> Faust worker -> alerts. It runs for {seconds or SECONDS} s; Ctrl-C stops.")
+        lasts = f"{seconds} s" if seconds else "about a minute"
+        say(f"collector -> {kafka} -> Faust worker -> alerts. It runs for {lasts}; Ctrl-C stops.")
         start = datetime.now(UTC).replace(microsecond=0)
-        url = stack.enter_context(_dashboard(settings, port, _past(gpus, start)))
+        url, has_reached = stack.enter_context(_dashboard(settings, port, _past(gpus, start)))
         say(f"The dashboard is at {url}{'' if settings.gpu_hour_prices else ', with made-up prices'}.")
         printer = AlertPrinter(as_json=as_json)
-        _run(settings, partitions, _fleet(gpus, start), seconds or SECONDS, printer, stop, embedded=not brokers)
+        _run(settings, partitions, _fleet(gpus, start), seconds, printer, stop, has_reached, embedded=not brokers)
         say(f"The simulated fleet raised {printer.tally()}.")
         say("Next: `gpuvigil replay LOG` on a log of your own, or `gpuvigil watch` on a machine with GPUs.")
         if not (stop.is_set() or seconds or as_json) and sys.stdout.isatty():
@@ -94,8 +97,8 @@ def _past(gpus: int, until: datetime) -> list[Summary]:
 
 
 @contextmanager
-def _dashboard(settings: Settings, port: int | None, past: list[Summary]) -> Iterator[str]:
-    """Serves the dashboard, with its history in memory, and yields its address."""
+def _dashboard(settings: Settings, port: int | None, past: list[Summary]) -> Iterator[tuple[str, HasReached]]:
+    """Serves the dashboard, with its history in memory. Yields its address, and how far it has seen the worker get."""
     from gpuvigil.dashboard.database import Database
     from gpuvigil.dashboard.ingest import Ingest
     from gpuvigil.dashboard.present import ReceivedSummary
@@ -109,8 +112,13 @@ def _dashboard(settings: Settings, port: int | None, past: list[Summary]) -> Ite
     with ThreadPoolExecutor(1) as thread:
         server = start_dashboard(store, monitor, address, token=None, or_any_port=port is None)
         reading = thread.submit(Ingest(settings, store, monitor.registry).run, done, monitor.note_progress)
+
+        def has_reached(moment: datetime) -> bool:
+            # A recording ends with a ranking. If the reading has failed, there is nothing to wait for.
+            return reading.done() or any(each.time >= moment for each in list(store.present.rankings.values()))
+
         try:
-            yield server.url
+            yield server.url, has_reached
         finally:
             done.set()
             server.shutdown()
@@ -121,13 +129,17 @@ def _run(
     settings: Settings,
     partitions: int,
     fleet: "Fleet",
-    seconds: int,
+    seconds: int | None,
     printer: AlertPrinter,
     stop: threading.Event,
+    has_reached: HasReached,
     *,
     embedded: bool,
 ) -> None:
-    """Every part runs as a thread of this process, so no process can outlive the demo."""
+    """Every part runs as a thread of this process, so no process can outlive the demo.
+
+    Without `seconds` it ends with the worker's last window, which on a busy machine comes well after its time.
+    """
     from gpuvigil.plugins import load_detectors
     from gpuvigil.simulator.pacing import paced
     from gpuvigil.streams.service import run_worker
@@ -135,7 +147,9 @@ def _run(
 
     done = threading.Event()
     logging.getLogger("gpuvigil").setLevel(logging.WARNING)
-    records = paced(fleet.records(seconds * SPEED), SPEED, done)
+    played_s = (seconds or SECONDS) * SPEED
+    records = paced(fleet.records(played_s), SPEED, done)
+    last_sample = fleet.start + timedelta(seconds=(played_s // fleet.step_s - 1) * fleet.step_s)
     detectors = load_detectors(settings)
     worker_options = WorkerOptions(
         lambda: prepare_topics(settings, settings.topics.for_workers),
@@ -144,20 +158,19 @@ def _run(
         settings.session_timeout_s,
         checkpoint_interval_s=None if embedded else settings.checkpoint_interval_s,
     )
-    ends_at = time.monotonic() + seconds
+    ends_at = time.monotonic() + (seconds or math.inf)
     feed = RecordingPublisher(settings)
     with closing(follow(settings, from_beginning=embedded)) as alerts, ThreadPoolExecutor() as threads:
         next(alerts)
-        parts = [
-            threads.submit(run_worker, settings, worker_options, done),
-            threads.submit(feed.publish_recording, records, partitions),
-        ]
+        publishing = threads.submit(feed.publish_recording, records, partitions)
+        parts = [threads.submit(run_worker, settings, worker_options, done), publishing]
         try:
             for alert in alerts:
                 if alert:
                     printer.show(alert)
                 failed = any(part.done() and part.exception() for part in parts)
-                if failed or stop.is_set() or time.monotonic() > ends_at:
+                is_played = not alert and publishing.done() and has_reached(last_sample)
+                if failed or is_played or stop.is_set() or time.monotonic() > ends_at:
                     break
         finally:
             done.set()

@@ -9,12 +9,19 @@ import time
 from pathlib import Path
 
 GPUVIGIL = Path(sys.executable).with_name("gpuvigil")
-PATIENCE_S = 75
+# Only a failing test waits this long. A busy machine can be several times slower than a quiet one.
+PATIENCE_S = 240
 
 
 def environment(extra=None):
     ours = {name: value for name, value in os.environ.items() if not name.startswith("GPUVIGIL_")}
     return ours | {name: str(value) for name, value in (extra or {}).items()}
+
+
+def with_constants(module, **constants):
+    """Arguments with which Python runs `gpuvigil`, after changing times that are no settings."""
+    change = f"from unittest.mock import patch; patch.multiple({module!r}, **{constants}).start()"
+    return ["-c", f"{change}; from gpuvigil.cli import main; main()"]
 
 
 def run(*arguments, env=None, status=0):
