@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gpuvigil.schemas.metrics import GIB, METRICS, MIB
-from tests.support.commands import error_of, eventually, json_lines, run
+from tests.support.commands import PATIENCE_S, error_of, eventually, json_lines, run
 from tests.support.nvml import AMPERE, BLACKWELL, HOPPER
 
 GPU_LOST, UNKNOWN_ERROR = 15, 999
@@ -176,7 +176,7 @@ def test_it_frees_its_samples_and_shuts_nvml_down_when_it_ends(collect, fake_nvm
 
     os.killpg(collector.process.pid, signal.SIGTERM)
 
-    assert collector.process.wait(30) == 0
+    assert collector.process.wait(PATIENCE_S) == 0
     assert fake_nvml.written("shut_down") == [0]
 
 

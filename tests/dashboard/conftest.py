@@ -1,7 +1,9 @@
 import re
 import shutil
+import sys
+import time
 from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 import pytest
 import requests
@@ -11,11 +13,13 @@ from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.collectors.feed import RecordingPublisher
 from gpuvigil.listening import LOOPBACK, Address
 from gpuvigil.monitor import Monitor
+from gpuvigil.schemas.base import utc
+from gpuvigil.schemas.timeline import WINDOW_S
 from gpuvigil.simulator.demo_faults import DEMO_FAULTS
 from gpuvigil.simulator.faults import Fault
 from gpuvigil.simulator.fleet import Fleet
 from gpuvigil.web import start_dashboard
-from tests.support.commands import Background, run
+from tests.support.commands import PATIENCE_S, Background, run, with_constants
 from tests.support.inbox import Inbox
 from tests.support.servers import require
 from tests.support.topics import wait_until_processed
@@ -27,7 +31,7 @@ REPAIR_LOG = "serial,node,installed,removed,failure,=batch\n" + "".join(
     f"S{n},old,2023-01-01,{f'2024-0{n + 1}-01,DBE' if n < 4 else '2024-07-01,'},={HOSTILE if n % 2 else 'b'}\n"
     for n in range(24)
 )
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=1000 * PATIENCE_S)
 
 
 def renamed(record):
@@ -67,7 +71,11 @@ class Served:
         self.url = command.wait_for(lambda: re.search(r"dashboard is at (\S+)\.", command.stderr))[1]
 
     def get(self, path, **query):
-        return requests.get(self.url + path, query, timeout=60)
+        return requests.get(self.url + path, query, timeout=PATIENCE_S)
+
+    def ranked_at(self):
+        times = [each["time"] for each in self.get("/api/v1/predictors").json()["predictors"] if each["time"]]
+        return max(map(datetime.fromisoformat, times), default=None)
 
 
 @pytest.fixture(scope="module")
@@ -83,13 +91,17 @@ def served(kafka, tmp_path_factory):
         "GPUVIGIL_OTLP_INTERVAL_S": 2,
     }
     faults = [*DEMO_FAULTS, Fault("clock_lock", node=8, gpus=[1], start_s=600, seconds=3600, size=0.3)]
-    start = datetime.now(UTC).replace(microsecond=0) - timedelta(seconds=SECONDS)
+    # On the grid of windows, so that every run has the same ones.
+    start = utc(time.time() // WINDOW_S * WINDOW_S - SECONDS)
     fleet = Fleet(80, 3, faults, start=start, gangs=[[6, 7, 8, 9]])
     (repair_log := tmp_path_factory.mktemp("log") / "repairs.csv").write_text(REPAIR_LOG, "utf-8")
     run("topics", env=env)
     with Inbox() as collector:
         worker = Background(tmp_path_factory.mktemp("command"), ["process"], env | {"PYTHONPROFILEIMPORTTIME": 1})
-        server = Background(tmp_path_factory.mktemp("command"), ["serve", "--port", 0, "--otlp", collector.url], env)
+        # No more data comes, and it must stay fresh however long the tests take.
+        fresh = with_constants("gpuvigil.dashboard.present", FRESH_S=3600, HEARTBEAT_LATE_S=3600)
+        serve = [*fresh, "serve", "--port", 0, "--otlp", collector.url]
+        server = Background(tmp_path_factory.mktemp("command"), serve, env, program=sys.executable)
         try:
             run("import-repairs", repair_log, "--cluster", "simulated", "--as-of", "2025-01-01", env=env)
             feed = RecordingPublisher(KafkaSettings(brokers=kafka.plain, topic_prefix="served"))
@@ -99,7 +111,7 @@ def served(kafka, tmp_path_factory):
             worker.kill()
             site = Served(server, env, collector, worker, repair_log)
             whole = pytest.approx(80 * SECONDS / 3600, rel=0.01)
-            server.wait_for(lambda: site.get("/page/fleet").json()["page"]["risks"]["rows"])
+            server.wait_for(lambda: site.ranked_at() == start + timedelta(seconds=SECONDS - 1))
             server.wait_for(lambda: site.get("/page/capacity").json()["page"]["total"]["gpu_hours"] == whole)
             yield site
         finally:
@@ -118,6 +130,7 @@ def browser():
 def page(browser, request):
     """It fails its test on a script error, on injected markup, and on a request to another host."""
     page, troubles = browser.new_page(), []
+    page.set_default_timeout(1000 * PATIENCE_S)
     page.on("pageerror", troubles.append)
     page.on(
         "console",

@@ -35,10 +35,10 @@ def test_an_alert_is_handled_in_the_browser_and_its_gpu_stays_unfit(kafka, prefi
         page.get_by_role("button", name="Cancel").click()
         for action in ("Acknowledge", "Silence", "Resolve"):
             operate(action)
-            expect(page.locator("dialog")).to_be_hidden(timeout=30_000)
+            expect(page.locator("dialog")).to_be_hidden()
 
         history = page.locator("section", has_text="History").locator("tbody tr")
-        expect(history).to_have_count(5, timeout=30_000)
+        expect(history).to_have_count(5)
         expect(history.nth(3)).to_contain_text("resolve<b>day shiftto Resolve")
 
         def free_on_n1():

@@ -15,10 +15,10 @@ def test_it_says_that_it_is_blind_starts_from_its_file_and_connects_later(kafka,
     with closing(LiveFleet(kafka.plain, f"{prefix}.telemetry")) as fleet:
         fleet.break_gpus(["n1"], gpu=3)
         page.goto(address_of(first))
-        expect(page.locator("h1")).to_have_text("1 critical alert: act now", timeout=90_000)
+        expect(page.locator("h1")).to_have_text("1 critical alert: act now")
 
         with kafka.frozen(1):
-            expect(page.locator("h1")).to_contain_text("Blind since 2", timeout=60_000)
+            expect(page.locator("h1")).to_contain_text("Blind since 2")
             expect(page.get_by_role("status")).to_contain_text("no answer from Kafka")
             page.goto("about:blank")
             first.kill()
@@ -30,4 +30,4 @@ def test_it_says_that_it_is_blind_starts_from_its_file_and_connects_later(kafka,
             expect(page.locator(".alerts")).to_contain_text("GPU 3 on n1")
             assert requests.head(f"{address_of(second)}/healthz", timeout=30).status_code == 200
 
-        expect(page.locator("h1")).to_have_text("1 critical alert: act now", timeout=90_000)
+        expect(page.locator("h1")).to_have_text("1 critical alert: act now")

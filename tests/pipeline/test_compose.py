@@ -9,7 +9,7 @@ import pytest
 import requests
 import yaml
 
-from tests.support.commands import environment
+from tests.support.commands import PATIENCE_S, environment
 
 ROOT = Path(__file__).parents[2]
 
@@ -66,4 +66,4 @@ def test_each_service_runs_with_its_own_command_and_environment(services, kafka,
     assert "<title>gpuvigil" in requests.get(entrance, timeout=30).text
     for command in running.values():
         command.process.terminate()
-    assert [command.process.wait(30) for command in running.values()] == [0] * 5
+    assert [command.process.wait(PATIENCE_S) for command in running.values()] == [0] * 5

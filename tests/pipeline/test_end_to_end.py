@@ -8,7 +8,7 @@ from aiokafka.partitioner import murmur2
 
 import gpuvigil
 from gpuvigil.broker.subscriber import follow
-from tests.support.commands import error_of, eventually, json_lines, run
+from tests.support.commands import PATIENCE_S, error_of, eventually, json_lines, run
 from tests.support.kafka import free_ports
 from tests.support.scenes import alerts_of, scene
 from tests.support.topics import read_json, read_topic, wait_until_processed, write_topic
@@ -74,7 +74,7 @@ def test_a_live_xid_reaches_every_kind_of_subscriber(kafka, prefix, pipeline, st
 
     fake_nvml.set("xid_2", 48)
 
-    assert as_json.process.wait(60) == 0
+    assert as_json.process.wait(PATIENCE_S) == 0
     (alert,) = as_json.records()
     assert (alert["kind"], alert["cluster"], alert["evidence"]["xids"]) == ("xid", "prod", [48])
     assert alert["subjects"] == [{"node": "n1", "gpu": 2, "uuid": "GPU-fake-2", "pci": "0000:9c:00"}]

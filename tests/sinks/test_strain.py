@@ -9,7 +9,7 @@ import pytest
 
 from gpuvigil.sinks.http import Http, UnavailableError
 from tests.support.alertmanager import Alertmanager
-from tests.support.commands import eventually
+from tests.support.commands import PATIENCE_S, eventually
 from tests.support.metrics import Metrics
 
 
@@ -45,7 +45,7 @@ def test_a_receiver_that_trickles_shows_as_lag_and_does_not_hold_up_a_stop(alert
 
     running.wait_for(lambda: Metrics(running).sum("receiver_lag_records") == 1)
     running.process.terminate()
-    assert running.process.wait(60) == 0
+    assert running.process.wait(PATIENCE_S) == 0
 
 
 def test_a_page_waits_for_a_rotated_key_and_a_restarted_proxy(alerts, notify, inbox, tmp_path):
