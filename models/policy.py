@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 from pydantic import ValidationError
 
 from gpuvigil.models.settings import DetectionSettings, DetectorSettings, Expectation, Rule, Target
+from gpuvigil.schemas.alerts import Subject
 from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.kinds import CATEGORIES, SITE_CATEGORY, Severity
@@ -59,7 +60,8 @@ class Policy:
         return self._tuning(kind, self._rules_for(_target(place, gpu)) if self.has_rules else ())
 
     def tuning_of(self, finding: Finding, report: NodeReport) -> Tuning:
-        return self._tuning(finding.kind, self._rules_for(_target_of(finding, report)) if self.has_rules else ())
+        rules = self._rules_for(_target_of(finding.subject, finding.jobs, report)) if self.has_rules else ()
+        return self._tuning(finding.kind, rules)
 
     def default_tuning(self, kind: str) -> Tuning:
         """Where no rule applies."""
@@ -68,11 +70,11 @@ class Policy:
     def settings(self, settings_type: type[Settings], place: Place, gpu: Gpu | None) -> Settings:
         return cast(Settings, self.tuning(settings_type.kind, place, gpu).settings)
 
-    def suppresses(self, finding: Finding, report: NodeReport) -> bool:
+    def suppresses(self, subject: Subject, jobs: list[str], report: NodeReport) -> bool:
         if report.booted_at and 0 <= (report.time - report.booted_at).total_seconds() < self.config.boot_grace_s:
             return True
         return any(
-            window.start <= report.time < window.end and window.selects(_target_of(finding, report))
+            window.start <= report.time < window.end and window.selects(_target_of(subject, jobs, report))
             for window in self.config.maintenance
         )
 
@@ -153,8 +155,7 @@ def _target(place: Place, gpu: Gpu | None) -> Target:
     return Target(place.cluster, place.node, tuple((place.labels or {}).items()), *about_gpu)
 
 
-def _target_of(finding: Finding, report: NodeReport) -> Target:
+def _target_of(subject: Subject, jobs: list[str], report: NodeReport) -> Target:
     """A finding on a whole node has the model of the node's first GPU."""
-    subject = finding.subject
     model = next((gpu.model for gpu in report.gpus if subject.gpu in (gpu.index, None)), None)
-    return _target(report, None)._replace(model=model, gpu=subject.gpu, uuid=subject.uuid, jobs=tuple(finding.jobs))
+    return _target(report, None)._replace(model=model, gpu=subject.gpu, uuid=subject.uuid, jobs=tuple(jobs))

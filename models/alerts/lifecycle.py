@@ -1,6 +1,6 @@
 """Findings become alerts: episodes that fire, change, merge and resolve."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 
 from gpuvigil.models.alerts.causes import causes_of
@@ -15,7 +15,7 @@ from gpuvigil.models.policy import Policy, Tuning
 from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.operations import Silence
-from gpuvigil.schemas.summaries import Facts, Finding, NodeReport
+from gpuvigil.schemas.summaries import Facts, Finding, NodeReport, Summary
 
 _SOURCES: tuple[Source, ...] = ("facts", "windows")
 
@@ -46,7 +46,7 @@ class Lifecycle:
                 self.changed[key] = report.time, _resolution(ended[0], report, policy)
         for key, members in grouped.items():
             episode = self.episodes.setdefault(key, Episode())
-            suppressed = all(policy.suppresses(finding, report) for finding in members)
+            suppressed = all(policy.suppresses(each.subject, each.jobs, report) for each in members)
             if (episode.members.get(node), episode.suppressed.get(node)) != (members, suppressed):
                 episode.update(report, members, suppressed=suppressed)
                 self.changed[key] = report.time, Resolution.RECOVERED
@@ -54,9 +54,9 @@ class Lifecycle:
             self.episodes_of[source, node] = list(grouped)
 
     def set_silences(self, silences: list[Silence], time: datetime, traits: NodeTraits) -> list[Alert]:
-        before, self.silences = self.silences, silences
+        self.silences = silences
         self.changed = dict.fromkeys(self.episodes, (time, Resolution.RECOVERED)) | self.changed
-        return self.revise_all(traits) + self.orphans.apply_silences(before, silences, time)
+        return self.revise_all(traits) + self.orphans.revise_suppression(silences, time)
 
     def lose_track(self, node: str, time: datetime) -> None:
         """The node stage has started afresh on a node, so a finding that it leaves out may still hold."""
@@ -88,8 +88,12 @@ class Lifecycle:
         ):
             return [self.ids.end(resolved(published, heir.time, Resolution.MERGED, heir.id))]
         else:
-            self.orphans.add(published)
+            self.orphans.add(published, self.silences)
         return []
+
+    def observe_orphans(self, summaries: Mapping[str, Summary], time: datetime, policy: Policy) -> list[Alert]:
+        ended = self.end_orphans(self.orphans.observe(summaries, time, policy))
+        return ended + self.orphans.revise_suppression(self.silences, time)
 
     def end_orphans(self, endings: Iterable[Ending]) -> list[Alert]:
         return [self.ids.end(resolved(*each)) for each in endings]
@@ -194,7 +198,7 @@ class Lifecycle:
         if not episode.members:
             del self.episodes[key]
             if earlier and resolution == Resolution.FORGOTTEN:
-                self.orphans.add(earlier)
+                self.orphans.add(earlier, self.silences)
                 return None
             return earlier and self.ids.end(resolved(earlier, time, resolution))
         episode.alert = earlier = earlier or self.orphans.take_for(episode.findings())

@@ -4,12 +4,12 @@ One goes on under its id if its fault is found again. Otherwise it ends when its
 unless only a repair can end it.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 
 from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert, Subject
-from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import REPAIRS, Action, Kind, Resolution
 from gpuvigil.schemas.operations import Silence
 from gpuvigil.schemas.summaries import Finding, Summary
@@ -26,15 +26,26 @@ Ending = tuple[Alert, datetime, Resolution]
 class Orphan:
     alert: Alert = stored("alert")
     heard_at: float | None = stored("heard_at", default=None)  # when one of its nodes first reported again
+    # By node, whether it is in maintenance or has just booted.
+    suppressed: dict[str, bool] = stored("suppressed", factory=dict)
+
+    def is_suppressed(self, silences: list[Silence]) -> bool:
+        subjects = self.alert.subjects
+        covered = [[self.suppressed.get(each.node, False) for each in subjects]]
+        covered += [each.covered(self.alert) for each in silences]
+        return all(map(any, zip(*covered, strict=True)))
 
 
 @state
 class Orphans:
     by_id: dict[str, Orphan] = stored("by_id", factory=dict)
 
-    def add(self, alert: Alert) -> None:
+    def add(self, alert: Alert, silences: list[Silence]) -> None:
         if alert.id not in self.by_id or alert.revision > self.by_id[alert.id].alert.revision:
-            self.by_id[alert.id] = Orphan(alert)
+            orphan = self.by_id[alert.id] = Orphan(alert)
+            # Until its nodes report, what no silence explains is taken for maintenance.
+            if alert.suppressed and not orphan.is_suppressed(silences):
+                orphan.suppressed = {each.node: True for each in alert.subjects}
 
     def take(self, alert_id: str) -> Alert | None:
         return orphan.alert if (orphan := self.by_id.pop(alert_id, None)) else None
@@ -47,14 +58,16 @@ class Orphans:
                 return self.take(each.alert.id)
         return None
 
-    def observe(self, summaries: Iterable[Summary], now: float) -> Iterator[Ending]:
-        by_node = {summary.node: summary for summary in summaries} if self.by_id else {}
+    def observe(self, by_node: Mapping[str, Summary], time: datetime, policy: Policy) -> Iterator[Ending]:
+        now = time.timestamp()
         for orphan in list(self.by_id.values()):
             alert = orphan.alert
             heard = [(subject, by_node[subject.node]) for subject in alert.subjects if subject.node in by_node]
             if not heard:
                 continue
             orphan.heard_at = orphan.heard_at or now
+            exposed = {each.node for each, summary in heard if not policy.suppresses(each, alert.jobs, summary)}
+            orphan.suppressed |= {each.node: each.node not in exposed for each, _ in heard}
             if _needs_repair(alert):
                 repairs = [_repair(alert, *each) for each in heard]
                 resolution = repairs[0] if all(repairs) else None
@@ -64,7 +77,7 @@ class Orphans:
                 resolution = Resolution.FORGOTTEN if now - orphan.heard_at >= GRACE_S else None
             if resolution:
                 del self.by_id[alert.id]
-                yield alert, utc(now), resolution
+                yield alert, time, resolution
 
     def retire(self, node: str, time: datetime) -> Iterator[Ending]:
         for alert in self.alerts():
@@ -72,18 +85,13 @@ class Orphans:
                 del self.by_id[alert.id]
                 yield alert, time, Resolution.RETIRED
 
-    def apply_silences(self, before: list[Silence], silences: list[Silence], time: datetime) -> list[Alert]:
-        """One that the change does not touch stays as it is, since maintenance may be what suppresses it."""
-        revised = [
-            alert.model_copy(
-                update={"suppressed": is_silenced, "revision": alert.revision + 1, "time": max(time, alert.time)}
-            )
-            for alert in self.alerts()
-            if (is_silenced := _is_silenced(alert, silences)) not in (alert.suppressed, _is_silenced(alert, before))
-        ]
-        for alert in revised:
-            self.by_id[alert.id].alert = alert
-        return revised
+    def revise_suppression(self, silences: list[Silence], time: datetime) -> list[Alert]:
+        changed = [each for each in self.by_id.values() if each.is_suppressed(silences) != each.alert.suppressed]
+        for orphan in changed:
+            alert = orphan.alert
+            update = {"suppressed": not alert.suppressed, "revision": alert.revision + 1, "time": max(time, alert.time)}
+            orphan.alert = alert.model_copy(update=update)
+        return [each.alert for each in changed]
 
     def alerts(self) -> list[Alert]:
         return [each.alert for each in self.by_id.values()]
@@ -96,10 +104,6 @@ def is_about(alert: Alert, findings: Iterable[Finding]) -> bool:
 
 def place_of(subject: Subject) -> tuple[str, str | int | None]:
     return subject.node, subject.uuid or subject.pci or subject.gpu
-
-
-def _is_silenced(alert: Alert, silences: list[Silence]) -> bool:
-    return any(all(each.covered(alert)) for each in silences)
 
 
 def _needs_repair(alert: Alert) -> bool:

@@ -138,7 +138,7 @@ class Cluster:
                 self._report(summary, summary.findings, across, window)
             alerts += self.lifecycle.revise_all(self.traits)
         alerts += self.lifecycle.revise_all(self.traits)
-        return alerts + self.lifecycle.end_orphans(self.lifecycle.orphans.observe(latest.values(), window.start))
+        return alerts + self.lifecycle.observe_orphans(latest, utc(window.start), policy)
 
     def _compare_nodes(self, summaries: list[Summary], start: float, policy: Policy) -> FleetWindow:
         """With sparse samples nodes close their windows at different times, so a group counts until its next one."""

@@ -72,6 +72,22 @@ def test_a_silence_touches_only_the_alerts_that_it_names_after_state_is_lost():
     assert suppressed() == ["gpu01", "gpu01"]
 
 
+@pytest.mark.parametrize("lose", [("node", "fleet"), ("node",)])
+@pytest.mark.parametrize(("maintenance_s", "silence_s"), [(300, 600), (600, 300)])
+def test_a_logged_fault_pages_when_its_maintenance_and_its_silence_are_over_though_state_was_lost(
+    lose, maintenance_s, silence_s
+):
+    settings = {"maintenance": [{"nodes": ["n1"], "start": at(0), "end": at(maintenance_s)}]}
+    site = Site(**settings).run(scene(100, step=10, xids={0: [(2, 48)]}))
+    site.restart(lose=lose, **settings)
+    site.obey(silence(100, silence_s, nodes="n1"))
+
+    site.run(scene(490, start=100, step=10))
+    assert [each.suppressed for each in site.alerts] == [True]
+    site.run(scene(200, start=590, step=10))
+    assert [(each.revision, each.suppressed) for each in site.alerts] == [(0, True), (1, False)]
+
+
 @pytest.mark.parametrize(
     ("text", "names"),
     [
