@@ -21,6 +21,7 @@ async function refresh() {
   clearTimeout(timer);
   const answer = await ask(name, query).catch(() => null);
   if (mine !== turn) return;
+  byId("page").ariaBusy = null;
   if (answer) shown = { key, answer, at: Date.now() / 1000 };
   const last = shown?.key === key ? shown.answer : { error: "This page could not be loaded." };
   // A change under the pointer would end a drag.
@@ -73,6 +74,9 @@ addEventListener("keydown", (event) => {
 byId("cluster").onchange = (event) => (location.hash = addressOf(IN_MENU.includes(place().name) ? place().name : "fleet", { cluster: event.target.value }));
 byId("page").onpointerdown = (event) => (isPressed = event.button === 0);
 for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => (isPressed = false));
-addEventListener("hashchange", refresh);
+addEventListener("hashchange", () => {
+  byId("page").ariaBusy = "true";
+  refresh();
+});
 addEventListener("visibilitychange", () => document.hidden || refresh());
 refresh();

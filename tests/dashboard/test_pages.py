@@ -335,3 +335,17 @@ def test_a_token_with_a_plus_can_be_pasted_into_the_address(page):
         page.goto(f"{url}/?token=a+base64/token+of+24==")
 
         expect(page.locator("h1")).to_contain_text("all right")
+
+
+def test_the_old_page_fades_while_a_slow_one_loads(fleet, page):
+    page.goto(fleet[1])
+    expect(page.locator("h1")).to_be_visible()
+    held = []
+    page.route("**/page/capacity*", lambda route: held.append(route))
+
+    page.get_by_role("link", name="Capacity").click()
+    expect(page.locator("main")).to_have_css("opacity", "0.4")
+    held[0].continue_()
+
+    expect(page.locator("h1")).to_have_text("Capacity")
+    expect(page.locator("main")).to_have_css("opacity", "1")
