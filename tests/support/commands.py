@@ -44,10 +44,13 @@ def error_of(*arguments, env=None, status=2):
 
 
 def eventually(probe, what="it"):
-    deadline = time.monotonic() + PATIENCE_S
+    began = asked = time.monotonic()
     while not (result := probe()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
-        time.sleep(0.05)
+        now = time.monotonic()
+        assert now < began + PATIENCE_S, f"gave up waiting for {what() if callable(what) else what}"
+        # A costly probe would otherwise take the CPU from what it waits for.
+        time.sleep(min(0.05 + now - asked, 2))
+        asked = time.monotonic()
     return result
 
 
