@@ -188,6 +188,16 @@ def test_a_gpu_is_scored_under_a_bursty_load_too():
     assert all(None not in each.features["signal.heat"] for each in summaries)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_rank_that_had_fewer_requests_is_not_blamed_when_it_catches_up(seed):
+    def serving(t, gpu):
+        duty = 1 if t >= 20 * MINUTE else 0.5 if gpu == 1 else 0.8
+        is_busy = random.Random(f"{seed} {t} {gpu}").random() < duty
+        return {"jobs": ["7"]} | ({} if is_busy else {"utilization_pct": 0, "power_w": 120})
+
+    assert alerts_of(scene(35 * MINUTE, serving, gpus=8, step=10), rules=ONLY_ANOMALY) == []
+
+
 def test_batches_and_restores_change_nothing_where_nodes_have_different_metrics():
     rich = scene(20 * MINUTE, faulty(over_pcie, [1], since=5 * MINUTE), step=10, node="rich")
     log = as_recording(merged(rich, scene(20 * MINUTE, step=10, node="plain")), "test")

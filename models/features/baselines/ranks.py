@@ -103,7 +103,11 @@ def update(window: Window, table: Table, works: Mask, same_job: Mask, is_odd: Ma
     low, high = np.fmin(np.fmin(level, usual), theirs), np.fmax(np.fmax(level, usual), theirs)
     least = table.least_scatter(theirs)
     lowest, highest = theirs - table.below * least, theirs + table.above * least
-    nearest = np.clip(now, np.fmax(low, lowest), np.fmin(high, highest))
+    sound = np.fmax(low, lowest), np.fmin(high, highest)
+    nearest = np.clip(now, *sound)
+    # The load can excuse a departure, but never make one: its part is only an estimate.
+    as_read = read - np.clip(read, *sound)
+    distance = np.clip(now - nearest, np.minimum(as_read, 0), np.maximum(as_read, 0))
 
     weight, reference = _averaging(window), otherwise(theirs, usual)
     state["unlike"] = unlike = ewma(state["unlike"], 2 * (read - reference) / np.fmax(read + reference, 1e-9), weight)
@@ -114,7 +118,7 @@ def update(window: Window, table: Table, works: Mask, same_job: Mask, is_odd: Ma
         + (LOAD_ERROR * _unlike_load(table, unlike) * (nearest + offset)) ** 2
     )
     is_judged = known(now - level) & np.where(is_alone, table.is_physical, known(theirs))
-    departure = only(is_judged, np.clip((now - nearest) / scatter, -MOST_PER_WINDOW, MOST_PER_WINDOW))
+    departure = only(is_judged, np.clip(distance / scatter, -MOST_PER_WINDOW, MOST_PER_WINDOW))
     state["signal"] = signal = ewma(state["signal"], departure, weight)
     _learn(window, now, level, scatter, departure, state)
 
