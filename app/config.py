@@ -1,6 +1,7 @@
 """Settings come from flags, then `GPUVIGIL_*` variables, then a TOML file."""
 
 import difflib
+import re
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -27,6 +28,7 @@ class VerifySettings(BaseModel, frozen=True, extra="forbid"):
     command: list[str] = []
     timeout_s: float = Field(3600, gt=0, le=86_400)
     min_loaded_s: float = Field(120, gt=0, le=86_400)
+    passes_if: re.Pattern[str] | None = None
 
 
 class Settings(KafkaSettings, CollectorSettings, DetectionSettings, NotifySettings, DashboardSettings):
@@ -87,8 +89,12 @@ class Settings(KafkaSettings, CollectorSettings, DetectionSettings, NotifySettin
 
 
 def load_settings(config: Path | None, **flags: object) -> Settings:
+    return settings_from(read_toml(config) if config else {}, config, flags)
+
+
+def settings_from(from_file: dict[str, Any], config: Path | None, flags: dict[str, object]) -> Settings:
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
-    from_file = _read_toml(config) if config else {}
+    _require_known_names(from_file, config)
     try:
         from_environment = EnvSettingsSource(Settings)()
         return Settings(**(from_file | from_environment | given))
@@ -105,10 +111,8 @@ def load_settings(config: Path | None, **flags: object) -> Settings:
         raise InputError(f"Bad setting{where}: {first_problem(error)}. See docs/configuration.md.") from None
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
-    settings = read_toml(path)
+def _require_known_names(settings: dict[str, Any], path: Path | None) -> None:
     for name in settings.keys() - Settings.model_fields.keys():
         alike = difflib.get_close_matches(name.lower(), Settings.model_fields, n=1)
         hint = f"Did you mean {alike[0]}?" if alike else "See docs/configuration.md."
         raise InputError(f"Unknown setting {name} in {path}. {hint}")
-    return settings

@@ -12,7 +12,7 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.alerts import BESIDE_LIVE, Alert
 from gpuvigil.schemas.kinds import Severity
 from gpuvigil.schemas.text import printable
 
@@ -66,7 +66,8 @@ class AlertPrinter:
             body = Text(printable(f"({alert.resolution}) {alert.summary}"), "dim")
         else:
             state = Text(alert.severity.value, "dim" if alert.suppressed else _STYLES[alert.severity])
-            notes = "(suppressed) " * alert.suppressed + "(update) " * (alert.id in self._kinds)
+            notes = "(of a recording) " if BESIDE_LIVE in alert.evidence else "(suppressed) " * alert.suppressed
+            notes += "(update) " * (alert.id in self._kinds)
             body = Text(printable(notes + alert.summary))
             jobs = f" · {'jobs' if alert.jobs[1:] else 'job'} {', '.join(alert.jobs[:3])}" * bool(alert.jobs)
             details = f"action: {alert.action}{jobs} · cluster {alert.cluster} · id {alert.id}"

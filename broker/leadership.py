@@ -19,11 +19,14 @@ class Leadership:
                 "heartbeat.interval.ms": 1000,
             }
         )
-        self._is_leader = False
+        self._is_leader: bool | None = None
         self._consumer.subscribe([topic], on_assign=self._on_assign, on_revoke=self._on_revoke)
 
-    def check(self, timeout_s: float) -> bool:
-        """Whether this copy is the leader. Call it continually, since it also polls the consumer."""
+    def check(self, timeout_s: float) -> bool | None:
+        """Whether this copy is the leader, or None while that is undecided.
+
+        Call it continually, since it also polls the consumer.
+        """
         if (message := self._consumer.poll(timeout_s)) is not None:
             raise_if_denied(message.error(), in_group=True)
         return self._is_leader
@@ -36,4 +39,4 @@ class Leadership:
         self._is_leader = any(each.partition == 0 for each in partitions)
 
     def _on_revoke(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
-        self._is_leader = False
+        self._is_leader = None

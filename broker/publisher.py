@@ -44,7 +44,7 @@ class Publisher:
         connection.establish(self._producer)
         self._refusal: GpuvigilError | None = None
 
-    def offer(self, topic: str, value: bytes, key: str | None = None, partition: int = _BY_KEY) -> bool:
+    def offer(self, topic: str, value: bytes | None, key: str | None = None, partition: int = _BY_KEY) -> bool:
         """Queues a record unless the queue is full."""
         self._producer.poll(0)
         self._raise_refusal()
@@ -56,7 +56,7 @@ class Publisher:
             raise _refused(topic, error.args[0]) from None
         return True
 
-    def send(self, topic: str, value: bytes, key: str | None = None, partition: int = _BY_KEY) -> None:
+    def send(self, topic: str, value: bytes | None, key: str | None = None, partition: int = _BY_KEY) -> None:
         """Queues a record, and waits for room if need be."""
         while not self.offer(topic, value, key, partition):
             self._producer.poll(0.1)
@@ -64,6 +64,9 @@ class Publisher:
     def deliver(self, topic: str, value: bytes, key: str, stop: threading.Event) -> None:
         """Returns once the broker has acknowledged the record."""
         self.send(topic, value, key)
+        self.await_delivery(stop)
+
+    def await_delivery(self, stop: threading.Event) -> None:
         while self.flush(0.5):
             if stop.is_set():
                 raise StoppedError

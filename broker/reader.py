@@ -35,6 +35,7 @@ class Stored(NamedTuple):
     written_at: float
     value: bytes
     has_broker_time: bool  # `written_at` comes from the broker's clock
+    key: bytes | None = None
 
 
 class Position(NamedTuple):
@@ -126,7 +127,9 @@ class TopicReader:
             if not error:
                 (kind, milliseconds), value = message.timestamp(), message.value() or b""
                 has_broker_time = kind == TIMESTAMP_LOG_APPEND_TIME
-                stored.append(Stored(self.topic, partition, offset, milliseconds / 1000, value, has_broker_time))
+                stored.append(
+                    Stored(self.topic, partition, offset, milliseconds / 1000, value, has_broker_time, message.key())
+                )
                 self._positions[partition] = offset + 1
             elif error.code() == KafkaError._PARTITION_EOF:
                 self._unread.discard(partition)

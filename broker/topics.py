@@ -56,13 +56,17 @@ class Topics:
         return f"{self.prefix}.actions"
 
     @property
+    def deliveries(self) -> str:
+        return f"{self.prefix}.deliveries"
+
+    @property
     def notify_group(self) -> str:
-        """Each receiver has a group too, whose name begins with this."""
+        """The names of all groups of `notify` begin with this."""
         return f"{self.prefix}.notify"
 
     @property
     def for_workers(self) -> list[str]:
-        return [name for name in self.configs() if name != self.actions]
+        return [name for name in self.configs() if name not in (self.actions, self.deliveries)]
 
     @property
     def for_dashboard(self) -> list[str]:
@@ -92,6 +96,7 @@ class Topics:
             self.health: {"retention.ms": str(7 * _DAY_MS)},
             self.dead_letters: {"retention.ms": str(7 * _DAY_MS)},
             self.actions: {"retention.ms": str(365 * _DAY_MS)},
+            self.deliveries: compacted,
         }
 
     def grants(self) -> list[Grant]:
@@ -109,6 +114,7 @@ class Topics:
             Grant("notify", ("Read",), "topic", self.health),
             Grant("notify", ("Write",), "topic", self.dead_letters),
             Grant("notify", ("Read", "Write"), "topic", self.actions),
+            Grant("notify", ("Read", "Write"), "topic", self.deliveries),
             Grant("notify", ("Read",), "group", self.notify_group, "prefixed"),
             *(Grant("serve", ("Read",), "topic", topic) for topic in self.for_dashboard),
             Grant("serve", ("Read",), "topic", self.actions),

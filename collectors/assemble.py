@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gpuvigil.collectors.record_builder import RecordBuilder
 from gpuvigil.collectors.rows import Item, LogLine, NodeRows, Row, WholeRecord, too_many_gpus
-from gpuvigil.schemas.telemetry import MAX_EVENTS, MAX_GPUS_PER_NODE, Event, Telemetry
+from gpuvigil.schemas.telemetry import MAX_EVENTS, MAX_GPUS_PER_NODE, Event, Telemetry, without_repeats
 
 # nvidia-smi timestamps each GPU as it reads it, and with a cold driver one pass takes seconds.
 MAX_TICK_S = 5.0
@@ -73,11 +73,10 @@ class _Tick:
             self.jobs.setdefault(row.gpu, set()).add(row.labels["job"])
 
     def add_line(self, line: LogLine) -> None:
-        if line.event and len(self.events) < MAX_EVENTS:
-            event = Event(**line.event)
-            # During a flood of events, the remaining room is kept for events that are not repeats.
-            if len(self.events) < MAX_EVENTS // 2 or event not in self.events:
-                self.events.append(event)
+        if line.event:
+            self.events.append(Event(**line.event))
+        if len(self.events) > MAX_EVENTS:
+            self.events = without_repeats(self.events)
 
 
 def assemble(items: Iterable[Item], builder: RecordBuilder) -> Iterator[Telemetry]:

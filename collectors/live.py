@@ -17,7 +17,7 @@ from gpuvigil.collectors.settings import CollectorSettings
 from gpuvigil.collectors.source import SlowSource, Source
 from gpuvigil.collectors.xid_merge import XidMerge
 from gpuvigil.schemas.base import EARLIEST
-from gpuvigil.schemas.telemetry import MAX_EVENTS, Telemetry
+from gpuvigil.schemas.telemetry import Event, EventType, Telemetry, without_repeats
 
 HOST_S = 10.0
 PORTS_S = 30.0
@@ -107,12 +107,20 @@ class LiveNode:
             host=self._host.poll(),
             ports=self._ports.poll(),
             steps=steps or None,
-            events=events[:MAX_EVENTS],
+            events=[self._confirmed(event) for event in without_repeats(events)],
             **details,
         )
+
+    def _confirmed(self, event: Event) -> Event:
+        """A container with libraries of its own logs the same mismatch as a host whose driver was upgraded."""
+        is_of_the_host = event.type == EventType.API_MISMATCH and self.nvml.fails_to_start()
+        return event.model_copy(update={"fatal": True}) if is_of_the_host else event
+
+
+def uptime_s() -> float:
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 def _booted_at(now: datetime) -> datetime:
     # This is computed each time, since the clock is often set only after the collector has started.
-    uptime_s = time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
-    return max(now - timedelta(seconds=uptime_s), EARLIEST).replace(microsecond=0)
+    return max(now - timedelta(seconds=uptime_s()), EARLIEST).replace(microsecond=0)

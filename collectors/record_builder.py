@@ -20,7 +20,6 @@ from gpuvigil.schemas.site_metrics import SiteMetric, all_metrics
 from gpuvigil.schemas.surroundings import MigInstance, Process
 from gpuvigil.schemas.telemetry import (
     MAX_DETAILS,
-    MAX_EVENTS,
     MAX_JOBS_PER_GPU,
     Event,
     Gpu,
@@ -28,6 +27,7 @@ from gpuvigil.schemas.telemetry import (
     Telemetry,
     by_metric,
     decode_telemetry,
+    without_repeats,
 )
 
 Part = TypeVar("Part", bound=Model)
@@ -40,10 +40,11 @@ class RecordBuilder:
         site_metrics: Mapping[str, SiteMetric],
         *,
         renames_cluster: bool = False,
+        cluster_by_node: Mapping[str, str] = {},
         xids: XidTracker | None = None,
     ) -> None:
         self._metrics = all_metrics(site_metrics)
-        self._cluster = cluster
+        self._cluster, self._cluster_by_node = cluster, cluster_by_node
         self._renames_cluster = renames_cluster
         self._xids = xids or XidTracker()
         self._gpu_cache: dict[str, tuple[object, list[Gpu]]] = {}
@@ -59,7 +60,7 @@ class RecordBuilder:
         xids = [Event(type="xid", gpu=row.gpu, code=code) for row in rows for code in self._xids.new_codes(row)]
         metrics = by_metric([_readings(row, self._metrics) for row in rows])
         return Telemetry(
-            cluster=self._cluster,
+            cluster=self._cluster_by_node.get(node, self._cluster),
             node=node,
             time=utc(time),
             driver_version=rows[0].labels.get("driver_version") if rows else None,
@@ -67,7 +68,7 @@ class RecordBuilder:
             metrics=metrics,
             instances=list(islice(_parts(rows, INSTANCE, "instance", MigInstance), MAX_DETAILS)) or None,
             processes=list(islice(_parts(rows, PROCESS, "pid", Process), MAX_DETAILS)) or None,
-            events=[*logged, *xids][:MAX_EVENTS],
+            events=without_repeats([*logged, *xids]),
         )
 
     def build_from_node_rows(self, node_rows: NodeRows) -> Telemetry:
@@ -77,7 +78,7 @@ class RecordBuilder:
             gpus = [_gpu(row, {row.labels["job"]} if "job" in row.labels else set()) for row in node_rows.rows()]
             self._gpu_cache[node_rows.node] = identity, gpus
         return Telemetry(
-            cluster=self._cluster,
+            cluster=self._cluster_by_node.get(node_rows.node, self._cluster),
             node=node_rows.node,
             time=utc(node_rows.time),
             driver_version=node_rows.labels.get("driver_version", [None])[0],

@@ -55,6 +55,7 @@ class LogLine(NamedTuple):
 class WholeRecord(NamedTuple):
     time: float
     node: str
+    cluster: str
     json: str
 
 

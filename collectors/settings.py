@@ -21,7 +21,7 @@ def _default_state_dir() -> Path:
 class PodSettings(ApiServerSettings):
     """The defaults fit the GPU Operator's dcgm-exporter."""
 
-    selector: str = Field("app=nvidia-dcgm-exporter", min_length=1)
+    selector: str = Field("app in (nvidia-dcgm-exporter,nvidia-dcgm-exporter-dra)", min_length=1)
     namespace: str | None = Field(None, pattern=r"^[a-z0-9-]{1,63}$")
     port: int = Field(9400, ge=1, le=65_535)
     node_labels: dict[Name, Name] = Field({"zone": "topology.kubernetes.io/zone"}, max_length=64)

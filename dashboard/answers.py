@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.operations import Silence
+from gpuvigil.schemas.summaries import Finding
 from gpuvigil.schemas.telemetry import Gpu
 
 Fitness = Literal["fit", "unfit", "unknown"]
@@ -34,7 +35,9 @@ class NodeFitness(BaseModel):
     reasons: list[str] = []
     unchecked: dict[str, str] = Field({}, description="The vital kinds of fault that cannot be judged there, and why.")
     gpus: list[Gpu] = []
-    alerts: list[Alert] = Field([], description="Its open alerts, and those that were closed without a repair.")
+    alerts: list[Alert] = Field([], description="Its open alerts, and those that ended without a repair.")
+    faults: list[Alert] = Field([], description="Those of its alerts that make it unfit.")
+    standing: list[Finding] = Field([], description="The faults that make it unfit, and have no such alert.")
 
 
 class ClusterStatus(BaseModel):

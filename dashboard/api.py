@@ -81,18 +81,18 @@ def get_gpus(store: History, wanted: Annotated[Filter, Query()]) -> Gpus:
     return Gpus(gpus=list_gpus(store.present, clusters_of(store, wanted.cluster), wanted))
 
 
-@router.get("/gpus/free", summary="Find healthy GPUs with free memory")
+@router.get("/gpus/free", summary="Find GPUs that are healthy and free")
 def get_free_gpus(
     store: History,
     cluster: Cluster = None,
     model: ModelPattern = "*",
     min_free_bytes: MinFreeBytes = 0,
     limit: Limit = None,
-    unallocated: Unallocated = False,
+    unallocated: Unallocated = True,
 ) -> FreeGpus:
     """Healthy means not stale, with no hardware alert of its own and no critical alert on its node.
 
-    Those with no job come first, then those with the most free memory.
+    Those with the most free memory come first. With `unallocated=false`, those that have a job follow them.
     """
     gpus = list_free_gpus(store.present, clusters_of(store, cluster), model, min_free_bytes, unallocated=unallocated)
     return FreeGpus(gpus=gpus if limit is None else gpus[: int(limit)])

@@ -11,8 +11,8 @@ from gpuvigil.dashboard.rows import natural_sort_key
 from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.alerts import UNREPAIRED, Alert, name_of
 from gpuvigil.schemas.base import utc
-from gpuvigil.schemas.faults import is_unfit_for
-from gpuvigil.schemas.kinds import VITAL, Kind, Severity
+from gpuvigil.schemas.faults import makes_unfit
+from gpuvigil.schemas.kinds import VITAL, Kind, Resolution, Severity
 from gpuvigil.schemas.node_names import node_set
 
 GRAVEST = 5
@@ -24,11 +24,14 @@ def fitness_of(store: Store, clusters: Sequence[str], names: str) -> list[NodeFi
     problems = list(pipeline_problems(present))
     for cluster in clusters:
         alerts: dict[str, list[Alert]] = defaultdict(list)
-        for alert in (*present.alerts_of(cluster), *_closed_unrepaired(store, cluster)):
+        for alert in (*present.current_alerts_of(cluster), *_ended_unrepaired(store, cluster)):
             for node in {subject.node for subject in alert.subjects}:
                 alerts[node].append(alert)
         seen, newest = {each.summary.node: each for each in present.nodes_of(cluster)}, present.newest(cluster)
-        for node in sorted(filter(wanted.has, seen.keys() | alerts.keys()), key=natural_sort_key):
+        # A retired node may be gone for good, so no pattern finds it.
+        present_nodes = (node for node, own in alerts.items() if any(not each.resolution for each in own))
+        nodes = {*seen, *present_nodes, *(node for node in alerts if node in wanted.names)}
+        for node in sorted(filter(wanted.has, nodes), key=natural_sort_key):
             found.append(_fitness(cluster, node, seen.get(node), alerts[node], problems, newest))
     listed, unheard = {each.node for each in found}, ["gpuvigil has no readings of it"]
     return found + [
@@ -58,9 +61,10 @@ def _fitness(
     cluster: str, node: str, seen: ReceivedSummary | None, alerts: list[Alert], problems: list[str], newest: float
 ) -> NodeFitness:
     firing = [each for each in alerts if each.state == "firing"]
-    faults = [each for each in firing if each.kind != Kind.FAILURE_RISK and is_unfit_for(each.category, each.severity)]
+    # The workers have forgotten a retired node's faults, and will revise these alerts when they have judged it again.
+    faults = [each for each in alerts if each.resolution in (None, Resolution.RETIRED) and makes_unfit(each)]
     told = {(alert.kind, subject) for alert in faults for subject in alert.subjects}
-    closed = [each for each in alerts if each.state != "firing"]
+    closed = [each for each in alerts if each.resolution == Resolution.BY_HAND]
     standing = [each for each in (seen.summary.standing or () if seen else ()) if (each.kind, each.subject) not in told]
     # The next window will tell whether these still stand.
     just_closed = [each for each in closed if not standing and (not seen or each.time >= seen.summary.start)]
@@ -70,10 +74,12 @@ def _fitness(
         *(f"{each.summary}, and no repair has been seen" for each in just_closed),
     ]
     doubts = list(problems)
-    if not seen or seen.is_stale(time.time(), newest) or any(each.kind == Kind.NODE_SILENT for each in firing):
+    if not seen or seen.is_stale(time.time(), newest):
         doubts.append(
             f"it has not reported since {seen.summary.time:%Y-%m-%d %H:%M} UTC" if seen else "it has no readings"
         )
+    elif silent := [each.summary for each in firing if each.kind == Kind.NODE_SILENT]:
+        doubts += silent
     elif unread := [str(gpu.index) for gpu in seen.summary.gpus if gpu.status]:
         doubts.append(f"GPU {', '.join(unread)} does not answer")
     return NodeFitness(
@@ -84,18 +90,21 @@ def _fitness(
         unchecked={kind: why for kind, why in seen.summary.blind.items() if kind in VITAL} if seen else {},
         gpus=seen.summary.gpus if seen else [],
         alerts=alerts,
+        faults=faults + just_closed,
+        standing=standing,
     )
 
 
-def _closed_unrepaired(store: Store, cluster: str) -> list[Alert]:
-    query = f"""SELECT record FROM alerts WHERE cluster = $cluster AND resolution = 'by_hand'
+def _ended_unrepaired(store: Store, cluster: str) -> list[Alert]:
+    query = f"""SELECT record FROM alerts WHERE cluster = $cluster AND resolution IN ('by_hand', 'retired')
         AND json_exists(record, '$.evidence.{UNREPAIRED}')"""
-    return [Alert.model_validate_json(row["record"]) for row in store.db.rows(query, cluster=cluster)]
+    alerts = [Alert.model_validate_json(row["record"]) for row in store.db.rows(query, cluster=cluster)]
+    return store.present.without_imports(cluster, alerts)
 
 
 def _cluster_status(store: Store, cluster: str, *, can_tell: bool) -> ClusterStatus:
     present, now = store.present, time.time()
-    alerts, nodes, newest = present.alerts_of(cluster), present.nodes_of(cluster), present.newest(cluster)
+    alerts, nodes, newest = present.current_alerts_of(cluster), present.nodes_of(cluster), present.newest(cluster)
     silent = {each.summary.node for each in nodes if each.is_stale(now, newest)}
     silent |= {subject.node for each in alerts if each.kind == Kind.NODE_SILENT for subject in each.subjects}
     told = {(alert.kind, subject) for alert in alerts for subject in alert.subjects}

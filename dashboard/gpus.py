@@ -1,18 +1,23 @@
 """GPUs as the API lists them, and which of them are free to use."""
 
+import time
 from datetime import datetime
 from fnmatch import fnmatchcase
 
 from pydantic import BaseModel, Field
 
-from gpuvigil.dashboard.present import HEALTH, FleetState, LatestGpu
+from gpuvigil.dashboard.present import FRESH_S, HEALTH, FleetState, LatestGpu
 from gpuvigil.dashboard.rows import ACTIVE_PCT, Row, activity_of
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Kind, Severity
+from gpuvigil.schemas.metrics import GIB
 from gpuvigil.schemas.selection import Filter
 from gpuvigil.schemas.summaries import Finding
 
 _READINGS = ("utilization_pct", "memory_used_bytes", "memory_total_bytes", "temperature_c", "power_w")
+# The driver itself takes a few hundred MiB.
+HELD_BYTES = GIB
+MOST_AT_IDLE_W = 200.0
 
 
 class GpuStatus(BaseModel):
@@ -55,6 +60,8 @@ def list_free_gpus(
     found = []
     for cluster in clusters:
         for each in healthy_gpus(present, cluster, unallocated=unallocated):
+            if unallocated and each.summary.recording and time.time() - each.summary.time.timestamp() > FRESH_S:
+                continue
             fields = _fields(each)
             used, total = fields["memory_used_bytes"], fields["memory_total_bytes"]
             free = None if used is None or total is None else max(round(total - used), 0)
@@ -80,9 +87,16 @@ def _is_wanted(now: LatestGpu, wanted: Filter) -> bool:
 
 
 def _is_in_use(now: LatestGpu) -> bool:
-    """Some sources name no jobs, so a process or any work counts too."""
+    """Some sources name no jobs, so a process, its memory or any work counts too. So does not knowing."""
     has_process = any(each.gpu == now.gpu.index for each in now.summary.processes or ())
-    return bool(now.gpu.jobs) or has_process or (activity_of(now.summary, now.position) or 0) >= ACTIVE_PCT
+    readings, activity_pct = now.readings, activity_of(now.summary, now.position)
+    if now.gpu.jobs or has_process or (readings["memory_used_bytes"] or 0) >= HELD_BYTES:
+        return True
+    if activity_pct is not None:
+        return activity_pct >= ACTIVE_PCT
+    # With no utilisation, as under MIG, both the memory and the power have to show that nothing runs.
+    power_w = readings["power_w"]
+    return readings["memory_used_bytes"] is None or power_w is None or power_w > MOST_AT_IDLE_W
 
 
 def _is_healthy(now: LatestGpu) -> bool:

@@ -1,6 +1,7 @@
 """What applies to every request before it is routed: the access rules, the allowed methods and the security headers."""
 
 import logging
+from collections.abc import Mapping
 from http import HTTPStatus
 from urllib.parse import parse_qsl, urlencode
 
@@ -15,6 +16,7 @@ from gpuvigil.dashboard.errors import error_response
 log = logging.getLogger(__name__)
 
 WRITE_PATH = "/api/v1/operations"
+MAX_BODY_BYTES = 65_536
 CONTENT_SECURITY_POLICY = "default-src 'self'; base-uri 'none'; frame-ancestors 'none'"
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -51,6 +53,7 @@ class RequestRules:
         path = request.scope["path"]
         if (request.method, path) == ("POST", WRITE_PATH):
             denial = self._access.denial_to_write(request.headers)
+            denial = denial or _denial_of_body(request.headers)
             return error_response(*denial) if denial else None
         if request.method not in ("GET", "HEAD"):
             return error_response("Only GET and HEAD are supported.", HTTPStatus.NOT_IMPLEMENTED)
@@ -58,6 +61,15 @@ class RequestRules:
             return PlainTextResponse("", HTTPStatus.SEE_OTHER, {"Location": "./", "Set-Cookie": self._access.cookie})
         denial = None if path == "/healthz" else self._access.denial(request.headers)
         return error_response(*denial) if denial else None
+
+
+def _denial_of_body(headers: Mapping[str, str]) -> tuple[str, HTTPStatus] | None:
+    """The server holds a client to the length that it declares, so no more than that is ever read."""
+    if "transfer-encoding" in headers:
+        return "The request needs a Content-Length.", HTTPStatus.LENGTH_REQUIRED
+    if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        return f"The body is over {MAX_BODY_BYTES:,} bytes.", HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+    return None
 
 
 def _normalized(scope: Scope) -> Scope:

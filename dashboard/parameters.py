@@ -45,7 +45,9 @@ Limit = Annotated[float | None, _number("limit", "At most this many GPUs. Defaul
 Since = Annotated[float | None, _number("since", "In seconds since 1970. Default: 7 days before `until`.")]
 Until = Annotated[float | None, _number("until", "In seconds since 1970. Default: now.")]
 Span = Annotated[float, _number("span", "The time range in seconds, or 0 for the page's default.")]
-Unallocated = Annotated[bool, Query(description="Only GPUs that no job holds, and on which nothing runs.")]
+Unallocated = Annotated[
+    bool, Query(description="False also lists the GPUs that are in use, for sites that share them.")
+]
 GpuIndex = Annotated[float, _number("gpu", "The index that nvidia-smi shows.")]
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpuvigil.dashboard.forecasts import Forecasts
 from gpuvigil.dashboard.rows import readings_of
 from gpuvigil.schemas.alerts import Alert, Subject
-from gpuvigil.schemas.health import Forecast, Heartbeat, Ranking
+from gpuvigil.schemas.health import Forecast, Heartbeat, Ranking, slowest
 from gpuvigil.schemas.selection import gravest_first
 from gpuvigil.schemas.summaries import Finding, Summary
 from gpuvigil.schemas.telemetry import Gpu
@@ -25,10 +25,10 @@ class ReceivedSummary(NamedTuple):
     written_at: float  # when Kafka received it
 
     def is_newer_than(self, other: "ReceivedSummary") -> bool:
-        """Of two recordings, the one that arrived later is shown. A backfill does not displace live data."""
-        if self.summary.recording == other.summary.recording or not other.summary.recording:
+        """Of two recordings, the one that arrived later is shown. No recording displaces live data."""
+        if self.summary.recording == other.summary.recording:
             return self.summary.start >= other.summary.start
-        return self.written_at >= other.written_at
+        return bool(other.summary.recording) and (not self.summary.recording or self.written_at >= other.written_at)
 
     def is_stale(self, now: float, newest: float) -> bool:
         """A recording's event time is compared with the cluster's newest data, not with the clock."""
@@ -103,17 +103,28 @@ class FleetState:
         own = (alert for alert in [*self.open_alerts.values()] if alert.cluster == cluster)
         return sorted(own, key=gravest_first)
 
+    def current_alerts_of(self, cluster: str) -> list[Alert]:
+        """The open alerts that say how the cluster's nodes are now."""
+        return self.without_imports(cluster, self.alerts_of(cluster))
+
+    def without_imports(self, cluster: str, alerts: list[Alert]) -> list[Alert]:
+        """Beside live data, a recording's alert counts only if that recording is all that is known of its nodes."""
+        if not any(alert.recorded for alert in alerts):
+            return alerts
+        nodes = self.nodes_of(cluster)
+        recorded = {seen.summary.node for seen in nodes if seen.summary.recording}
+        if len(recorded) == len(nodes):
+            return alerts
+        return [each for each in alerts if not each.recorded or all(one.node in recorded for one in each.subjects)]
+
     def newest(self, cluster: str) -> float:
         """The time of the latest window among the cluster's nodes."""
         return max((seen.summary.time.timestamp() for seen in self.nodes_of(cluster)), default=time.time())
 
     def heartbeat_at(self) -> float | None:
         """The last heartbeat of the slowest partition, or None until every partition has sent one."""
-        known = [*self.heartbeats.values()]
-        # Topics that were made anew may have fewer partitions.
-        count = max(known, key=lambda beat: beat.time).partitions if known else 1
-        times = [beat.time.timestamp() for beat in known if beat.partition < count]
-        return min(times) if len(times) >= count else None
+        beat = slowest([*self.heartbeats.values()])
+        return beat.time.timestamp() if beat else None
 
     def outage(self, *, expects_heartbeat: bool = True) -> Outage | None:
         now, beat_at, answered_at = time.time(), self.heartbeat_at(), self.kafka_answered_at
@@ -128,7 +139,7 @@ class FleetState:
 
     def gpus_of(self, cluster: str) -> list[LatestGpu]:
         on: dict[str, list[tuple[Subject, Alert]]] = defaultdict(list)  # by node and by UUID
-        for alert in self.alerts_of(cluster):
+        for alert in self.current_alerts_of(cluster):
             for subject in alert.subjects:
                 for name in filter(None, (subject.node, subject.uuid)):
                     on[name].append((subject, alert))

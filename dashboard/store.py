@@ -219,7 +219,7 @@ class Store:
     def _retire(self, change: Database, retired: Iterable[Facts]) -> None:
         for facts in retired:
             seen = self.present.nodes.get((facts.cluster, facts.node))
-            if seen and seen.summary.time <= facts.time:
+            if seen and seen.summary.recording == facts.recording and seen.summary.time <= facts.time:
                 del self.present.nodes[facts.cluster, facts.node]
                 change.delete("nodes", [{"cluster": facts.cluster, "node": facts.node}], "cluster", "node")
 

@@ -39,7 +39,12 @@ class Alert(Record):
     evidence: Evidence = {}
     action: str = Field(description="What to do, as one word for programs. Later releases may add some.")
     runbook: str = Field(description="What to do, for people.")
-    suppressed: bool = Field(False, description="In maintenance or just after a boot: page nobody and act on nothing.")
+    suppressed: bool = Field(
+        False,
+        description="Page nobody and act on nothing: it is in maintenance, silenced, just after a boot, "
+        "or of a recording in a cluster that has live data.",
+    )
+    recorded: bool = Field(False, description="It comes from a recording, and says nothing of how a node is now.")
     resolution: str | None = Field(None, description="Why it was resolved. Null while it fires.")
     merged_into: str | None = Field(None, description="The id of the alert that goes on in its place.")
     group: str | None = Field(None, description="The same on the facts of all nodes that began together.")
@@ -48,10 +53,18 @@ class Alert(Record):
         return self.model_dump_json().encode()
 
 
-# In the evidence of an alert that was closed by hand while its fault still held.
-UNREPAIRED = "unrepaired"
+# The lifecycle adds these keys to an alert's evidence.
+UNREPAIRED = "unrepaired"  # it was closed by hand or retired, and its fault awaits a repair
+NODES_GONE = "nodes_gone"  # those that left the alert with no sign that their fault is over
+LATE = "late"  # its node's backlog is still being judged, so the fault may be long over
+BESIDE_LIVE = "beside_live_data"  # it is suppressed only because it is of a recording
 
 
 def name_of(subject: Subject) -> str:
     gpu = (subject.pci or subject.uuid) if subject.gpu is None else subject.gpu
     return subject.node if gpu is None else f"GPU {gpu} on {subject.node}"
+
+
+def place_of(subject: Subject) -> tuple[str, str | int | None]:
+    """The same for a GPU whose index has changed."""
+    return subject.node, subject.uuid or subject.pci or subject.gpu

@@ -1,8 +1,19 @@
-"""What counts as a hard fault: the event that forecasts predict and that survival curves count."""
+"""Which faults count as failures, which make a node unfit, and what ends them."""
 
-from gpuvigil.schemas.alerts import Alert
-from gpuvigil.schemas.kinds import Action, Kind, Resolution, Severity
+from gpuvigil.schemas.alerts import BESIDE_LIVE, UNREPAIRED, Alert, Subject, name_of
+from gpuvigil.schemas.kinds import REPAIRS, SITE_CATEGORY, Action, Kind, Resolution, Severity
 from gpuvigil.schemas.summaries import Finding
+from gpuvigil.schemas.telemetry import EventType
+
+# With any other resolution an alert has only gone away, or another has taken its place.
+_FAULT_IS_OVER = (
+    Resolution.RECOVERED,
+    Resolution.REPLACED,
+    Resolution.VERIFIED,
+    Resolution.BY_HAND,
+    Resolution.FALSE_ALARM,
+)
+_MENDED_BY_REPAIR = (Kind.XID, Kind.GPU_LOST, Kind.DRIVER_STALLED, Kind.MEMORY_ERRORS)
 
 
 def is_hard_fault(fault: Finding | Alert) -> bool:
@@ -11,8 +22,10 @@ def is_hard_fault(fault: Finding | Alert) -> bool:
     A warning that asks for a reset, such as a pending row remap, is none, since the GPU works on until it is free.
     Nor is a driver that was upgraded without a reboot, a false alarm, or what happens during maintenance.
     """
-    if isinstance(fault, Alert) and (fault.suppressed or fault.resolution == Resolution.FALSE_ALARM):
-        return False
+    if isinstance(fault, Alert):
+        is_excused = fault.suppressed and BESIDE_LIVE not in fault.evidence
+        if is_excused or fault.resolution == Resolution.FALSE_ALARM:
+            return False
     return (
         fault.category == "hardware"
         and fault.kind != Kind.FAILURE_RISK
@@ -21,8 +34,55 @@ def is_hard_fault(fault: Finding | Alert) -> bool:
     )
 
 
-def is_unfit_for(category: str, severity: Severity) -> bool:
-    """Whether such a fault makes a node unfit for work."""
+def makes_unfit(fault: Finding | Alert) -> bool:
+    """Whether a node with this fault is unfit for work. A forecast is no fault, and nor is a job's own mistake."""
+    if fault.category != "hardware":
+        return (fault.category, fault.severity) == (SITE_CATEGORY, Severity.CRITICAL)
+    return fault.severity is not Severity.INFO and fault.kind != Kind.FAILURE_RISK and fault.action != Action.CHECK_JOB
+
+
+def repair_for(fault: Finding | Alert) -> Action | None:
+    """The reset, reboot or replacement without which the fault does not end."""
+    if fault.kind not in _MENDED_BY_REPAIR:
+        return None
+    if fault.action in REPAIRS:
+        return Action(fault.action)
+    # A fatal Xid that keeps returning asks for an inspection, and still needs its reset.
+    is_repeated = (fault.kind, fault.severity, fault.action) == (Kind.XID, Severity.CRITICAL, Action.INSPECT)
+    return Action.RESET_GPU if is_repeated else None
+
+
+def covers_repair(fault: Finding | Alert, other: Finding | Alert) -> bool:
+    """Whether the repair of `fault` would mend `other` too."""
+    order = (None, *REPAIRS)
+    return order.index(repair_for(fault)) >= order.index(repair_for(other))
+
+
+def is_only_logged(fault: Finding | Alert) -> bool:
+    """Whether only the kernel log shows the fault. Readings cannot then tell that it still stands."""
+    evidence = fault.evidence
     return (
-        severity is not Severity.INFO if category == "hardware" else (category, severity) == ("site", Severity.CRITICAL)
+        fault.kind == Kind.XID
+        or evidence.get("status") in (EventType.GSP_TIMEOUT, EventType.API_MISMATCH)
+        or evidence.get("seen_by") == EventType.INIT_FAILED
+    )
+
+
+def shows_repair(alert: Alert) -> bool:
+    """Whether the way in which an alert has ended is evidence that its fault is over."""
+    return alert.resolution in _FAULT_IS_OVER and UNREPAIRED not in alert.evidence
+
+
+def finding_of(alert: Alert, subject: Subject) -> Finding:
+    """Stands in for a finding that was lost with a stage's state."""
+    return Finding(
+        kind=alert.kind,
+        subject=subject,
+        jobs=alert.jobs,
+        since=alert.started_at,
+        severity=alert.severity,
+        action=alert.action,
+        text=alert.summary.removeprefix(f"{name_of(subject)} "),
+        evidence=alert.evidence,
+        site_category=alert.category,
     )

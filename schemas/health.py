@@ -1,5 +1,6 @@
 """What the health topic holds."""
 
+from collections.abc import Collection
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
@@ -96,6 +97,14 @@ class Heartbeat(Record):
     time: Time = Field(description="All live telemetry before this time has been judged.")
     partition: int = Field(ge=0, description="The partition of summaries that sent it.")
     partitions: int = Field(ge=1, description="The pipeline is whole only while all of them send.")
+
+
+def slowest(latest: Collection[Heartbeat]) -> Heartbeat | None:
+    """Takes each partition's last heartbeat, and gives the oldest. None until every partition has sent one."""
+    # Topics that were made anew may have fewer partitions.
+    count = max(latest, key=lambda beat: beat.time).partitions if latest else 1
+    beats = [beat for beat in latest if beat.partition < count]
+    return min(beats, key=lambda beat: beat.time) if len(beats) >= count else None
 
 
 HealthEntry = Ranking | Heartbeat

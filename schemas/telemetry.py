@@ -1,6 +1,7 @@
 """What the telemetry topic holds: one record per node per tick, ticks that mark time, and operators' commands."""
 
 import re
+from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from enum import StrEnum
 from typing import Annotated, Literal, Self
@@ -10,6 +11,7 @@ from pydantic_core import from_json, to_json
 
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import Integer, Label, Model, Name, Record, Time
+from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.schemas.operations import Reason
 from gpuvigil.schemas.surroundings import Host, Job, MigInstance, Port, Process, Steps
@@ -20,6 +22,8 @@ MAX_METRICS = 512
 MAX_PORTS = 64
 MAX_LABELS = 64
 MAX_EVENTS = 4096
+# What collectors put in one record. With their log lines, this many still fit in a Kafka record.
+SENT_EVENTS = 256
 MAX_LOG_LINE = 500
 MAX_PARTITIONS = 65_536
 MAX_DETAILS = 1024  # of each kind: instances, processes, jobs and steps
@@ -83,11 +87,30 @@ class Event(Model):
     code: int | None = Field(None, ge=0, lt=2**31)
     pci: Label | None = Field(None, description="The address that the kernel log names.")
     uuid: Label | None = None
-    fatal: bool | None = Field(None, description="What the kernel log says of an SXid, NVLink 5 Xid or GSP timeout.")
+    fatal: bool | None = Field(
+        None,
+        description="What the kernel log says of an SXid, NVLink 5 Xid or GSP timeout. "
+        "True for an API mismatch if the collector could no longer start NVML afterwards.",
+    )
     recovery_action: int | None = Field(None, ge=0, lt=2**31, description="What Xid 154 asks for, as in the metric.")
     library_version: Label | None = Field(None, description="In an API mismatch, that of the program's library.")
     module_version: Label | None = Field(None, description="In an API mismatch, that of the kernel module.")
     text: str | None = Field(None, max_length=MAX_LOG_LINE, description="The line of the kernel log.")
+
+
+def without_repeats(events: Sequence[Event], limit: int = SENT_EVENTS) -> list[Event]:
+    """At most `limit` events, in their order. A code that is new comes first, then one that is new on its GPU."""
+    if len(events) <= limit:
+        return list(events)
+    seen: Counter[object] = Counter()
+    repeats = []
+    for event in events:
+        fault = event.type, event.code, event.fatal, event.recovery_action
+        on_gpu = *fault, event.gpu, event.pci
+        repeats.append((seen[on_gpu], seen[fault]))
+        seen.update((on_gpu, fault))
+    kept = sorted(range(len(events)), key=repeats.__getitem__)[:limit]
+    return [events[place] for place in sorted(kept)]
 
 
 class Telemetry(Record):
@@ -162,6 +185,22 @@ class Resolve(Record):
     verified: bool | None = Field(None, description="The node has passed `gpuvigil verify`.")
     by: Label | None = None
     reason: Reason | None = None
+
+    @property
+    def resolution(self) -> Resolution:
+        if self.false_alarm:
+            return Resolution.FALSE_ALARM
+        return Resolution.VERIFIED if self.verified else Resolution.BY_HAND
+
+    @property
+    def accepts(self) -> bool:
+        """Whether the operator says that what was found is no fault."""
+        return self.false_alarm or self.relearn
+
+    @property
+    def vouches(self) -> bool:
+        """Whether the operator says that no repair is needed any more."""
+        return bool(self.accepts or self.repaired or self.verified)
 
 
 class Handover(Record):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 
 from gpuvigil.schemas.telemetry import Telemetry, Tick
 
@@ -10,6 +11,9 @@ WINDOW_S = 30.0
 # A node's window closes with its first sample after a boundary. Fleet windows end this much later,
 # so that they hold those summaries rather than leave them waiting for a whole window.
 FLEET_SHIFT_S = 5.0
+
+# Workers send each open alert again this often.
+RESEND_S = 3600.0
 
 # A recording whose publisher died sends no end marker.
 ABANDONED_RECORDING_S = 86_400.0
@@ -28,17 +32,15 @@ def fleet_window_start(window: int) -> float:
 
 
 def as_recording(records: Iterable[Telemetry], recording: str) -> Iterator[Telemetry | Tick]:
-    """Records in time order as a playback of its own: with ticks in event time, and an end marker.
-
-    A playback is one cluster, that of its first record.
-    """
-    cluster = None
-    window = -math.inf
+    """Records in time order as a playback of its own. Each cluster gets ticks in event time, and an end marker."""
+    latest: dict[str, datetime] = {}
+    windows: dict[str, int] = {}
     for record in records:
-        cluster = cluster or record.cluster
-        if (passed := fleet_window(record.time.timestamp())) > window:
-            window = passed
+        cluster = record.cluster
+        if (passed := fleet_window(record.time.timestamp())) > windows.get(cluster, -math.inf):
+            windows[cluster] = passed
             yield Tick(time=record.time, cluster=cluster, recording=recording)
-        yield record.model_copy(update={"cluster": cluster, "recording": recording, "sent_at": None})
-    if cluster:
-        yield Tick(time=record.time, cluster=cluster, recording=recording, end=True)
+        latest[cluster] = record.time
+        yield record.model_copy(update={"recording": recording, "sent_at": None})
+    for cluster, time in latest.items():
+        yield Tick(time=time, cluster=cluster, recording=recording, end=True)

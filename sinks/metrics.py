@@ -11,7 +11,8 @@ class NotifyMetrics:
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:
             return Gauge(f"gpuvigil_{name}", meaning, labels, registry=registry)
 
-        self.is_leader = gauge("notify_leader", "1 in the copy that delivers and acts.")
+        self.is_leader = gauge("notify_leader", "1 in a copy that delivers or acts.")
+        self.standing_by = gauge("notify_standing_by", "1 for each piece of work that another copy does.", "work")
         self.delivered = counter("notifications", "What a receiver has taken.", "receiver")
         self.dead_letters = counter("dead_letters", "Records that were set aside.", "receiver")
         self.receiver_up = gauge("receiver_up", "0 from an attempt that failed until one that succeeds.", "receiver")

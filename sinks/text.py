@@ -42,6 +42,7 @@ def alert_details(alert: Alert) -> dict[str, str]:
     gpus = [f"{each.node}/{each.gpu}" for each in alert.subjects if each.gpu is not None]
     parts = {
         "action": alert.action,
+        "source": "a recording, not live data" * alert.recorded,
         "runbook": alert.runbook,
         "next": next_command(alert),
         "nodes": shortened_list(nodes_of(alert)),

@@ -9,7 +9,7 @@ from gpuvigil.broker.reader import TopicReader, decoded
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import Topics
 from gpuvigil.models.alerts.ids import REMEMBERED_S
-from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.alerts import UNREPAIRED, Alert
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.summaries import Published
@@ -39,4 +39,5 @@ def _as_published(value: bytes) -> Published:
 
 
 def _matters(alert: Alert, age_s: float) -> bool:
-    return alert.state == "firing" or alert.resolution in _MAY_STILL_HOLD or age_s < REMEMBERED_S
+    may_hold = alert.state == "firing" or alert.resolution in _MAY_STILL_HOLD or UNREPAIRED in alert.evidence
+    return not alert.recorded and (may_hold or age_s < REMEMBERED_S)

@@ -273,7 +273,7 @@ class Worker:
             await self._deliver(each for each in records if each.partition in lost)
         for partition, stage in stages:
             if partition.has_lost_output:
-                await self._deliver(map(place.alert, stage.engine.open_alerts()))
+                await self._deliver(map(place.alert, stage.engine.known_alerts()))
             partition.has_lost_input = partition.has_lost_output = False
 
     def _place(self, partition: int) -> Place:

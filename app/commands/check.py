@@ -1,29 +1,36 @@
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from typing import Annotated, get_args
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
-from gpuvigil.collectors.live import LiveNode
-from gpuvigil.collectors.settings import SourceName
 from gpuvigil.commands import options
 from gpuvigil.commands.on_call import show
 from gpuvigil.commands.server import Server
-from gpuvigil.config import Settings, load_settings
-from gpuvigil.dashboard.answers import Fitness, NodeFitness
+from gpuvigil.config import Settings, load_settings, settings_from
+from gpuvigil.dashboard.answers import NodeFitness
 from gpuvigil.schemas.errors import GpuvigilError, InputError
-from gpuvigil.schemas.kinds import VITAL
-from gpuvigil.schemas.telemetry import Telemetry
 
-UNFIT, UNKNOWN = 1, 3
-_SOURCES_OFF = [name for name in get_args(SourceName) if name not in ("kernel_log", "ports")]
+if TYPE_CHECKING:
+    from gpuvigil.models.detectors.registry import Registry
+
+log = logging.getLogger(__name__)
+
+UNFIT, UNKNOWN, NO_GPUS, STARTING = 1, 3, 4, 5
 
 
 def check(
     nodes: Annotated[
-        str | None, typer.Argument(metavar="NODES", help="A pattern or a Slurm host list. Default: read this machine.")
+        str | None, Argument(metavar="NODES", help="A pattern or a Slurm host list. Default: read this machine.")
     ] = None,
+    repaired: Annotated[
+        bool, Option("--repaired", help="Vouch that the faults in this machine's kernel log so far are over.")
+    ] = False,
+    detailed: Annotated[
+        bool, Option("--detailed-status", help="Exit 4 if this machine has no GPUs, and 5 while it is still starting.")
+    ] = False,
+    needs_gpus: Annotated[bool, Option("--needs-gpus", help="Never exit 4: this machine should have GPUs.")] = False,
     cluster: options.OnlyCluster = None,
     as_json: options.Json = False,
     url: options.Url = None,
@@ -31,53 +38,50 @@ def check(
     config: options.Config = None,
 ) -> None:
     """Say whether nodes are fit for work. It exits 0 if all are, 1 if any is not, and 3 if that is not known."""
-    settings = load_settings(config, topic_prefix=topic_prefix, url=url, cluster=cluster)
-    try:
-        answers = _ask(settings, nodes, cluster) if nodes else [_this_machine(settings)]
-    except InputError:
-        raise
-    except GpuvigilError as error:
-        answers = [
-            NodeFitness(cluster=settings.cluster, node=nodes or settings.node, fitness="unknown", reasons=[str(error)])
-        ]
+    flags: dict[str, object] = {"topic_prefix": topic_prefix, "url": url, "cluster": cluster}
+    status = None
+    if nodes:
+        if repaired:
+            raise InputError("--repaired is for this machine. For another, see `gpuvigil resolve --repaired`.")
+        answers = _ask(load_settings(config, **flags), nodes, cluster)
+    else:
+        from gpuvigil.verify.this_machine import check_this_machine
+
+        checked = check_this_machine(*_usable_config(config, flags), vouches=repaired)
+        answers = [checked.node]
+        if detailed:
+            status = NO_GPUS if checked.needs_no_gpus and not needs_gpus else STARTING if checked.is_starting else None
     show(answers, _lines(answers), as_json=as_json)
     found = {each.fitness for each in answers}
-    raise typer.Exit(UNFIT if "unfit" in found else UNKNOWN if "unknown" in found else 0)
+    raise Exit(status or (UNFIT if "unfit" in found else UNKNOWN if "unknown" in found else 0))
+
+
+def _usable_config(config: Path | None, flags: dict[str, object]) -> tuple[Settings, "Registry"]:
+    from gpuvigil.plugins import load_detectors
+    from gpuvigil.verify.broken_config import usable_part
+
+    try:
+        settings = load_settings(config, **flags)
+        return settings, load_detectors(settings)
+    except InputError as error:
+        if not config:
+            raise
+        part = usable_part(config, lambda table: load_detectors(settings_from(table, config, flags)))
+        settings = settings_from(part, config, flags)
+        log.warning("%s Checking with the rest of the config.", error)
+        return settings, load_detectors(settings)
 
 
 def _ask(settings: Settings, nodes: str, cluster: str | None) -> list[NodeFitness]:
-    if answers := Server(settings).ask("nodes", list[NodeFitness], "nodes", node=nodes, cluster=cluster):
-        return answers
-    raise GpuvigilError("no node with such a name has reported")
-
-
-def _this_machine(settings: Settings) -> NodeFitness:
-    logging.getLogger("gpuvigil.collectors").setLevel(logging.ERROR)
-    with closing(LiveNode(settings.model_copy(update={"sources_off": [*settings.sources_off, *_SOURCES_OFF]}))) as node:
-        record = node.first_record(node.nvml.read_first())
-    return _judge(record, settings)
-
-
-def _judge(record: Telemetry, settings: Settings) -> NodeFitness:
-    from gpuvigil.coverage import Coverage
-    from gpuvigil.plugins import load_detectors
-    from gpuvigil.verification import faults_in, unknowns_in
-
-    # A node with no ports at all has none up.
-    record = record.model_copy(update={"ports": record.ports or []}) if settings.reads("ports") else record
-    registry = load_detectors(settings)
-    faults, doubts = faults_in([record], registry), unknowns_in(record, registry)
-    fitness: Fitness = "unfit" if faults else "unknown" if doubts else "fit"
-    coverage = Coverage(registry, ["nvml"])
-    coverage.note(record)
-    return NodeFitness(
-        cluster=record.cluster,
-        node=record.node,
-        fitness=fitness,
-        reasons=faults or doubts,
-        unchecked={kind: why for kind, why in coverage.lacking().items() if kind in VITAL},
-        gpus=record.gpus,
-    )
+    reason = "no node with such a name has reported"
+    try:
+        if answers := Server(settings).ask("nodes", list[NodeFitness], "nodes", node=nodes, cluster=cluster):
+            return answers
+    except InputError:
+        raise
+    except GpuvigilError as error:
+        reason = str(error)
+    return [NodeFitness(cluster=settings.cluster, node=nodes, fitness="unknown", reasons=[reason])]
 
 
 def _lines(answers: Sequence[NodeFitness]) -> Iterator[str]:

@@ -53,7 +53,9 @@ class LocalRun:
         entries = as_recording(map(self.note, records), recording="local")
         while batch := list(islice(entries, 1 if live else BATCH_SIZE)):
             had_a_window = bool(self.engine.blind)
-            self.show(self.engine.process(batch))
+            alerts = self.engine.process(batch)
+            # Live records go through the engine as a recording does.
+            self.show([alert.model_copy(update={"recorded": False}) for alert in alerts] if live else alerts)
             for line in blind_spots(self.engine.blind.values(), "Blind for now") if live and not had_a_window else ():
                 say(line)
         self.finish()

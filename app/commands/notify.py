@@ -14,13 +14,13 @@ from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import plural, say
 from gpuvigil.reloading import Reloading
 from gpuvigil.schemas.alerts import Alert, Subject
-from gpuvigil.schemas.errors import GpuvigilError, InputError
+from gpuvigil.schemas.errors import GpuvigilError, InputError, UnreachableError
 from gpuvigil.schemas.kinds import Action, Severity
 from gpuvigil.sinks.settings import NotifySettings, ReceiverSettings, ReceiverType, numbered_name
 
 if TYPE_CHECKING:
+    from gpuvigil.sinks.context import Work
     from gpuvigil.sinks.receivers.base import Receiver
-    from gpuvigil.sinks.service import Task
 
 NOTIFY_PORT = 9642
 
@@ -47,7 +47,7 @@ def notify(
         settings = load().model_copy(update={"actions": None})
         _send_test_alert(_receivers(urls, settings), settings)
     else:
-        _serve(Reloading(config, load, partial(_tasks, urls), [*NotifySettings.model_fields, "url"]))
+        _serve(Reloading(config, load, partial(_works, urls), [*NotifySettings.model_fields, "url"]))
 
 
 def _receivers(urls: dict[ReceiverType, Urls], settings: Settings) -> list["Receiver"]:
@@ -71,29 +71,44 @@ def _from_flags(urls: dict[ReceiverType, Urls], settings: Settings) -> list[Rece
     return from_flags
 
 
-def _tasks(urls: dict[ReceiverType, Urls], settings: Settings) -> list["Task"]:
-    from gpuvigil.sinks.actions.runner import action_task
-    from gpuvigil.sinks.service import receiver_task
+def _works(urls: dict[ReceiverType, Urls], settings: Settings) -> list["Work"]:
+    from gpuvigil.sinks.actions.runner import action_work
+    from gpuvigil.sinks.service import receiver_work
 
     receivers, topics, actions = _receivers(urls, settings), settings.topics, settings.actions
-    tasks = [*map(receiver_task, receivers), *([action_task(actions, settings.cluster)] if actions else [])]
+    works = [action_work(actions, settings.cluster)] if actions else []
     prepare_topics(settings, [topics.alerts, topics.health, topics.dead_letters, *[topics.actions] * bool(actions)])
+    keeps_log = bool(receivers) and _has_deliveries_topic(settings)
     mode = "off" if not actions else f"{'a dry run' if actions.dry_run else 'ON'} for cluster {settings.cluster}"
     say(f"Receivers: {', '.join(each.name for each in receivers) or 'none'}. Actions are {mode}.")
-    return tasks
+    return [*(receiver_work(each, keeps_log=keeps_log) for each in receivers), *works]
 
 
-def _serve(tasks: Reloading[list["Task"]]) -> None:
+def _has_deliveries_topic(settings: Settings) -> bool:
+    """Pages must go on where someone else has yet to create it."""
+    from gpuvigil.sinks.deliveries import warn_of_no_log
+
+    try:
+        prepare_topics(settings, [settings.topics.deliveries])
+    except UnreachableError:
+        raise
+    except GpuvigilError as error:
+        warn_of_no_log(error)
+        return False
+    return True
+
+
+def _serve(works: Reloading[list["Work"]]) -> None:
     from gpuvigil.sinks.context import NotifyContext
     from gpuvigil.sinks.metrics import NotifyMetrics
     from gpuvigil.sinks.service import run_notify
 
-    stop, settings = stop_on_signal(), tasks.settings
+    stop, settings = stop_on_signal(), works.settings
     monitor = new_monitor("notify", settings)
     context = NotifyContext(settings, Publisher(settings), NotifyMetrics(monitor.registry), stop)
     listen(monitor, settings, NOTIFY_PORT)
-    tasks.watch(monitor.registry, stop)
-    run_notify(tasks.current, context, settings.session_timeout_s, monitor.note_progress)
+    works.watch(monitor.registry, stop)
+    run_notify(works.current, context, settings.session_timeout_s, monitor.note_progress)
 
 
 def _send_test_alert(receivers: Sequence["Receiver"], settings: Settings) -> None:

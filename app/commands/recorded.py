@@ -129,7 +129,7 @@ class RecordCounts:
     """Counts the nodes, GPUs, records and hours of a stream of records."""
 
     def __init__(self) -> None:
-        self.nodes: dict[str, set[int]] = {}
+        self.nodes: dict[tuple[str, str], set[int]] = {}  # by cluster and name
         self._records = 0
         self._minutes: dict[float, tuple[float, float]] = {}  # the first and last time in each
 
@@ -140,7 +140,7 @@ class RecordCounts:
 
     def count(self, record: Telemetry) -> None:
         self._records += 1
-        self.nodes.setdefault(record.node, set()).update([gpu.index for gpu in record.gpus])
+        self.nodes.setdefault((record.cluster, record.node), set()).update([gpu.index for gpu in record.gpus])
         time = record.time.timestamp()
         first, last = self._minutes.get(time // 60, (time, time))
         self._minutes[time // 60] = min(first, time), max(last, time)

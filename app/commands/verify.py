@@ -1,18 +1,15 @@
-from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from pydantic import BaseModel
 
 from gpuvigil.broker.operations import Operator
 from gpuvigil.broker.publisher import Publisher
 from gpuvigil.commands import options
-from gpuvigil.commands.on_call import operator, show
+from gpuvigil.commands.on_call import as_input_error, operator, show
 from gpuvigil.commands.running import prepare_topics
 from gpuvigil.commands.server import Server
-from gpuvigil.commands.trial import Trial, run_trial
-from gpuvigil.config import Settings, load_settings
+from gpuvigil.config import Settings, VerifySettings, load_settings
 from gpuvigil.dashboard.answers import NodeFitness, UnderLoad
 from gpuvigil.display import say
 from gpuvigil.schemas.actions import VERIFY, ActionRecord, Outcome
@@ -20,25 +17,20 @@ from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.node_names import as_node_names
 
-Result = Literal["passed", "failed", "inconclusive"]
+if TYPE_CHECKING:
+    from gpuvigil.verify.verdict import Verdict
 
-_STATUS: dict[Result, int] = {"passed": 0, "failed": 1, "inconclusive": 3}
-_OUTCOME: dict[Result, Outcome] = {"passed": "done", "failed": "failed", "inconclusive": "refused"}
-
-
-class Verdict(BaseModel):
-    cluster: str
-    node: str
-    result: Result
-    reasons: list[str]
-    gpus: list[UnderLoad] = []
-    closed: list[str] = []  # alert ids
+_STATUS = {"passed": 0, "failed": 1, "inconclusive": 3}
+_OUTCOME: dict[str, Outcome] = {"passed": "done", "failed": "failed", "inconclusive": "refused"}
 
 
 def verify(
     nodes: Annotated[str, typer.Argument(metavar="NODES", help="A pattern or a Slurm host list, done one by one.")],
     command: Annotated[
         list[str] | None, typer.Argument(metavar="-- COMMAND...", help="The load, with {node}. Default: the config's.")
+    ] = None,
+    passes_if: Annotated[
+        str | None, typer.Option(metavar="REGEX", help="What a load of your own prints when it has found no fault.")
     ] = None,
     cluster: options.OnlyCluster = None,
     by: options.By = None,
@@ -52,6 +44,10 @@ def verify(
     settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix, url=url)
     if not (command := command or settings.verify.command):
         raise InputError("Name the load after --, as in: gpuvigil verify gpu01 -- ssh {node} dcgmi diag -r 3 -j")
+    if passes_if is not None:
+        with as_input_error():
+            own = VerifySettings.model_validate(dict(settings.verify) | {"passes_if": passes_if})
+        settings = settings.model_copy(update={"verify": own})
     who, server = operator(settings, by, "it has passed verify"), Server(settings)
     found = server.ask("nodes", list[NodeFitness], "nodes", node=nodes, cluster=cluster)
     if unknown := [each.node for each in found if not each.cluster] or [nodes] * (not found):
@@ -59,10 +55,7 @@ def verify(
     prepare_topics(settings, [settings.topics.actions, settings.topics.telemetry])
     results = set()
     for node in found:
-        say(f"Loading {node.node}, and watching its telemetry.")
-        sound = server.ask("nodes/sound", list[UnderLoad], "readings", cluster=node.cluster, node=node.node)
-        verdict = _judge(settings, node, run_trial(settings, node.cluster, node.node, command), sound)
-        _record(settings, verdict, who, server)
+        verdict = _verify_node(settings, server, who, node, command)
         closed = [f"Closed: {', '.join(verdict.closed)}"] * bool(verdict.closed)
         show(
             [verdict],
@@ -73,46 +66,31 @@ def verify(
     raise typer.Exit(_STATUS["failed"] if "failed" in results else max(_STATUS[each] for each in results))
 
 
-def _judge(settings: Settings, node: NodeFitness, trial: Trial, sound: Sequence[UnderLoad]) -> Verdict:
+def _verify_node(settings: Settings, server: Server, who: Operator, node: NodeFitness, command: list[str]) -> "Verdict":
     from gpuvigil.plugins import load_detectors
-    from gpuvigil.verification import faults_in, shortfalls, under_load
+    from gpuvigil.verify.trial import run_trial
+    from gpuvigil.verify.verdict import judge, missing_repairs
 
-    def verdict(result: Result, reasons: list[str], gpus: Sequence[UnderLoad] = ()) -> Verdict:
-        return Verdict(cluster=node.cluster, node=node.node, result=result, reasons=reasons, gpus=list(gpus))
-
-    failures = [*trial.failures, *faults_in(trial.records, load_detectors(settings))]
-    if not (samples := [each for each in trial.records if each.gpus]):
-        return verdict("failed", failures) if failures else verdict("inconclusive", ["no readings came from it"])
-    if (count := len(samples[-1].gpus)) < len(node.gpus):
-        failures.append(f"it has {count} GPUs, and had {len(node.gpus)}")
-    measured, least_s = [under_load(samples, gpu) for gpu in samples[-1].gpus], settings.verify.min_loaded_s
-    loaded = [own for own, seconds in measured if seconds >= least_s]
-    failures += [reason for own in loaded for reason in shortfalls(own, loaded, sound)]
-    trouble = [trial.trouble] if trial.trouble else []
-    # A program that never loaded a GPU has failed for reasons of its own, as when ssh is refused.
-    if failures or (trouble and loaded):
-        return verdict("failed", failures + trouble, loaded)
-    if short := [str(own.gpu) for own, seconds in measured if seconds < least_s]:
-        seconds = min(seconds for _, seconds in measured)
-        trouble.append(f"GPU {', '.join(short)} had too little load: as little as {seconds:.0f} s of {least_s:g}")
-    if trouble:
-        return verdict("inconclusive", trouble, loaded)
-    with_past = sum(any((each.gpu, each.model) == (own.gpu, own.model) for each in sound) for own in loaded)
-    return verdict(
-        "passed", [f"{len(loaded)} GPUs held their load; {with_past} had a sound past to compare with"], loaded
-    )
+    registry = load_detectors(settings)
+    for missing in missing_repairs(node):
+        say(f"It cannot pass as it stands: {missing}.")
+    say(f"Loading {node.node}, and watching its telemetry.")
+    sound = server.ask("nodes/sound", list[UnderLoad], "readings", cluster=node.cluster, node=node.node)
+    trial = run_trial(settings, node.cluster, node.node, command)
+    now = server.ask("nodes", list[NodeFitness], "nodes", node=as_node_names(node.node), cluster=node.cluster)
+    node = next((each for each in now if each.node == node.node and each.cluster), node)
+    verdict = judge(node, trial, sound, registry, settings.verify.min_loaded_s)
+    # An alert that the node shares with others ends by itself.
+    for alert in node.alerts if verdict.result == "passed" else ():
+        is_own = {subject.node for subject in alert.subjects} == {node.node}
+        if is_own and alert.category == "hardware" and alert.kind != Kind.FAILURE_RISK:
+            who.resolve(alert, verified=True)
+            verdict.closed.append(alert.id)
+    _record(settings, verdict, who)
+    return verdict
 
 
-def _record(settings: Settings, verdict: Verdict, who: Operator, server: Server) -> None:
-    """A pass closes the node's own faults. An alert that it shares with other nodes ends by itself."""
-    if verdict.result == "passed":
-        name = as_node_names(verdict.node)
-        for node in server.ask("nodes", list[NodeFitness], "nodes", node=name, cluster=verdict.cluster):
-            for alert in node.alerts:
-                is_own = {subject.node for subject in alert.subjects} == {verdict.node}
-                if is_own and alert.category == "hardware" and alert.kind != Kind.FAILURE_RISK:
-                    who.resolve(alert, verified=True)
-                    verdict.closed.append(alert.id)
+def _record(settings: Settings, verdict: "Verdict", who: Operator) -> None:
     record = ActionRecord(
         time=datetime.now(UTC),
         cluster=verdict.cluster,

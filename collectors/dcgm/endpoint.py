@@ -67,7 +67,7 @@ class Endpoint:
             shown = url.rpartition("@")[2]
             raise InputError(f"{shown} is no HTTP address. Write it as http://host:{default_port}.")
         self.host = parts.hostname
-        self.path = parts.path.rstrip("/")
+        self.given_path, self.path = parts.path, parts.path.rstrip("/")
         self.origin = f"{parts.scheme}://{f'[{self.host}]' if ':' in self.host else self.host}{f':{port}' * bool(port)}"
         self._query = f"?{parts.query}" if parts.query else ""
         self._auth: Callable[[requests.PreparedRequest], requests.PreparedRequest] = partial(_add_token, token_file)

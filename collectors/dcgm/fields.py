@@ -49,11 +49,11 @@ FIELDS = {
     **_field("default_power_limit_w", POWER_MGMT_LIMIT_DEF=1, BOARD_POWER_LIMIT_DEFAULT_WATTS=1),
     **_field("energy_j", TOTAL_ENERGY_CONSUMPTION=1e-3, GPU_ENERGY_JOULES_TOTAL=1),
     **_field("sm_clock_mhz", SM_CLOCK=1, SM_CLOCK_HERTZ=1e-6),
-    **_field("max_sm_clock_mhz", MAX_SM_CLOCK=1),
+    **_field("max_sm_clock_mhz", MAX_SM_CLOCK=1, SM_MAX_CLOCK_HERTZ=1e-6),
     **_field("memory_clock_mhz", MEM_CLOCK=1, MEMORY_CLOCK_HERTZ=1e-6),
     # Some exporters of DCGM 4 refuse the older name.
     **_field("clock_event_reasons", CLOCKS_EVENT_REASONS=1, CLOCK_THROTTLE_REASONS=1),
-    **_field("fan_pct", FAN_SPEED=1),
+    **_field("fan_pct", FAN_SPEED=1, FAN_SPEED_RATIO=RATIO),
     **_field("ecc_corrected_total", ECC_SBE_VOL_TOTAL=1),
     **_field("ecc_uncorrected_total", ECC_DBE_VOL_TOTAL=1),
     **_field("ecc_corrected_lifetime_total", ECC_SBE_AGG_TOTAL=1),

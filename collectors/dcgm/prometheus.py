@@ -33,8 +33,6 @@ FIRST_PAGE_S = 300
 MAX_PAGE_S = 3 * 3600
 MIN_PAGE_S = 5
 TENANT_HEADERS = ("X-Scope-OrgID", "THANOS-TENANT")  # Mimir's and Cortex's, and Thanos's
-# Thanos's parameter, and that of VictoriaMetrics. Other stores ignore them.
-_WHOLE = {"partial_response": "false", "deny_partial_response": "1"}
 
 Data = TypeVar("Data")
 
@@ -100,7 +98,7 @@ class History:
 
         DCGM's come first, since their series say which node an address belongs to.
         """
-        period = urlencode({"start": self._start, "end": self._end} | _WHOLE)
+        period = urlencode({"start": self._start, "end": self._end})
         try:
             stored = self._ask(_Answer[list[str] | None], f"label/__name__/values?{period}") or []
         except EndpointError as error:
@@ -116,13 +114,14 @@ class History:
             answer = kind.model_validate_json(body)
         except ValidationError:
             raise EndpointError("its answer is not that of Prometheus's API") from None
+        # Thanos and VictoriaMetrics could be asked for whole answers, but Google's store refuses their parameters.
         if answer.warnings or answer.is_partial:
             raise PartialAnswerError(f"its answer is partial ({'; '.join(answer.warnings or ['isPartial'])[:300]})")
         return answer.data
 
     def _series_of(self, name: str, after: int, until: int) -> list[_Series]:
         matchers = ",".join(filter(None, (f'__name__="{name}"', self._selector)))
-        form = {"query": f"{{{matchers}}}[{until - after}s]", "time": str(until)} | _WHOLE
+        form = {"query": f"{{{matchers}}}[{until - after}s]", "time": str(until)}
         return self._ask(_Answer[_Matrix], "query", form).result
 
     def _page(self, names: list[str], after: int, until: int) -> list[Row | SiteSample]:
@@ -150,4 +149,5 @@ class History:
             return GpuvigilError(f"{message} Pass --prometheus-tenant.")
         if error.status == HTTPStatus.TOO_MANY_REQUESTS:
             return GpuvigilError(f"{message} It has refused for minutes. Try later, or have its limits raised.")
-        return GpuvigilError(f"{message} Check --prometheus and its credentials.")
+        is_denied = error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+        return GpuvigilError(f"{message} Check --prometheus{' and its credentials' * is_denied}.")

@@ -81,7 +81,7 @@ def listed_at(place: str) -> Discovery:
     if "://" not in place:
         return Discovery(place, _TargetFile(Path(place)).read, FILE_EVERY_S)
     endpoint = Endpoint(place, 80, headers={"X-Prometheus-Refresh-Interval-Seconds": f"{HTTP_EVERY_S:g}"})
-    return Discovery(str(endpoint), lambda: _targets(endpoint.fetch(endpoint.path or "/", TIMEOUT_S)), HTTP_EVERY_S)
+    return Discovery(str(endpoint), lambda: _targets(endpoint.fetch(endpoint.given_path, TIMEOUT_S)), HTTP_EVERY_S)
 
 
 class _TargetFile:

@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -10,7 +11,7 @@ from pydantic import ValidationError
 from gpuvigil.collectors.host.kernel_messages import KernelMessages, read_kmsg_record
 from gpuvigil.collectors.source import AbsentError, SourceError
 from gpuvigil.schemas.base import Model
-from gpuvigil.schemas.telemetry import MAX_EVENTS, Event, EventType
+from gpuvigil.schemas.telemetry import Event, EventType
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ CATCH_UP_S = 3600.0
 STANDING_FAULTS = (EventType.INIT_FAILED, EventType.API_MISMATCH)
 STARTING_S = 300.0
 MAX_READS = 20_000
+MAX_BUFFER_READS = 500_000
 
 
 class Cursor(Model):
@@ -34,30 +36,19 @@ class Kmsg:
         self._root, self._cursor_file = root, cursor_file
         self._messages = KernelMessages(root / "sys")
         self._descriptor: int | None = None
-        self._boot_id = self._partial_line = ""
+        self.boot_id = self._partial_line = ""
         self._sequence = -1
         self._published_until: float = float("inf")  # by an earlier run; without one, the whole backlog is skipped
         self._is_reading_backlog = self._needs_saving = True
 
     def read(self) -> list[Event]:
-        descriptor = self._open() if self._descriptor is None else self._descriptor
-        events: list[Event] = []
-        for _ in range(MAX_READS):
-            try:
-                chunk = os.read(descriptor, 8192)
-            except BrokenPipeError:
-                continue  # the buffer has overwritten some records
-            except BlockingIOError:
-                chunk = b""
-            if not chunk:
-                self._is_reading_backlog = False
-                break
-            *lines, self._partial_line = (self._partial_line + chunk.decode(errors="replace")).split("\n")
-            events += (event for line in lines for event in self._events(line))
-            if len(events) >= MAX_EVENTS // 2:
-                break
+        events = [event for at, event in self._logged(MAX_READS) if self._is_news(at, event)]
         self._needs_saving |= bool(events)
         return events
+
+    def since_boot(self) -> Iterator[tuple[float, Event]]:
+        """Every event that the kernel's buffer still holds, with its seconds since the boot."""
+        return self._logged(MAX_BUFFER_READS)
 
     def save(self) -> None:
         """Saves the cursor. Call this once the events that were read have been passed on."""
@@ -67,7 +58,7 @@ class Kmsg:
         try:
             self._cursor_file.parent.mkdir(parents=True, exist_ok=True)
             staged = self._cursor_file.with_suffix(".new")
-            staged.write_text(Cursor(boot_id=self._boot_id, sequence=self._sequence).model_dump_json())
+            staged.write_text(Cursor(boot_id=self.boot_id, sequence=self._sequence).model_dump_json())
             staged.replace(self._cursor_file)
         except OSError as error:
             log.warning("Cannot write %s: %s. Set state_dir.", self._cursor_file, error.strerror)
@@ -78,14 +69,14 @@ class Kmsg:
 
     def _open(self) -> int:
         try:
-            self._boot_id = (self._root / "proc/sys/kernel/random/boot_id").read_text().strip()
+            self.boot_id = (self._root / "proc/sys/kernel/random/boot_id").read_text().strip()
             self._descriptor = os.open(self._root / "dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
         except FileNotFoundError:
             raise AbsentError("there is no /dev/kmsg, so Xids come from NVML alone") from None
         except PermissionError:
             raise SourceError("/dev/kmsg needs CAP_SYSLOG, so Xids come from NVML alone") from None
         if cursor := self._load():
-            self._published_until = cursor.sequence if cursor.boot_id == self._boot_id else -1
+            self._published_until = cursor.sequence if cursor.boot_id == self.boot_id else -1
         return self._descriptor
 
     def _load(self) -> Cursor | None:
@@ -95,14 +86,27 @@ class Kmsg:
             return None
         return cursor if cursor and cursor.version == CURSOR_VERSION else None
 
-    def _events(self, line: str) -> list[Event]:
-        record = read_kmsg_record(line)
-        if not record:
-            return []
-        self._sequence = record.sequence
-        events = self._messages.events(record.text, record.uptime_s) if record.is_kernel else []
-        age_s = time.monotonic() - record.uptime_s
-        if not self._is_reading_backlog or (record.sequence > self._published_until and age_s <= CATCH_UP_S):
-            return events
+    def _logged(self, max_reads: int) -> Iterator[tuple[float, Event]]:
+        descriptor = self._open() if self._descriptor is None else self._descriptor
+        for _ in range(max_reads):
+            try:
+                chunk = os.read(descriptor, 8192)
+            except BrokenPipeError:
+                continue  # the buffer has overwritten some records
+            except BlockingIOError:
+                chunk = b""
+            if not chunk:
+                self._is_reading_backlog = False
+                return
+            *lines, self._partial_line = (self._partial_line + chunk.decode(errors="replace")).split("\n")
+            for record in filter(None, map(read_kmsg_record, lines)):
+                self._sequence = record.sequence
+                events = self._messages.events(record.text, record.uptime_s) if record.is_kernel else []
+                yield from ((record.uptime_s, event) for event in events)
+
+    def _is_news(self, uptime_s: float, event: Event) -> bool:
+        age_s = time.monotonic() - uptime_s
+        if not self._is_reading_backlog or (self._sequence > self._published_until and age_s <= CATCH_UP_S):
+            return True
         is_first_run = self._published_until == float("inf")
-        return [event for event in events if is_first_run and age_s <= STARTING_S and event.type in STANDING_FAULTS]
+        return is_first_run and age_s <= STARTING_S and event.type in STANDING_FAULTS

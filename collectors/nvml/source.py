@@ -1,6 +1,7 @@
 """Reads this node's GPUs, and keeps reporting when the driver hangs or fails."""
 
 import logging
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ START_DEADLINE_S = 10.0
 FIRST_RESTART_S = 10.0
 MAX_RESTART_S = 600.0
 MAX_STUCK_CHILDREN = 3
+TRY_START_EVERY_S = 60.0
 
 Entry = dict[str, Any]
 
@@ -44,6 +46,7 @@ class Nvml:
         self._problem_since = 0.0
         self._restart_after_s = FIRST_RESTART_S
         self._released_until: float | None = None
+        self._tried_start_at, self._start_failed = -math.inf, False
 
     def read_first(self) -> Reading:
         """Raises `GpuvigilError` if there is no driver. Later failures are reported in the readings."""
@@ -66,6 +69,15 @@ class Nvml:
         elif self._problem and time.monotonic() - self._problem_since > self._restart_after_s:
             self._restart()
         return self._reading(self._child.sample(DEADLINE_S) if self._child else None)
+
+    def fails_to_start(self) -> bool:
+        """Whether a new program would fail to start NVML. One that started before a driver upgrade goes on working."""
+        if self._problem is None and self._child and time.monotonic() - self._tried_start_at > TRY_START_EVERY_S:
+            trial = ProbeProcess()
+            self._start_failed = "error" in (trial.sample(START_DEADLINE_S) or ())
+            trial.stop()
+            self._tried_start_at = time.monotonic()
+        return self._start_failed and time.monotonic() - self._tried_start_at <= TRY_START_EVERY_S
 
     def release(self, seconds: float) -> None:
         """An open client blocks a GPU reset and the unloading of the driver. Zero ends an earlier release."""

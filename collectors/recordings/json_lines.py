@@ -25,4 +25,6 @@ class JsonLines(Section):
             is_json = error.errors(include_input=False)[0]["type"] != "json_invalid"
             problem = "no metric has these names; pass --map" if is_json else "JSON Lines needs one whole object a line"
             raise BadLineError(first_problem(error) if is_record else problem) from None
-        return [WholeRecord(entry.time.timestamp(), entry.node, line)] if isinstance(entry, Telemetry) else []
+        if not isinstance(entry, Telemetry):
+            return []
+        return [WholeRecord(entry.time.timestamp(), entry.node, entry.cluster, line)]

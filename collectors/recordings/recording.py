@@ -17,7 +17,7 @@ from gpuvigil.collectors.recordings.ordering import SortedByTime
 from gpuvigil.collectors.recordings.parse import FileParser
 from gpuvigil.collectors.recordings.section import File
 from gpuvigil.collectors.recordings.text import Line, UnusableFileError, read_lines
-from gpuvigil.collectors.rows import GpuIndices, LogLine, Parsed, Row, SiteSample
+from gpuvigil.collectors.rows import GpuIndices, LogLine, Parsed, Row, SiteSample, WholeRecord
 from gpuvigil.collectors.site_values import SiteValues, assemble_with_site_values
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import Telemetry
@@ -39,15 +39,21 @@ class Recording:
     def __init__(self, paths: Sequence[Path], options: ReadOptions, advance_bytes: Advance = _no_progress) -> None:
         check_renames(options)
         self._options = options
-        self._builder = RecordBuilder(
-            options.cluster or stem_of(paths[0]), options.site_metrics, renames_cluster=bool(options.cluster)
-        )
         self.formats: set[str] = set()  # by the names in `parse.FORMATS`
         self._latest: dict[str, float] = {}
         self._gpu_nodes: set[str] = set()
         self._site_nodes: set[str] = set()
+        self._named_clusters: dict[str, str] = {}  # by node, as gpuvigil's own records name them
         self._items = SortedByTime(self._noting_nodes(self._parse(paths, advance_bytes)))
         self.rows = self._items.count
+        # Other formats name no cluster. Their nodes join the one that gpuvigil's own records give them.
+        named = {} if options.cluster else self._named_clusters
+        self._builder = RecordBuilder(
+            options.cluster or next(iter(named.values()), stem_of(paths[0])),
+            options.site_metrics,
+            renames_cluster=bool(options.cluster),
+            cluster_by_node=named,
+        )
         if self._gpu_nodes and (unmatched := self._site_nodes - self._gpu_nodes):
             log.warning(
                 "Your own metrics of %s are not used, since no GPU readings have that node name. "
@@ -65,6 +71,8 @@ class Recording:
         for item in items:
             if not isinstance(item, LogLine):
                 (self._site_nodes if isinstance(item, SiteSample) else self._gpu_nodes).add(item.node)
+            if isinstance(item, WholeRecord):
+                self._named_clusters.setdefault(item.node, item.cluster)
             yield item
 
     def _parse(self, paths: Sequence[Path], advance: Advance) -> Iterator[Parsed]:

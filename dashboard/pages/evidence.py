@@ -1,7 +1,7 @@
 """An alert's evidence in words, with units. A key that is not known here gets both from its name."""
 
 from gpuvigil.dashboard.rows import Row
-from gpuvigil.schemas.alerts import UNREPAIRED, Evidence
+from gpuvigil.schemas.alerts import BESIDE_LIVE, LATE, NODES_GONE, UNREPAIRED, Evidence
 from gpuvigil.schemas.metrics import GIB
 
 # By a key's ending: the unit, and the factor that converts to it. The first that fits holds.
@@ -52,7 +52,10 @@ _LABELS = {
     "slowed_share": "Time slowed by heat",
     "spinning_s": "Spinning for",
     "step_s": "Step time",
-    UNREPAIRED: "Closed without a repair",
+    UNREPAIRED: "Ended without a repair",
+    NODES_GONE: "Left with no sign of repair",
+    LATE: "From a backlog that is still being judged",
+    BESIDE_LIVE: "Of a recording, beside live data",
     "usual_corrected_per_hour": "Usual corrected errors",
     "usual_step_s": "Usual step time",
     "working_power_w": "Power when it worked",

@@ -18,7 +18,7 @@ _NODE |= {"gpus": "INT", "utilization": "DOUBLE", "temperature": "DOUBLE"}
 
 def fleet_page(view: View) -> Row:
     present, cluster = view.store.present, view.cluster
-    gpus, alerts, (start, end) = present.gpus_of(cluster), present.alerts_of(cluster), view.period(DAY_S)
+    gpus, alerts, (start, end) = present.gpus_of(cluster), present.current_alerts_of(cluster), view.period(DAY_S)
     ranking, by_node = present.rankings.get(cluster), defaultdict(list)
     for each in gpus:
         by_node[each.summary.node].append(each)

@@ -17,7 +17,7 @@ def header(view: View) -> Row:
     names = sorted({*store.clusters(), view.cluster})
     return {
         "cluster": view.cluster,
-        "clusters": [{"name": name, "alerts": len(present.alerts_of(name))} for name in names],
+        "clusters": [{"name": name, "alerts": len(present.current_alerts_of(name))} for name in names],
         "currency": store.settings.currency,
         "newest": newest if nodes else None,
         "is_recording": is_recording,

@@ -7,7 +7,7 @@ from datetime import datetime
 from gpuvigil.models.alerts.episodes import Episode
 from gpuvigil.models.alerts.runbooks import runbook_for
 from gpuvigil.models.features.node_traits import NodeTraits
-from gpuvigil.schemas.alerts import Alert, Evidence, Subject, name_of
+from gpuvigil.schemas.alerts import LATE, NODES_GONE, Alert, Evidence, Subject, name_of
 from gpuvigil.schemas.jobs import workload_of
 from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.summaries import Finding
@@ -30,6 +30,7 @@ def compose(cluster: str, episode: Episode, time: datetime, traits: NodeTraits, 
     jobs = sorted({job for finding in findings for job in finding.jobs})
     shared = _shared(episode, traits) if len(episode.members) > 1 else {}
     about_nodes: Evidence = {"nodes": len(episode.members)} if len(episode.members) > 1 else {}
+    about_nodes |= {NODES_GONE: episode.gone} if episode.gone else {}
     return Alert(
         id=earlier.id if earlier else new_id(lead.kind, subjects[0], started_at),
         revision=earlier.revision + 1 if earlier else 0,
@@ -58,9 +59,15 @@ def resolved(alert: Alert, time: datetime, resolution: Resolution, merged_into: 
     return alert.model_copy(update=change | {"time": max(time, alert.time), "merged_into": merged_into})
 
 
+def with_evidence(alert: Alert, name: str, value: bool | list[str]) -> Alert:
+    """A value that is false or empty takes the key out."""
+    others = {key: each for key, each in alert.evidence.items() if key != name}
+    return alert.model_copy(update={"evidence": others | {name: value} if value else others})
+
+
 def essentials(alert: Alert) -> tuple[object, ...]:
     """A change in these makes a new revision. A change in the other evidence does not."""
-    counted = (alert.evidence.get(name) for name in ("xids", "nodes"))
+    counted = (alert.evidence.get(name) for name in ("xids", "nodes", LATE))
     return alert.severity, alert.subjects, alert.action, alert.runbook, alert.suppressed, *counted
 
 

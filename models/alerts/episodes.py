@@ -4,14 +4,17 @@ from typing import Literal, NamedTuple
 
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.faults import makes_unfit
 from gpuvigil.schemas.jobs import workload_of
-from gpuvigil.schemas.kinds import Kind
+from gpuvigil.schemas.kinds import Kind, Resolution
 from gpuvigil.schemas.operations import Silence
 from gpuvigil.schemas.summaries import Finding, NodeReport
 
 # Each source reports all its findings for a node at once, and at its own pace. Facts come in no fixed
 # order across nodes, so they never share an alert.
 Source = Literal["facts", "windows"]
+
+MAX_GONE = 2048
 
 
 class EpisodeKey(NamedTuple):
@@ -31,16 +34,20 @@ class Episode:
     labels: dict[str, dict[str, str]] = stored("labels", factory=dict)  # by node
     users: dict[str, str] = stored("users", factory=dict)  # by job
     alert: Alert | None = stored("alert", default=None)
+    gone: list[str] = stored("gone", factory=list)  # the nodes that left with no sign that their fault is over
 
     def update(self, report: NodeReport, findings: list[Finding], *, suppressed: bool) -> None:
         node, jobs = report.node, {job for finding in findings for job in finding.jobs}
         self.members[node], self.suppressed[node], self.labels[node] = findings, suppressed, report.labels or {}
         self.users |= {job.id: job.user for job in report.jobs or () if job.user and job.id in jobs}
+        self.gone = [each for each in self.gone if each != node]
 
-    def drop(self, node: str) -> list[Finding]:
-        del self.suppressed[node]
+    def drop(self, node: str, resolution: Resolution) -> None:
+        del self.suppressed[node], self.members[node]
         self.labels.pop(node, None)
-        return self.members.pop(node)
+        # Only a fault of the node itself keeps it out of service.
+        if resolution not in (Resolution.RECOVERED, Resolution.REPLACED) and self.alert and makes_unfit(self.alert):
+            self.gone = [*self.gone, node][-MAX_GONE:]
 
     def is_silenced(self, cluster: str, silences: list[Silence]) -> bool:
         """Only if each of its findings is, or is suppressed otherwise."""

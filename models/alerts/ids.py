@@ -22,6 +22,8 @@ class Ended(NamedTuple):
 @state
 class Ids:
     ended: dict[str, Ended] = stored("ended", factory=dict)
+    # Last revisions, to send again if the alerts topic is made anew.
+    recent: dict[str, Alert] = stored("recent", factory=dict)
 
     def new(self, cluster: str, kind: str, subject: Subject, onset: datetime, in_use: Container[str]) -> str:
         """It follows from the fault alone, so that a worker that repeats its work gives the same."""
@@ -33,10 +35,12 @@ class Ids:
     def end(self, alert: Alert) -> Alert:
         kept_s = SWITCHED_OFF_REMEMBERED_S if alert.resolution == Resolution.SWITCHED_OFF else REMEMBERED_S
         self.ended[alert.id] = Ended(alert.revision, alert.time.timestamp() + kept_s)
+        self.recent[alert.id] = alert
         return alert
 
     def drop_expired(self, now: float) -> None:
         self.ended = {alert_id: each for alert_id, each in self.ended.items() if now < each.until}
+        self.recent = {key: each for key, each in self.recent.items() if now - each.time.timestamp() < REMEMBERED_S}
 
 
 def _hash(text: str) -> str:

@@ -1,21 +1,24 @@
 """Findings become alerts: episodes that fire, change, merge and resolve."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 
 from gpuvigil.models.alerts.causes import causes_of
-from gpuvigil.models.alerts.composition import compose, essentials, resolved
+from gpuvigil.models.alerts.composition import compose, essentials, resolved, with_evidence
 from gpuvigil.models.alerts.correlation import Groups, continues, incidents
 from gpuvigil.models.alerts.episodes import Episode, EpisodeKey, Source, grouping_job, key_for
 from gpuvigil.models.alerts.ids import Ids
-from gpuvigil.models.alerts.orphans import Ending, Orphans, is_about
+from gpuvigil.models.alerts.orphans import Ending, Orphan, Orphans, is_found_again
+from gpuvigil.models.alerts.unrepaired import Unrepaired, UnrepairedAlerts
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.features.node_traits import NodeTraits
 from gpuvigil.models.policy import Policy, Tuning
-from gpuvigil.schemas.alerts import Alert, Subject
+from gpuvigil.schemas.alerts import BESIDE_LIVE, LATE, NODES_GONE, UNREPAIRED, Alert, Subject
+from gpuvigil.schemas.faults import covers_repair, repair_for
 from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.operations import Silence
 from gpuvigil.schemas.summaries import Facts, Finding, NodeReport, Summary
+from gpuvigil.schemas.telemetry import Resolve
 
 _SOURCES: tuple[Source, ...] = ("facts", "windows")
 
@@ -32,18 +35,23 @@ class Lifecycle:
     groups: Groups = stored("groups", factory=Groups)
     ids: Ids = stored("ids", factory=Ids)
     orphans: Orphans = stored("orphans", factory=Orphans)
+    unrepaired: UnrepairedAlerts = stored("unrepaired", factory=UnrepairedAlerts)
     silences: list[Silence] = stored("silences", factory=list)
+    late: dict[str, None] = stored("late", factory=dict)  # the nodes whose backlogs are being judged
+    is_recording: bool = stored("is_recording", default=False)
+    is_beside_live: bool = stored("is_beside_live", default=False)  # it is a recording of a cluster with live data
 
     def report(self, source: Source, report: NodeReport, findings: list[Finding], policy: Policy) -> None:
         node = report.node
         before = self.episodes_of.pop((source, node), [])
-        tunings = [(each, policy.tuning_of(each, report)) for each in self._still_open(source, node, findings)]
-        enabled = [_with_rules(finding, tuning) for finding, tuning in tunings if tuning.enabled]
+        ruled = [_with_rules(each, policy.tuning_of(each, report)) for each in findings]
+        enabled = [each for each in self._still_open(source, node, ruled) if policy.tuning_of(each, report).enabled]
         grouped = self._group(source, node, enabled, before) if enabled else {}
         for key in before:
             if key not in grouped:
-                ended = self.episodes[key].drop(node)
-                self.changed[key] = report.time, _resolution(ended[0], report, policy)
+                resolution = _resolution(self.episodes[key].members[node][0], report, policy)
+                self.episodes[key].drop(node, resolution)
+                self.changed[key] = report.time, resolution
         for key, members in grouped.items():
             episode = self.episodes.setdefault(key, Episode())
             suppressed = all(policy.suppresses(each.subject, each.jobs, report) for each in members)
@@ -53,17 +61,26 @@ class Lifecycle:
         if grouped:
             self.episodes_of[source, node] = list(grouped)
 
-    def set_silences(self, silences: list[Silence], time: datetime, traits: NodeTraits) -> list[Alert]:
+    def set_silences(self, silences: list[Silence], time: datetime, traits: NodeTraits, policy: Policy) -> list[Alert]:
         self.silences = silences
         self.changed = dict.fromkeys(self.episodes, (time, Resolution.RECOVERED)) | self.changed
-        return self.revise_all(traits) + self.orphans.revise_suppression(silences, time)
+        return self.revise_all(traits) + self.orphans.revise_suppression(silences, time, policy)
+
+    def set_late(self, node: str, time: datetime, *, is_late: bool) -> None:
+        if is_late:
+            self.late[node] = None
+        else:
+            del self.late[node]
+        for key in (key for source in _SOURCES for key in self.episodes_of.get((source, node), ())):
+            self.changed.setdefault(key, (time, Resolution.RECOVERED))
 
     def lose_track(self, node: str, time: datetime) -> None:
         """The node stage has started afresh on a node, so a finding that it leaves out may still hold."""
         for source in _SOURCES:
             for key in self.episodes_of.pop((source, node), []):
-                self.episodes[key].drop(node)
+                self.episodes[key].drop(node, Resolution.FORGOTTEN)
                 self.changed[key] = time, Resolution.FORGOTTEN
+        self.unrepaired.lose_track(node, [])
 
     def reconcile(self, published: Alert) -> list[Alert]:
         """Takes the revision that subscribers have, which may come from state that was lost. Ours must outrank it."""
@@ -74,47 +91,56 @@ class Lifecycle:
             if published.revision < own.revision or is_alike:
                 episode.alert = max(own, published, key=lambda each: each.revision)
             elif published.resolution in (Resolution.BY_HAND, Resolution.FALSE_ALARM, Resolution.VERIFIED):
-                self.close(published.id)
-                self.ids.end(published)
+                self._take_open(published.id)
+                self._take_ended(published)
             else:
                 episode.alert = own.model_copy(update={"revision": published.revision + 1})
                 return [episode.alert]
         elif ended and ended.revision > published.revision:
             pass
         elif published.state == "resolved":
-            self.orphans.take(self.ids.end(published).id)
+            self.orphans.take(published.id)
+            self._take_ended(published)
         elif heir := next(
-            (each.alert for each in self.episodes.values() if is_about(published, each.findings())), None
+            (each.alert for each in self.episodes.values() if is_found_again(published, each.findings())), None
         ):
             return [self.ids.end(resolved(published, heir.time, Resolution.MERGED, heir.id))]
         else:
             self.orphans.add(published, self.silences)
         return []
 
-    def observe_orphans(self, summaries: Mapping[str, Summary], time: datetime, policy: Policy) -> list[Alert]:
-        ended = self.end_orphans(self.orphans.observe(summaries, time, policy))
-        return ended + self.orphans.revise_suppression(self.silences, time)
+    def observe_repairs(self, summaries: Mapping[str, Summary], time: datetime, policy: Policy) -> list[Alert]:
+        """Revises the alerts whose findings are gone, by what their nodes report now."""
+        alerts = [self._end(each) for each in self.orphans.observe(summaries, time)]
+        for each, resolution in self.unrepaired.observe(summaries, policy):
+            alert = with_evidence(each.alert, UNREPAIRED, False)
+            if resolution:
+                alerts.append(self.ids.end(resolved(alert, time, resolution)))
+            else:
+                heir = self._raise_again(each, summaries, time, policy)
+                alerts += [heir, self.ids.end(resolved(alert, time, Resolution.MERGED, heir.id))]
+        return alerts
 
-    def end_orphans(self, endings: Iterable[Ending]) -> list[Alert]:
-        return [self.ids.end(resolved(*each)) for each in endings]
-
-    def knows(self, alert_id: str) -> bool:
-        return alert_id in self.ids.ended or any(alert.id == alert_id for alert in self.open_alerts())
+    def retire_orphans(self, node: str, time: datetime) -> list[Alert]:
+        return [self._end(each) for each in self.orphans.retire(node, time)]
 
     def has(self, finding: Finding) -> bool:
         """Whether its node has this kind of window finding in an alert already."""
         return any(key.kind == finding.kind for key in self.episodes_of.get(("windows", finding.subject.node), ()))
 
-    def close(self, alert_id: str) -> Alert | None:
-        """Ends an alert by hand. Returns its last revision, if it was open."""
-        for key, episode in self.episodes.items():
-            if episode.alert and episode.alert.id == alert_id:
-                del self.episodes[key]
-                for node, members in episode.members.items():
-                    self.episodes_of[key.source, node].remove(key)
-                    self.closed.setdefault((key.source, node), []).extend(members)
-                return episode.alert
-        return self.orphans.take(alert_id)
+    def close(self, command: Resolve, *, is_watched: bool) -> Alert:
+        """Ends an alert by hand, whether or not it is open. `is_watched` if the node stage still has its fault."""
+        alert_id = command.alert.id
+        is_orphan, before = alert_id in self.orphans.by_id, self.unrepaired.by_id.pop(alert_id, None)
+        known = (command.alert, self._take_open(alert_id), self.ids.recent.get(alert_id), before and before.alert)
+        alert = max((each for each in known if each), key=lambda each: each.revision)
+        is_unseen = not command.vouches and bool(before or (is_orphan and repair_for(alert)))
+        closed = resolved(with_evidence(alert, UNREPAIRED, is_watched or is_unseen), command.time, command.resolution)
+        if is_watched:
+            self.unrepaired.add(closed, alert.time, is_watched=True)
+        elif before and is_unseen:
+            before.alert, self.unrepaired.by_id[alert_id] = closed, before
+        return self.ids.end(closed)
 
     def revise_all(self, traits: NodeTraits) -> list[Alert]:
         """The revisions that the reports since the last call amount to."""
@@ -131,6 +157,42 @@ class Lifecycle:
 
     def open_alerts(self) -> list[Alert]:
         return [episode.alert for _, episode in sorted(self.episodes.items()) if episode.alert] + self.orphans.alerts()
+
+    def _take_open(self, alert_id: str) -> Alert | None:
+        for key, episode in self.episodes.items():
+            if episode.alert and episode.alert.id == alert_id:
+                del self.episodes[key]
+                for node, members in episode.members.items():
+                    self.episodes_of[key.source, node].remove(key)
+                    self.closed.setdefault((key.source, node), []).extend(members)
+                return episode.alert
+        return self.orphans.take(alert_id)
+
+    def _take_ended(self, published: Alert) -> None:
+        self.ids.end(published)
+        known = self.unrepaired.by_id.get(published.id)
+        if UNREPAIRED in published.evidence and not known:
+            self.unrepaired.add(published, published.time)
+        elif known and known.alert.revision < published.revision and UNREPAIRED not in published.evidence:
+            del self.unrepaired.by_id[published.id]
+
+    def _end(self, ending: Ending) -> Alert:
+        alert = resolved(ending.alert, ending.time, ending.resolution)
+        if ending.resolution == Resolution.RETIRED and repair_for(alert):
+            self.unrepaired.add(alert := with_evidence(alert, UNREPAIRED, True), ending.shown_at)
+        return self.ids.end(alert)
+
+    def _raise_again(
+        self, ended: Unrepaired, summaries: Mapping[str, Summary], time: datetime, policy: Policy
+    ) -> Alert:
+        """It gets a new id, since subscribers were told that the old one is over. Only a repair ends it."""
+        old = with_evidence(ended.alert, UNREPAIRED, False)
+        alert_id = self.ids.new(self.cluster, old.kind, old.subjects[0], time, self.orphans.by_id)
+        update = {"id": alert_id, "revision": 0, "state": "firing", "resolution": None, "time": time}
+        orphan = self.orphans.by_id[alert_id] = Orphan(old.model_copy(update=update), ended.shown_at)
+        orphan.hear(summaries[subject.node] for subject in old.subjects)
+        orphan.alert = orphan.alert.model_copy(update={"suppressed": orphan.is_suppressed(self.silences, time, policy)})
+        return orphan.alert
 
     def _group(
         self, source: Source, node: str, findings: list[Finding], before: list[EpisodeKey]
@@ -158,11 +220,11 @@ class Lifecycle:
         closed = self.closed.pop((source, node), None)
         if not closed:
             return findings
-        onsets = set(map(_onset, closed))
-        reported = [finding for finding in findings if _onset(finding) in onsets]
-        if reported:
-            self.closed[source, node] = reported
-        return [finding for finding in findings if finding not in reported]
+        as_closed = {_onset(finding): finding for finding in closed}
+        no_worse = [each for each in findings if (old := as_closed.get(_onset(each))) and not _is_worse(each, old)]
+        if no_worse:
+            self.closed[source, node] = [as_closed[_onset(finding)] for finding in no_worse]
+        return [finding for finding in findings if finding not in no_worse]
 
     def _merge(self, traits: NodeTraits) -> list[tuple[Alert, EpisodeKey]]:
         """The oldest alert continues. Returns the others, each with the episode that it was merged into."""
@@ -185,6 +247,7 @@ class Lifecycle:
         self.changed.pop(key, None)
         into.labels |= episode.labels
         into.users |= episode.users
+        into.gone = sorted({*into.gone, *episode.gone}.difference(into.members, episode.members))
         for node, members in episode.members.items():
             into.members[node] = [*into.members.get(node, ()), *members]
             into.suppressed[node] = episode.suppressed[node]
@@ -200,11 +263,18 @@ class Lifecycle:
             if earlier and resolution == Resolution.FORGOTTEN:
                 self.orphans.add(earlier, self.silences)
                 return None
-            return earlier and self.ids.end(resolved(earlier, time, resolution))
+            if earlier and len({subject.node for subject in earlier.subjects}) > 1:
+                earlier = with_evidence(earlier, NODES_GONE, episode.gone)
+            return earlier and self._end(Ending(earlier, time, resolution, earlier.time))
         episode.alert = earlier = earlier or self.orphans.take_for(episode.findings())
         alert = compose(self.cluster, episode, time, traits, self._new_id)
         if self.silences and episode.is_silenced(self.cluster, self.silences):
             alert = alert.model_copy(update={"suppressed": True})
+        if self.is_recording:
+            alert = with_evidence(alert, BESIDE_LIVE, self.is_beside_live and not alert.suppressed)
+            alert = alert.model_copy(update={"recorded": True, "suppressed": alert.suppressed or self.is_beside_live})
+        elif any(node in self.late for node in episode.members):
+            alert = with_evidence(alert, LATE, True)
         if earlier and essentials(alert) == essentials(earlier):
             return None
         if key.source == "facts" and not earlier:
@@ -213,7 +283,9 @@ class Lifecycle:
         return alert
 
     def _new_id(self, kind: str, subject: Subject, onset: datetime) -> str:
-        self._in_use.add(alert_id := self.ids.new(self.cluster, kind, subject, onset, self._in_use))
+        # A recording of a live fault must not take its alert's id, and with it the power to resolve that alert.
+        scope = f"{self.cluster}\0recording" if self.is_beside_live else self.cluster
+        self._in_use.add(alert_id := self.ids.new(scope, kind, subject, onset, self._in_use))
         return alert_id
 
 
@@ -246,6 +318,10 @@ def _resolution(ended: Finding, report: NodeReport, policy: Policy) -> Resolutio
     if any(other.subject == subject and other.kind in causes for other in report.findings):
         return Resolution.SUPERSEDED
     return Resolution.RECOVERED
+
+
+def _is_worse(finding: Finding, before: Finding) -> bool:
+    return finding.severity.rank > before.severity.rank or not covers_repair(before, finding)
 
 
 def _onset(finding: Finding) -> tuple[str, str | int | None, datetime]:

@@ -6,34 +6,56 @@ unless only a repair can end it.
 
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
+from typing import NamedTuple
 
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.policy import Policy
-from gpuvigil.schemas.alerts import Alert, Subject
-from gpuvigil.schemas.kinds import REPAIRS, Action, Kind, Resolution
+from gpuvigil.schemas.alerts import Alert, Subject, place_of
+from gpuvigil.schemas.faults import covers_repair, repair_for
+from gpuvigil.schemas.kinds import Action, Kind, Resolution
 from gpuvigil.schemas.operations import Silence
-from gpuvigil.schemas.summaries import Finding, Summary
+from gpuvigil.schemas.summaries import Finding, NodeReport, Summary
+from gpuvigil.schemas.telemetry import Gpu
 
 # Long enough for nearly every detector to fire again.
 GRACE_S = 1800.0
-# These are logged once, so they cannot be found again.
-_LOGGED = (Kind.XID, Kind.GPU_LOST, Kind.DRIVER_STALLED)
 
-Ending = tuple[Alert, datetime, Resolution]
+
+class Ending(NamedTuple):
+    alert: Alert
+    time: datetime
+    resolution: Resolution
+    shown_at: datetime  # when its fault was last known to hold
+
+
+class NodeSeen(NamedTuple):
+    """What decides whether a node is in maintenance or has just booted."""
+
+    labels: dict[str, str] | None
+    booted_at: datetime | None
+    gpus: list[Gpu]
 
 
 @state
 class Orphan:
     alert: Alert = stored("alert")
+    shown_at: datetime = stored("shown_at")
     heard_at: float | None = stored("heard_at", default=None)  # when one of its nodes first reported again
-    # By node, whether it is in maintenance or has just booted.
-    suppressed: dict[str, bool] = stored("suppressed", factory=dict)
+    nodes: dict[str, NodeSeen] = stored("nodes", factory=dict)
 
-    def is_suppressed(self, silences: list[Silence]) -> bool:
-        subjects = self.alert.subjects
-        covered = [[self.suppressed.get(each.node, False) for each in subjects]]
-        covered += [each.covered(self.alert) for each in silences]
+    def hear(self, summaries: Iterable[Summary]) -> None:
+        self.nodes |= {each.node: NodeSeen(each.labels, each.booted_at, each.gpus) for each in summaries}
+
+    def is_suppressed(self, silences: list[Silence], time: datetime, policy: Policy) -> bool:
+        alert = self.alert
+        covered = [[policy.suppresses(each, alert.jobs, self._report(each, time)) for each in alert.subjects]]
+        covered += [each.covered(alert) for each in silences]
         return all(map(any, zip(*covered, strict=True)))
+
+    def _report(self, subject: Subject, time: datetime) -> NodeReport:
+        """A node in maintenance may send nothing, so its last report stands in for one at this time."""
+        seen = self.nodes.get(subject.node) or _as_in_alert(self.alert, None)
+        return NodeReport.model_construct(cluster=self.alert.cluster, node=subject.node, time=time, **seen._asdict())
 
 
 @state
@@ -42,23 +64,22 @@ class Orphans:
 
     def add(self, alert: Alert, silences: list[Silence]) -> None:
         if alert.id not in self.by_id or alert.revision > self.by_id[alert.id].alert.revision:
-            orphan = self.by_id[alert.id] = Orphan(alert)
-            # Until its nodes report, what no silence explains is taken for maintenance.
-            if alert.suppressed and not orphan.is_suppressed(silences):
-                orphan.suppressed = {each.node: True for each in alert.subjects}
+            orphan = self.by_id[alert.id] = Orphan(alert, alert.time)
+            # Until its nodes report, a suppression that no silence explains may be that of a boot.
+            if alert.suppressed and not any(all(each.covered(alert)) for each in silences):
+                orphan.nodes = {each.node: _as_in_alert(alert, alert.time) for each in alert.subjects}
 
     def take(self, alert_id: str) -> Alert | None:
         return orphan.alert if (orphan := self.by_id.pop(alert_id, None)) else None
 
     def take_for(self, findings: list[Finding]) -> Alert | None:
-        """One that waits for a repair is not given to a lesser fault, which would end it by going quiet."""
+        """Does not attach a lesser finding to an alert that awaits a repair, which would then end with that finding."""
         for each in self.by_id.values():
-            fits = not _needs_repair(each.alert) or any(finding.action in REPAIRS for finding in findings)
-            if fits and is_about(each.alert, findings):
+            if is_found_again(each.alert, findings):
                 return self.take(each.alert.id)
         return None
 
-    def observe(self, by_node: Mapping[str, Summary], time: datetime, policy: Policy) -> Iterator[Ending]:
+    def observe(self, by_node: Mapping[str, Summary], time: datetime) -> Iterator[Ending]:
         now = time.timestamp()
         for orphan in list(self.by_id.values()):
             alert = orphan.alert
@@ -66,27 +87,26 @@ class Orphans:
             if not heard:
                 continue
             orphan.heard_at = orphan.heard_at or now
-            exposed = {each.node for each, summary in heard if not policy.suppresses(each, alert.jobs, summary)}
-            orphan.suppressed |= {each.node: each.node not in exposed for each, _ in heard}
-            if _needs_repair(alert):
-                repairs = [_repair(alert, *each) for each in heard]
-                resolution = repairs[0] if all(repairs) else None
+            orphan.hear(summary for _, summary in heard)
+            if cannot_be_found_again(alert):
+                resolution = repair_seen(alert, orphan.shown_at, heard)
             elif alert.kind == Kind.NODE_SILENT and len(heard) == len(alert.subjects):
                 resolution = Resolution.RECOVERED
             else:
                 resolution = Resolution.FORGOTTEN if now - orphan.heard_at >= GRACE_S else None
             if resolution:
                 del self.by_id[alert.id]
-                yield alert, time, resolution
+                yield Ending(alert, time, resolution, orphan.shown_at)
 
     def retire(self, node: str, time: datetime) -> Iterator[Ending]:
-        for alert in self.alerts():
-            if all(subject.node == node for subject in alert.subjects):
-                del self.by_id[alert.id]
-                yield alert, time, Resolution.RETIRED
+        for orphan in list(self.by_id.values()):
+            if all(subject.node == node for subject in orphan.alert.subjects):
+                del self.by_id[orphan.alert.id]
+                yield Ending(orphan.alert, time, Resolution.RETIRED, orphan.shown_at)
 
-    def revise_suppression(self, silences: list[Silence], time: datetime) -> list[Alert]:
-        changed = [each for each in self.by_id.values() if each.is_suppressed(silences) != each.alert.suppressed]
+    def revise_suppression(self, silences: list[Silence], time: datetime, policy: Policy) -> list[Alert]:
+        orphans = self.by_id.values()
+        changed = [each for each in orphans if each.is_suppressed(silences, time, policy) != each.alert.suppressed]
         for orphan in changed:
             alert = orphan.alert
             update = {"suppressed": not alert.suppressed, "revision": alert.revision + 1, "time": max(time, alert.time)}
@@ -97,24 +117,37 @@ class Orphans:
         return [each.alert for each in self.by_id.values()]
 
 
-def is_about(alert: Alert, findings: Iterable[Finding]) -> bool:
+def is_found_again(alert: Alert, findings: Iterable[Finding]) -> bool:
+    """Whether one of these is the alert's fault, and asks for no lesser repair."""
     places = {place_of(subject) for subject in alert.subjects}
-    return any(each.kind == alert.kind and place_of(each.subject) in places for each in findings)
+    return any(
+        each.kind == alert.kind and place_of(each.subject) in places and covers_repair(each, alert) for each in findings
+    )
 
 
-def place_of(subject: Subject) -> tuple[str, str | int | None]:
-    return subject.node, subject.uuid or subject.pci or subject.gpu
+def cannot_be_found_again(alert: Alert) -> bool:
+    """Memory errors show in every sample. The other faults that need a repair may have been logged only once."""
+    return bool(repair_for(alert)) and alert.kind != Kind.MEMORY_ERRORS
 
 
-def _needs_repair(alert: Alert) -> bool:
-    return alert.kind in _LOGGED and alert.action in REPAIRS
+def repair_seen(alert: Alert, shown_at: datetime, heard: Iterable[tuple[Subject, Summary]]) -> Resolution | None:
+    """How the alert ends, if every one of its subjects has been mended since that time."""
+    repairs = [_repair(alert, shown_at, *each) for each in heard]
+    return repairs[0] if all(repairs) else None
 
 
-def _repair(alert: Alert, subject: Subject, summary: Summary) -> Resolution | None:
+def _as_in_alert(alert: Alert, booted_at: datetime | None) -> NodeSeen:
+    labels = {name: values[0] for name, values in alert.labels.items() if len(values) == 1}
+    gpus = [Gpu.model_construct(index=each.gpu, uuid=each.uuid) for each in alert.subjects if each.gpu is not None]
+    return NodeSeen(labels, booted_at, gpus)
+
+
+def _repair(alert: Alert, shown_at: datetime, subject: Subject, summary: Summary) -> Resolution | None:
     answering = [gpu for gpu in summary.gpus if not gpu.status]
     own = [gpu for gpu in answering if (gpu.uuid == subject.uuid if subject.uuid else gpu.index == subject.gpu)]
     if not own and (subject.uuid or subject.gpu is not None):
         has_its_slot = any(gpu.pci == subject.pci if subject.pci else gpu.index == subject.gpu for gpu in answering)
         return Resolution.REPLACED if has_its_slot else None
-    has_rebooted = summary.booted_at is not None and summary.booted_at > alert.time
+    # Where the source has no boot time, a lost GPU that answers again shows the reboot.
+    has_rebooted = summary.booted_at > shown_at if summary.booted_at else bool(own) and alert.kind == Kind.GPU_LOST
     return Resolution.RECOVERED if has_rebooted and alert.action != Action.REPLACE else None

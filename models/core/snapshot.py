@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import GpuvigilError
 
-SNAPSHOT_VERSION = 4
+SNAPSHOT_VERSION = 5
 
 State = TypeVar("State")
 # Edits the plain data of one format in place, into that of the next.

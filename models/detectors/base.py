@@ -28,6 +28,7 @@ from gpuvigil.models.settings import DetectorSettings, HoldSettings
 from gpuvigil.schemas.alerts import Subject
 from gpuvigil.schemas.kinds import category_of
 from gpuvigil.schemas.summaries import Finding, NodeReport, Summary
+from gpuvigil.schemas.telemetry import Resolve
 
 At = tuple[int, int]  # a GPU's place in a window's arrays
 ByNode = dict[str, list[Finding]]
@@ -40,7 +41,7 @@ class FactDetector(ABC):
     def observe(self, sample: Sample, earlier: Findings, policy: Policy) -> Findings:
         """Returns all its findings that hold now. `earlier` has those of the detectors listed before it."""
 
-    def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
+    def dismiss(self, command: Resolve, key: str) -> None:
         """An operator closed an alert. A finding that goes on is kept closed by the fleet stage."""
 
 
@@ -149,7 +150,7 @@ class FleetDetector(ABC):
         """Whether it knows a harmless reason for a finding, which then starts no alert."""
         return False
 
-    def dismiss(self, kind: str, subject: Subject, *, relearn: bool) -> None:
+    def dismiss(self, command: Resolve, subject: Subject) -> None:
         """An operator closed an alert."""
 
     def forget(self, node: str) -> None:

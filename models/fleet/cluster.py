@@ -13,6 +13,7 @@ from gpuvigil.models.detectors.registry import FleetDetectors
 from gpuvigil.models.features.gpu_groups import GpuGroup, groups_of
 from gpuvigil.models.features.node_traits import NodeTraits
 from gpuvigil.models.features.peers import Fleet
+from gpuvigil.models.fleet.backlogs import Backlogs
 from gpuvigil.models.fleet.senders import Senders
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert
@@ -49,6 +50,7 @@ class Cluster:
     forecasts_sent_at: float = stored("forecasts_sent_at", default=0.0)
     senders: Senders = stored("senders", factory=Senders)
     unheard: dict[str, int] = stored("unheard", factory=dict)  # the nodes of open alerts that have sent nothing
+    backlogs: Backlogs = stored("backlogs", factory=Backlogs)
 
     def is_empty(self) -> bool:
         parts = (
@@ -58,6 +60,7 @@ class Cluster:
             self.facts,
             self.lifecycle.open_alerts(),
             self.lifecycle.ids.ended,
+            self.lifecycle.unrepaired.by_id,
         )
         return not (any(parts) or self.lifecycle.closed) and self.detectors.failure_risk.is_empty()
 
@@ -71,6 +74,8 @@ class Cluster:
             return []
         alerts = self._start_afresh(report) if self.senders.is_afresh(report) else []
         self.senders.note(report, self.last_window)
+        if not report.recording and (window := marks.get(report.origin.partition)):
+            self._note_delay(report, window)
         if isinstance(report, Summary):
             self.waiting.setdefault(_window_for(report, marks), []).append(report)
             return alerts
@@ -78,14 +83,32 @@ class Cluster:
         urgent = [finding for finding in report.findings if not _can_wait(finding, report, policy)]
         self.lifecycle.report("facts", report, urgent, policy)
         if report.retired:
-            alerts += self.lifecycle.end_orphans(self.lifecycle.orphans.retire(report.node, report.time))
-        return alerts + self.lifecycle.revise_all(self.traits)
+            alerts += self.lifecycle.retire_orphans(report.node, report.time)
+        alerts += self.lifecycle.revise_all(self.traits)
+        if report.retired:
+            self.lifecycle.unrepaired.lose_track(report.node, report.gpus)
+        return alerts
+
+    def _note_delay(self, report: NodeReport, window: int) -> None:
+        self.backlogs.note(report.node, fleet_window(report.time.timestamp()), window)
+        if self.backlogs.is_catching_up(report.node, window) and report.node not in self.lifecycle.late:
+            self.lifecycle.set_late(report.node, report.time, is_late=True)
+
+    def pass_live_time(self, window: int, policy: Policy) -> list[Alert]:
+        """Decides the windows before this one, and makes the revisions that time alone brings."""
+        alerts, lifecycle, now = self.decide_before(window, policy), self.lifecycle, utc(fleet_window_start(window))
+        self.backlogs.drop_judged(window)
+        for node in [node for node in lifecycle.late if not self.backlogs.is_catching_up(node, window)]:
+            lifecycle.set_late(node, now, is_late=False)
+        alerts += lifecycle.revise_all(self.traits)
+        return alerts + lifecycle.orphans.revise_suppression(lifecycle.silences, now, policy)
 
     def drop_expired(self, window: int, policy: Policy) -> list[Alert]:
         """The node stage retires a silent node, unless it has lost that node. Then it is done here, a day later."""
         now = fleet_window_start(window)
         self.detectors.failure_risk.drop_expired(now)
         self.lifecycle.ids.drop_expired(now)
+        self.lifecycle.unrepaired.drop_expired(now)
         alerting = {subject.node for alert in self.lifecycle.open_alerts() for subject in alert.subjects}
         self.unheard = {node: self.unheard.get(node, window) for node in alerting - self.senders.by_node.keys()}
         heard_in = self.unheard | {node: each.heard_in for node, each in self.senders.by_node.items() if each.heard_in}
@@ -121,7 +144,7 @@ class Cluster:
         self._note_boots([*facts, *latest.values()], fleet_window_start(number), policy)
         window = self._compare_nodes(list(latest.values()), fleet_window_start(number), policy)
 
-        across = self._fleet_findings(facts, window)
+        across = self._fleet_findings([each for each in facts if not each.retired], window)
         for each in facts:
             if each.retired:
                 self.lifecycle.report("windows", each, [], policy)
@@ -138,7 +161,9 @@ class Cluster:
                 self._report(summary, summary.findings, across, window)
             alerts += self.lifecycle.revise_all(self.traits)
         alerts += self.lifecycle.revise_all(self.traits)
-        return alerts + self.lifecycle.observe_orphans(latest, utc(window.start), policy)
+        for each in (each for each in facts if each.retired):
+            self.lifecycle.unrepaired.lose_track(each.node, each.gpus)
+        return alerts + self.lifecycle.observe_repairs(latest, utc(window.start), policy)
 
     def _compare_nodes(self, summaries: list[Summary], start: float, policy: Policy) -> FleetWindow:
         """With sparse samples nodes close their windows at different times, so a group counts until its next one."""
@@ -192,7 +217,7 @@ class Cluster:
                     self.booting[report.node] = now + policy.config.boot_grace_s - up_s
 
     def _forget(self, node: str) -> None:
-        for by_node in (self.node_findings, self.decided_until, self.groups):
+        for by_node in (self.node_findings, self.decided_until, self.groups, self.backlogs.delays):
             by_node.pop(node, None)
         self.traits.forget(node)
         for detector in self.detectors:

@@ -36,4 +36,16 @@ def _count_watch(watch: Any) -> Any:
     return watch
 
 
-MIGRATIONS = {2: _from_2}
+def _from_4(state: Any) -> None:
+    """An orphan's suppression now follows from the config, and a recording's alerts say what they are."""
+    for (_, recording), cluster in state["clusters"].items():
+        lifecycle = cluster["lifecycle"]
+        for orphan in lifecycle.get("orphans", {}).get("by_id", {}).values():
+            orphan.pop("suppressed", None)
+            orphan["shown_at"] = orphan["alert"]["time"]
+        for episode in lifecycle["episodes"].values() if recording else ():
+            if episode["alert"]:
+                episode["alert"]["recorded"] = True
+
+
+MIGRATIONS = {2: _from_2, 4: _from_4}

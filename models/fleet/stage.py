@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from datetime import datetime
 from itertools import product
 
-from gpuvigil.models.alerts.composition import resolved
 from gpuvigil.models.alerts.lifecycle import Lifecycle
 from gpuvigil.models.core.snapshot import SnapshotCodec
 from gpuvigil.models.core.stored import state, stored
@@ -17,17 +16,17 @@ from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.fleet.cluster import Cluster, Marks
 from gpuvigil.models.fleet.migrations import MIGRATIONS
 from gpuvigil.models.fleet.rankings import with_forecasts
-from gpuvigil.schemas.alerts import UNREPAIRED, Alert
+from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.health import Ranking
-from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.operations import EndSilence, Operation, Silence
 from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.summaries import NodeOutput, Published, Resolved, SummaryEntry, Watermark
 from gpuvigil.schemas.telemetry import Resolve
-from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, WINDOW_S, fleet_window, fleet_window_start
+from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, RESEND_S, WINDOW_S, fleet_window, fleet_window_start
 
-RESEND_WINDOWS = round(3600 / WINDOW_S)
+RESEND_WINDOWS = round(RESEND_S / WINDOW_S)
+DAY_WINDOWS = round(86_400 / WINDOW_S)
 ABANDONED_WINDOWS = round(ABANDONED_RECORDING_S / WINDOW_S)
 RANKING_WINDOWS = round(300 / WINDOW_S)
 ENDED = 2**62
@@ -86,6 +85,12 @@ class FleetStage:
     def open_alerts(self) -> list[Alert]:
         return [alert for cluster in self._state.clusters.values() for alert in cluster.lifecycle.open_alerts()]
 
+    def known_alerts(self) -> list[Alert]:
+        """The open alerts, and the last revisions of those that await a repair or have lately ended."""
+        lifecycles = [cluster.lifecycle for cluster in self._state.clusters.values()]
+        ended = (alert for each in lifecycles for alert in (*each.ids.recent.values(), *each.unrepaired.alerts()))
+        return [*self.open_alerts(), *{alert.id: alert for alert in ended}.values()]
+
     def _is_new(self, entry: NodeOutput) -> bool:
         origin = entry.origin
         if origin.log and self._state.logs.setdefault(origin.partition, origin.log) != origin.log:
@@ -106,11 +111,7 @@ class FleetStage:
         return cluster.take(entry, marks, self._policy)
 
     def _reconcile(self, cluster_name: str, published: Alert) -> list[Alert]:
-        """An alert does not say whether it is of a recording."""
-        for (name, recording), cluster in self._state.clusters.items():
-            if recording and name == cluster_name and cluster.lifecycle.knows(published.id):
-                return []
-        return self._cluster(cluster_name, None).lifecycle.reconcile(published)
+        return [] if published.recorded else self._cluster(cluster_name, None).lifecycle.reconcile(published)
 
     def _obey(self, operation: Operation) -> list[Alert]:
         """A note is only for the history."""
@@ -125,33 +126,39 @@ class FleetStage:
         if silences == self._state.silences:
             return []
         self._state.silences = silences
-        clusters = self._state.clusters.values()
-        return [alert for each in clusters for alert in each.lifecycle.set_silences(silences, time, each.traits)]
+        return [
+            alert
+            for each in self._state.clusters.values()
+            for alert in each.lifecycle.set_silences(silences, time, each.traits, self._policy)
+        ]
 
     def _resolve(self, command: Resolve, *, unrepaired: bool) -> Alert:
         """An alert that is not known here, such as one of a recording that has ended, is closed all the same."""
         alert = command.alert
-        for (name, _), cluster in self._state.clusters.items():
-            if name == alert.cluster and (latest := cluster.lifecycle.close(alert.id)):
-                alert = max(alert, latest, key=lambda each: each.revision)
-                for detector, subject in product(cluster.detectors, alert.subjects):
-                    detector.dismiss(alert.kind, subject, relearn=command.relearn)
-            if name == alert.cluster and command.false_alarm:
-                cluster.detectors.failure_risk.retract(alert, command.time.timestamp())
-        evidence = {name: each for name, each in alert.evidence.items() if name != UNREPAIRED}
-        alert = alert.model_copy(update={"evidence": evidence | ({UNREPAIRED: True} if unrepaired else {})})
-        alert = resolved(alert, command.time, _resolution_of(command))
-        for (name, _), cluster in self._state.clusters.items():
-            if name == alert.cluster:
-                cluster.lifecycle.ids.end(alert)
-        return alert
+        own = [
+            cluster
+            for (name, recording), cluster in self._state.clusters.items()
+            if (name, bool(recording)) == (alert.cluster, alert.recorded)
+        ]
+        holding = [each for each in own if any(known.id == alert.id for known in each.lifecycle.open_alerts())]
+        lifecycle = next((each.lifecycle for each in holding or own), None) or Lifecycle(alert.cluster)
+        for cluster in holding:
+            for detector, subject in product(cluster.detectors, alert.subjects):
+                detector.dismiss(command, subject)
+        for cluster in own if command.false_alarm else ():
+            cluster.detectors.failure_risk.retract(alert, command.time.timestamp())
+        return lifecycle.close(command, is_watched=unrepaired)
 
     def _cluster(self, name: str, recording: str | None) -> Cluster:
         clusters = self._state.clusters
         if (name, recording) not in clusters:
             clusters[name, recording] = Cluster(Lifecycle(name, silences=self._state.silences))
-        clusters[name, recording].last_window = self._state.live_window
-        return clusters[name, recording]
+        cluster, live = clusters[name, recording], clusters.get((name, None))
+        cluster.last_window = self._state.live_window
+        if recording:
+            cluster.lifecycle.is_recording = True
+            cluster.lifecycle.is_beside_live = bool(live and live.has_had_telemetry())
+        return cluster
 
     def _advance_recording(self, mark: Watermark) -> list[Alert]:
         name = mark.cluster or "default"
@@ -199,27 +206,23 @@ class FleetStage:
         for (name, recording), cluster in list(state.clusters.items()):
             cluster.last_window = cluster.last_window or passed
             if not recording:
-                alerts += cluster.decide_before(passed, self._policy)
+                alerts += cluster.pass_live_time(passed, self._policy)
                 # An empty ranking would replace that of a recording of the same cluster.
                 if ranks and cluster.has_had_telemetry():
                     self._rank(name, None, fleet_window_start(passed))
             elif passed - cluster.last_window > ABANDONED_WINDOWS:
                 del state.clusters[name, recording]
         if passed - state.resent_in >= RESEND_WINDOWS:
-            state.resent_in = passed
+            is_new_day, state.resent_in = passed // DAY_WINDOWS > state.resent_in // DAY_WINDOWS, passed
             for (name, recording), cluster in list(state.clusters.items()):
                 if not recording and cluster.is_empty():
                     del state.clusters[name, recording]
                 elif not recording:
                     alerts += cluster.drop_expired(passed, self._policy)
+                    # The topic's retention would otherwise take away the only sign of these faults.
+                    alerts += cluster.lifecycle.unrepaired.alerts() if is_new_day else []
             alerts += self.open_alerts()
         return alerts
-
-
-def _resolution_of(command: Resolve) -> Resolution:
-    if command.false_alarm:
-        return Resolution.FALSE_ALARM
-    return Resolution.VERIFIED if command.verified else Resolution.BY_HAND
 
 
 def _is_time_to_rank(before: int, passed: int) -> bool:

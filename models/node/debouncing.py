@@ -77,6 +77,8 @@ def debounce_all(score: Floats, hold: Hold, needs_like_load: Mask, window: Windo
 
 def dismiss(state: GpuState, *, accept: bool) -> None:
     """Starts again. An accepted fault fires again only if its score rises by 1, or if it ends and returns."""
-    accepted = state["worst"] if accept else state["accepted"]
+    accepted, faulty_w = state["worst" if accept else "accepted"], state["faulty_w"]
     state.reset()
     state["accepted"] = state["worst"] = accepted
+    # A lighter load does not show that an accepted fault has ended.
+    state["faulty_w"] = only(accepted > 0, faulty_w)

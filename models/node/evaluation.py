@@ -11,6 +11,7 @@ from gpuvigil.models.core.arrays import Floats, any_of, known, only
 from gpuvigil.models.core.gpu_state import GpuState
 from gpuvigil.models.core.samples import Samples
 from gpuvigil.models.core.window import Window
+from gpuvigil.models.detectors.facts.gpu_lost import STUCK_SOURCE
 from gpuvigil.models.detectors.registry import NODE_DETECTORS, Registry
 from gpuvigil.models.features.baselines import update_baselines
 from gpuvigil.models.features.rolling import IS_SUSPECT, rolling_features
@@ -62,7 +63,8 @@ class Evaluator:
 
     def _samples_of(self, alike: list[ClosedWindow]) -> Samples:
         lost = np.array([[(Kind.GPU_LOST, key) in each.facts for key in each.buffer.gpus] for each in alike])
-        return Samples([each.buffer for each in alike], lost, self._metrics)
+        is_stuck = np.array([[STUCK_SOURCE in each.facts] for each in alike])
+        return Samples([each.buffer for each in alike], lost | is_stuck, self._metrics)
 
     def _evaluate(self, batch: list[ClosedWindow], samples: Samples, part: slice) -> list[Summary]:
         rows = np.array([each.owner.windows.rows_for(list(each.buffer.gpus), self.layout) for each in batch])
@@ -87,7 +89,9 @@ class Evaluator:
         features = _per_node(rolling | signals | trends | {IS_SUSPECT: only(is_suspect, 1.0)})
         for place, each in enumerate(batch):
             each.owner.windows.rows = rows[place].copy()
-            if features[place].keys().isdisjoint(signals):
+            if STUCK_SOURCE in each.facts:
+                blind[place] = dict.fromkeys([*self.layout.detectors, Kind.ANOMALY], "its source is stuck")
+            elif features[place].keys().isdisjoint(signals):
                 blind[place][Kind.ANOMALY] = "has no load to judge"
         return [
             _summarise(each, float(window.seconds[place, 0]), features[place], blind[place], self._policy)

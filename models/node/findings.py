@@ -9,7 +9,8 @@ from gpuvigil.models.detectors.base import Verdict
 from gpuvigil.models.node.debouncing import Outcome
 from gpuvigil.models.node.node import ClosedWindow
 from gpuvigil.models.node.scoring import Scored
-from gpuvigil.schemas.kinds import Severity
+from gpuvigil.schemas.kinds import Action, Severity
+from gpuvigil.schemas.summaries import Finding
 
 
 def update_findings(batch: list[ClosedWindow], kinds: list[str], scored: Scored) -> None:
@@ -48,11 +49,16 @@ def _update_kind(
         ):
             for slot, diagnosis in diagnoses.items():
                 earlier = findings.get((kind, keys[slot]))
-                if not earlier or diagnosis.severity.rank > earlier.severity.rank:
+                if not earlier or _is_worse(diagnosis, earlier):
                     since = diagnosis.onset or np.fmin(outcome.since[place, slot], closed.buffer.times[0])
                     finding = diagnosis.as_finding(kind, closed.node, closed.buffer.gpus[keys[slot]], since)
                     kept = {"since": earlier.since, "jobs": earlier.jobs} if earlier else {}
                     findings[kind, keys[slot]] = finding.model_copy(update=kept)
+
+
+def _is_worse(diagnosis: Diagnosis, earlier: Finding) -> bool:
+    now, before = ((each.severity.rank, each.action == Action.REPLACE) for each in (diagnosis, earlier))
+    return now > before
 
 
 def _is_symptom(kind: str, diagnosis: Diagnosis, closed: ClosedWindow, slot: int, suspected: dict[str, Mask]) -> bool:

@@ -98,7 +98,16 @@ class Node:
         for detector in self.fact_detectors.of_readings() if is_quiet else self.fact_detectors:
             if found := detector.observe(sample, self.facts, policy):
                 self.facts |= with_present_subjects(found, sample.gpus)
+        if sample.record.events and self.standing.false_alarms:
+            self._drop_false_alarms(sample.time)
         return self.facts != before
+
+    def _drop_false_alarms(self, time: float) -> None:
+        for place, fact in list(self.facts.items()):
+            if fact.since >= utc(time) and (false_alarm := self.standing.false_alarm_for(fact, time)):
+                del self.facts[place]
+                for detector in self.fact_detectors:
+                    detector.dismiss(false_alarm.command, false_alarm.key)
 
     def check_events(self, record: Telemetry, time: float, policy: Policy) -> bool:
         """As `check_facts`, for a record that has no readings, or came too late for them to count."""
@@ -156,10 +165,10 @@ class Node:
                 facts, others = (
                     _about(each, command.alert.kind, subject) for each in (self.facts, self.windows.findings)
                 )
-                stands |= self.standing.close(command, key, facts, others, self.time)
-                self.windows.dismiss(command.alert.kind, key, rows, relearn=command.relearn)
+                stands |= self.standing.close(command, subject, key, facts, others, self.time)
+                self.windows.dismiss(command, key, rows)
                 for detector in self.fact_detectors:
-                    detector.dismiss(command.alert.kind, key, relearn=command.relearn)
+                    detector.dismiss(command, key)
         return stands
 
 

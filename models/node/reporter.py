@@ -7,7 +7,7 @@ from gpuvigil.models.node.evaluation import Evaluator
 from gpuvigil.models.node.node import ClosedWindow, Node, NodeInfo
 from gpuvigil.models.node.stage_state import NodeStageState, Waiting
 from gpuvigil.schemas.summaries import Facts, NodeOutput, Origin
-from gpuvigil.schemas.telemetry import Event
+from gpuvigil.schemas.telemetry import Event, without_repeats
 
 MAX_LOGGED = 32
 
@@ -54,13 +54,13 @@ class Reporter:
         self._state.confirm(node)
         report_fields = node.report_fields(self.origin(), time, node.info.later_by(time - node.time))
         gpus, findings = [*node.inventory.gpus.values()], [*node.facts.values()]
-        self.outputs.append(Facts(**report_fields, gpus=gpus, findings=findings, logged=[*events[:MAX_LOGGED]] or None))
+        logged = without_repeats(events, MAX_LOGGED) or None
+        self.outputs.append(Facts(**report_fields, gpus=gpus, findings=findings, logged=logged))
 
     def retire(self, node: Node, time: float) -> None:
         self._state.remove(node)
-        self.outputs.append(
-            Facts(**node.report_fields(self.origin(), time, NodeInfo()), gpus=[], findings=[], retired=True)
-        )
+        report_fields = node.report_fields(self.origin(), time, NodeInfo())
+        self.outputs.append(Facts(**report_fields, gpus=[*node.inventory.gpus.values()], findings=[], retired=True))
 
     def origin(self) -> Origin:
         self._sequence += 1

@@ -177,11 +177,13 @@ class NodeStage:
 
     def _resolve(self, command: Resolve) -> None:
         alert = command.alert
-        if self._forward((alert.cluster, None, command.node), command):
+        if not alert.recorded and self._forward((alert.cluster, None, command.node), command):
             return
         self._reporter.settle()
         nodes = [
-            node for node in self._state.nodes.values() if (node.cluster, node.name) == (alert.cluster, command.node)
+            node
+            for node in self._state.nodes.values()
+            if (node.cluster, node.name, bool(node.recording)) == (alert.cluster, command.node, alert.recorded)
         ]
         stands = [node.dismiss(command, self._evaluator.layout) for node in nodes]
         if command.node == alert.subjects[0].node:

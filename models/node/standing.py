@@ -1,17 +1,15 @@
 """The faults that make a node unfit, whatever has become of their alerts."""
 
-from collections.abc import Iterable
-
 from gpuvigil.models.core.diagnosis import Findings
 from gpuvigil.models.core.inventory import Sample
 from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.detectors.facts.driver_stalled import LOG_QUIET_S
 from gpuvigil.models.detectors.facts.repair import Repair
-from gpuvigil.schemas.kinds import REPAIRS, Kind, Severity
+from gpuvigil.schemas.alerts import Alert, Subject
+from gpuvigil.schemas.faults import covers_repair, finding_of, is_only_logged, makes_unfit, repair_for, shows_repair
+from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.summaries import Finding
 from gpuvigil.schemas.telemetry import Resolve
-
-# Their detectors forget a fault whose alert is closed. Other facts go on being reported.
-_FORGOTTEN_WHEN_CLOSED = (Kind.XID, Kind.MEMORY_ERRORS)
 
 
 @state
@@ -23,13 +21,23 @@ class Unrepaired:
 
 
 @state
+class FalseAlarm:
+    """A logged message that an operator has called harmless. It is ignored until it has stopped for a while."""
+
+    key: str = stored("key")
+    command: Resolve = stored("command")
+    last_at: float = stored("last_at")
+
+
+@state
 class Standing:
     unrepaired: list[Unrepaired] = stored("unrepaired", factory=list)
     accepted: list[Finding] = stored("accepted", factory=list)  # facts that an operator has declared normal
+    false_alarms: list[FalseAlarm] = stored("false_alarms", factory=list)
 
     def findings(self, facts: Findings) -> list[Finding]:
         self.accepted = [each for each in self.accepted if each in facts.values()]
-        holding = [each for each in facts.values() if _is_hard(each) and each not in self.accepted]
+        holding = [each for each in facts.values() if makes_unfit(each) and each not in self.accepted]
         return holding + [each.finding for each in self.unrepaired]
 
     def observe(self, sample: Sample) -> None:
@@ -41,22 +49,53 @@ class Standing:
             if sample.still_has(each.key) and not each.repair.is_done(each.finding.action)
         ]
 
+    def false_alarm_for(self, fact: Finding, time: float) -> FalseAlarm | None:
+        """The false alarm that a newly logged fact only repeats."""
+        self.false_alarms = [each for each in self.false_alarms if time - each.last_at <= LOG_QUIET_S]
+        found = next((each for each in self.false_alarms if _repeats(fact, each.command.alert)), None)
+        if found:
+            found.last_at = time
+        return found
+
     def close(
-        self, command: Resolve, key: str, facts: Iterable[Finding], others: Iterable[Finding], time: float
+        self, command: Resolve, subject: Subject, key: str, facts: list[Finding], others: list[Finding], time: float
     ) -> bool:
         """Takes the findings that the alert had on one GPU. Returns whether any still stands."""
-        kind, facts = command.alert.kind, [each for each in facts if _is_hard(each)]
-        is_accepted = command.relearn or command.false_alarm
-        if is_accepted or command.repaired or command.verified:
-            self.unrepaired = [each for each in self.unrepaired if (each.key, each.finding.kind) != (key, kind)]
-        elif kind in _FORGOTTEN_WHEN_CLOSED:
-            self.unrepaired += [Unrepaired(key, each, time) for each in (*facts, *others) if each.action in REPAIRS]
-        if is_accepted:
-            self.accepted += facts
+        alert, hard_facts = command.alert, [each for each in facts if makes_unfit(each)]
+
+        def awaits_repair() -> bool:
+            return any((each.key, each.finding.kind) == (key, alert.kind) for each in self.unrepaired)
+
+        if command.vouches:
+            self.unrepaired = [each for each in self.unrepaired if (each.key, each.finding.kind) != (key, alert.kind)]
+        elif facts or others:
+            forgotten = filter(_is_forgotten_when_closed, (*hard_facts, *others))
+            self.unrepaired += [Unrepaired(key, each, time) for each in forgotten if repair_for(each)]
+        elif _is_forgotten_when_closed(alert) and repair_for(alert) and not (shows_repair(alert) or awaits_repair()):
+            # The finding was lost with this stage's state, and only its alert still tells of it.
+            self.unrepaired.append(Unrepaired(key, finding_of(alert, subject), alert.time.timestamp()))
+        if command.false_alarm and (is_only_logged(alert) or alert.kind == Kind.APP_FAULT):
+            self.false_alarms.append(FalseAlarm(key, command, time))
+        if command.accepts:
+            self.accepted += hard_facts
             return False
-        goes_on = bool(facts) and kind not in _FORGOTTEN_WHEN_CLOSED and not command.verified
-        return goes_on or any((each.key, each.finding.kind) == (key, kind) for each in self.unrepaired)
+        goes_on = not command.verified and not all(map(_is_forgotten_when_closed, hard_facts))
+        return goes_on or awaits_repair()
 
 
-def _is_hard(fact: Finding) -> bool:
-    return fact.category == "hardware" and fact.severity is not Severity.INFO
+def _is_forgotten_when_closed(fault: Finding | Alert) -> bool:
+    """The detectors of other facts go on reporting them."""
+    return is_only_logged(fault) or fault.kind == Kind.MEMORY_ERRORS
+
+
+def _repeats(fact: Finding, closed: Alert) -> bool:
+    def is_among_closed(name: str) -> bool:
+        own, known = fact.evidence.get(name), closed.evidence.get(name)
+        return own[0] in known if isinstance(own, list) and isinstance(known, list) else own == known
+
+    return (
+        fact.kind == closed.kind
+        and fact.subject in closed.subjects
+        and covers_repair(closed, fact)
+        and all(map(is_among_closed, ("xids", "sxids", "status", "seen_by")))
+    )

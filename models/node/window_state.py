@@ -15,6 +15,7 @@ from gpuvigil.models.features import baselines, trends
 from gpuvigil.models.features.departures import Departures
 from gpuvigil.models.node import debouncing
 from gpuvigil.schemas.kinds import BUILT_IN_KINDS, Kind
+from gpuvigil.schemas.telemetry import Resolve
 
 
 class Rows(Layout):
@@ -76,7 +77,8 @@ class WindowState:
             self.findings = {(kind, key): found for (kind, key), found in self.findings.items() if key in keys}
         return self.rows
 
-    def dismiss(self, kind: str, key: str, layout: Rows, *, relearn: bool) -> None:
+    def dismiss(self, command: Resolve, key: str, layout: Rows) -> None:
+        kind = command.alert.kind
         if key not in self.keys:
             return
         row, owners = self.rows[self.keys.index(key)], layout.relearned.get(kind, ())
@@ -84,9 +86,9 @@ class WindowState:
             self.findings.pop((kind, key), None)
             # A fault that shows only under load is tested again by the next load. Any other would
             # fire again with the very next window, so it is accepted until it ends or grows worse.
-            accept = relearn or not detector.needs_like_load
+            accept = command.accepts or not detector.needs_like_load
             debouncing.dismiss(GpuState(layout, row, f"{owner_of(kind)}.debouncer"), accept=accept)
             # Otherwise `anomaly` would take up what was just accepted.
             owners = (*detector.relearns, *layout.departures.columns)
-        for owner in owners if relearn else ():
+        for owner in owners if command.relearn else ():
             GpuState(layout, row, owner).reset()

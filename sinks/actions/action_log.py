@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from gpuvigil.broker.reader import Stored, TopicReader
 from gpuvigil.broker.topics import Topics
-from gpuvigil.schemas.actions import HOLD, RELEASE, VERIFY, ActionRecord, Outcome
+from gpuvigil.schemas.actions import CLEAR, HOLD, KEEP, RELEASE, VERIFY, ActionRecord, Outcome
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import GpuvigilError
@@ -19,7 +19,7 @@ from gpuvigil.sinks.context import NotifyContext
 log = logging.getLogger(__name__)
 
 COMMAND, SIGNAL = "command", "signal"
-CAP_REACHED = "the cap is reached"
+CAP_REACHED, MAY_BE_OVER = "the cap is reached", "the fault may be over"
 PASSED, RELAPSE = "it has passed verify", "a relapse on probation"
 
 
@@ -32,6 +32,12 @@ class AlertRevision(NamedTuple):
         return cls(alert.id, alert.revision)
 
 
+class Fault(NamedTuple):
+    cause: AlertRevision
+    added_at: float
+    doubt: str = ""  # why the end of its alert has not cleared it
+
+
 @dataclass
 class Hold:
     """A node that gpuvigil has taken out of service."""
@@ -40,6 +46,8 @@ class Hold:
     reason: str
     since: float
     steps: dict[str, Outcome] = field(default_factory=dict)
+    faults: dict[str, Fault] = field(default_factory=dict)  # by alert id, those that have not been seen to end
+    cleared: dict[str, float] = field(default_factory=dict)  # by alert id, when the others were
 
 
 class ActionLog:
@@ -94,8 +102,8 @@ class ActionLog:
         self._context.publisher.deliver(self._topic, record.encode(), self._cluster, self._context.stop)
         self._context.metrics.actions.labels(action, outcome).inc()
         self._apply(record)
-        subject = " ".join(filter(None, ("Dry run:" * self.dry_run, action, job or node, outcome)))
-        if outcome == "failed" or reason.startswith(CAP_REACHED):
+        subject = " ".join(filter(None, ("Dry run:" * self.dry_run, action, job or node or cause.alert_id, outcome)))
+        if outcome == "failed" or reason.startswith((CAP_REACHED, MAY_BE_OVER)):
             log.warning("%s: %s.", subject, reason)
         elif outcome == "done" or (outcome == "refused" and (node or job)):
             log.info("%s: %s.", subject, reason)
@@ -123,13 +131,31 @@ class ActionLog:
             self.handled.setdefault(record.alert_id, set()).add((SIGNAL, record.job or ""))
         elif record.action == HOLD and record.outcome == "refused":
             self.refusals.setdefault(cause, {})[record.node] = record.reason
-        elif record.action == HOLD:
-            self.handled.setdefault(record.alert_id, set()).add((HOLD, node))
-            self.holds.setdefault(node, Hold(cause, record.reason, record.time.timestamp()))
+        elif record.action in (HOLD, KEEP):
+            self._add_fault(node, cause, record)
         elif record.action == RELEASE:
             self.holds.pop(node, None)
             self.probation_since[node] = record.time.timestamp() if record.reason == PASSED else 0.0
             for handled in self.handled.values():
                 handled.discard((HOLD, node))
+        elif record.action == CLEAR and node in self.holds:
+            self._clear(self.holds[node], record)
         elif node in self.holds:
             self.holds[node].steps[record.action] = record.outcome
+
+    def _add_fault(self, node: str, cause: AlertRevision, record: ActionRecord) -> None:
+        if record.action == HOLD:
+            self.handled.setdefault(record.alert_id, set()).add((HOLD, node))
+        hold = self.holds.setdefault(node, Hold(cause, record.reason, record.time.timestamp()))
+        if record.alert_id not in hold.faults:
+            hold.faults[record.alert_id] = Fault(cause, record.time.timestamp())
+            # Someone may have put the node back, or made it anew, since it was taken out for its earlier fault.
+            hold.steps |= {action: "started" for action in hold.steps if action != COMMAND}
+
+    @staticmethod
+    def _clear(hold: Hold, record: ActionRecord) -> None:
+        if record.outcome == "done":
+            hold.faults.pop(record.alert_id, None)
+            hold.cleared[record.alert_id] = record.time.timestamp()
+        elif fault := hold.faults.get(record.alert_id):
+            hold.faults[record.alert_id] = fault._replace(doubt=record.reason)

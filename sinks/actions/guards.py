@@ -3,19 +3,36 @@
 import math
 from collections.abc import Collection, Mapping
 
-from gpuvigil.schemas.alerts import Alert
-from gpuvigil.sinks.actions.action_log import CAP_REACHED
+from gpuvigil.schemas.alerts import LATE, Alert
+from gpuvigil.schemas.timeline import RESEND_S
+from gpuvigil.sinks.actions.action_log import CAP_REACHED, MAY_BE_OVER
 from gpuvigil.sinks.actions.scheduler import Nodes
 from gpuvigil.sinks.actions.settings import ActionSettings
 
+# Heartbeats come every 30 s, and tell of a time up to a minute ago.
+HEARTBEAT_LAG_S = 120.0
 
-def why_not_act(alert: Alert, settings: ActionSettings, cluster: str, now: float) -> str | None:
+
+def why_not_act(alert: Alert, cluster: str) -> str | None:
     if alert.cluster != cluster:
         return f"it is an alert of cluster {alert.cluster}, and actions are for {cluster}"
-    if alert.suppressed:
-        return "the alert is suppressed"
-    if (age_s := now - alert.time.timestamp()) > settings.max_age_s:
-        return f"the alert is {age_s / 60:,.0f} min old, which is over max_age_s"
+    if alert.recorded:
+        return "the alert comes from a recording"
+    return "the alert is suppressed" if alert.suppressed else None
+
+
+def why_not_now(
+    alert: Alert, written_at: float, judged_until: float | None, now: float, max_age_s: float
+) -> str | None:
+    """Says why an open alert's fault is not known to hold now. `judged_until` is the time of the workers' heartbeat."""
+    if LATE in alert.evidence:
+        return f"{MAY_BE_OVER}, since its node's backlog is still being judged"
+    if now - alert.time.timestamp() <= max_age_s:
+        return None
+    if judged_until and now - judged_until > max(max_age_s, HEARTBEAT_LAG_S):
+        return f"{MAY_BE_OVER}, since the workers have stopped or are over max_age_s behind"
+    if now - written_at > RESEND_S + max_age_s:
+        return f"{MAY_BE_OVER}, since the workers have stopped repeating its alert"
     return None
 
 
@@ -35,6 +52,8 @@ def why_not_hold_another(
     known = {scheduler: nodes for scheduler, nodes in fleets.items() if nodes.find(node)}
     if fleets and not known:
         return f"it is no node of {' or '.join(fleets)}"
+    # A node that was thrown away never shows a repair, and must not use up the cap for good.
+    held = [each for each in held if not fleets or any(nodes.find(each) for nodes in fleets.values())]
     if len(held) >= settings.max_nodes_out:
         return (
             f"{CAP_REACHED}: gpuvigil holds {len(held):,} of the nodes, and max_nodes_out is {settings.max_nodes_out}"

@@ -1,3 +1,4 @@
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from urllib.parse import urlencode
@@ -5,7 +6,7 @@ from urllib.parse import urlencode
 from gpuvigil.broker.settings import read_secret
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.sinks.http import Http
-from gpuvigil.sinks.settings import ReceiverSettings
+from gpuvigil.sinks.settings import ReceiverSettings, Route
 
 
 class Receiver(ABC):
@@ -16,6 +17,11 @@ class Receiver(ABC):
     def __init__(self, settings: ReceiverSettings, dashboard_url: str | None = None) -> None:
         self.settings, self.name, self._dashboard_url = settings, settings.name, dashboard_url
         self.read_secrets()
+        # Copies of `notify` compare these through Kafka. The hash is a slow one, since an address may hold a password.
+        address = f"{settings.type} {self._url} {self._secret}".encode()
+        self.destination = hashlib.scrypt(address, salt=b"gpuvigil", n=2**13, r=8, p=1, dklen=6).hex()
+        conditions = settings.model_dump_json(include={"name", *Route.model_fields})
+        self.work_id = hashlib.sha256(f"{self.destination} {conditions}".encode()).hexdigest()[:12]
 
     def link_to(self, alert: Alert) -> str | None:
         """The alert's page. A token in the dashboard's address is left out."""
@@ -27,7 +33,8 @@ class Receiver(ABC):
         """Called again when a delivery fails, since a key may have been rotated. Raises `InputError`."""
         settings = self.settings
         self._secret = (read_secret(settings.secret, settings.secret_file) or "").strip()
-        self._http = Http(self.name, read_secret(settings.url, settings.url_file) or self.default_url, settings.ca_file)
+        self._url = read_secret(settings.url, settings.url_file) or self.default_url
+        self._http = Http(self.name, self._url, settings.ca_file)
 
     @abstractmethod
     def send(self, alert: Alert, earlier: Alert | None) -> None:

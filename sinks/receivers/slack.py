@@ -10,7 +10,7 @@ from gpuvigil.sinks.text import alert_details, one_line
 
 # Slack would split a message of over 4,000 characters.
 LINE_LIMIT = 780
-SHOWN = ("action", "jobs", "users", "next")
+SHOWN = ("source", "action", "jobs", "users", "next")
 
 
 class Slack(Receiver):

@@ -38,7 +38,7 @@ collector:
       requests: {cpu: 20m, memory: 128Mi}
       limits: {memory: 512Mi}
   dcgm:
-    selector: app=nvidia-dcgm-exporter
+    selector: app in (nvidia-dcgm-exporter,nvidia-dcgm-exporter-dra)
     namespace: ""     # Default: all.
     port: 9400
     # The labels of a node's records, each from a label of its Node.

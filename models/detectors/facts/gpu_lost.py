@@ -4,6 +4,7 @@ NVML returns an error, the kernel logs it, and nvidia-smi leaves the GPU out. DC
 its last readings for days, except for memory and energy. A sound, idle GPU can also give the same
 readings for hours, so unchanged readings count only under load or when other series have vanished.
 One that waits in a collective is busy and can repeat itself too, so low power needs a longer wait.
+When all readings of a node stand still, it is their source that is slow or stuck.
 """
 
 from operator import eq
@@ -21,7 +22,7 @@ from gpuvigil.schemas.alerts import Evidence
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.metrics import FELL_OFF_THE_BUS, is_plausible
 from gpuvigil.schemas.summaries import Finding
-from gpuvigil.schemas.telemetry import Event, EventType, Readings
+from gpuvigil.schemas.telemetry import Event, EventType, Readings, Resolve
 
 
 class GpuLostSettings(DetectorSettings):
@@ -64,6 +65,17 @@ TYPICAL_LIMIT_W = 300.0
 LOW_POWER_WAITS = 4
 VANISHED_S = 30.0
 RECOVERY_RECORDS = 3
+# A GPU is frozen once its source has brought new readings of the others this often.
+REFRESHES = 2
+MISSED_REFRESHES = 3
+# Taken for the time between a source's refreshes, until two have been seen.
+SLOWEST_REFRESH_S = 300.0
+
+STUCK_SOURCE = Kind.NODE_SILENT, "source"
+_CHECK_THE_SOURCE = (
+    "Run nvidia-smi on the node. If its readings change, restart the exporter and DCGM's host engine. "
+    "If it hangs or repeats itself too, drain the node and reboot it."
+)
 
 
 class KeyReadings(NamedTuple):
@@ -93,6 +105,21 @@ class Suspect:
     alive_records: int = stored("alive_records", default=0)
     logged_at: float = stored("logged_at", default=0.0)
     reloaded_at: float | None = stored("reloaded_at", default=None)  # when the driver next loaded
+    refreshes: int = stored("refreshes", default=0)  # of its source, since its symptom began
+
+
+@state
+class Source:
+    """When any reading of the node last changed."""
+
+    refreshed_at: float | None = stored("refreshed_at", default=None)
+    refresh_s: float = stored("refresh_s", default=SLOWEST_REFRESH_S)
+    stuck: Finding | None = stored("stuck", default=None)
+
+    def note_refresh(self, time: float) -> None:
+        if self.refreshed_at is not None:
+            self.refresh_s = time - self.refreshed_at
+        self.refreshed_at, self.stuck = time, None
 
 
 @state
@@ -106,6 +133,7 @@ class GpuLost(FactDetector):
     # Power in whole watts can stand still under a cap. With decimals it never does.
     has_decimal_power: bool = stored("fine_power", default=False)
     peak_w: float = stored("peak_w", default=0.0)
+    source: Source = stored("source", factory=Source)
 
     @property
     def was_busy(self) -> bool:
@@ -119,12 +147,13 @@ class GpuLost(FactDetector):
             self._observe_event(event, sample, policy)
         if sample.all_answer or (sample.has_readings and not sample.record.driver_status):
             self._observe_readings(sample, policy)
-        if not self.suspects:
+        if not (self.suspects or self.source.stuck):
             return {}
-        return {(Kind.GPU_LOST, key): each.finding for key, each in self.suspects.items() if each.finding}
+        lost: Findings = {(Kind.GPU_LOST, key): each.finding for key, each in self.suspects.items() if each.finding}
+        return lost | {STUCK_SOURCE: self.source.stuck} if self.source.stuck else lost
 
-    def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
-        if kind == Kind.GPU_LOST and key == WHOLE_NODE:
+    def dismiss(self, command: Resolve, key: str) -> None:
+        if command.alert.kind == Kind.GPU_LOST and key == WHOLE_NODE:
             self.suspects.pop(key, None)
 
     def _observe_event(self, event: Event, sample: Sample, policy: Policy) -> None:
@@ -166,6 +195,8 @@ class GpuLost(FactDetector):
             self.suspects = {key: suspect for key, suspect in self.suspects.items() if sample.still_has(key)}
         if keys != self.previous_keys:
             self.previous = {}
+        elif any(sample.metrics.get(name) != self.previous.get(name) for name in KeyReadings._fields):
+            self.source.note_refresh(sample.time)
         if not self.has_decimal_power:
             self.has_decimal_power = any(watts % 1 > 0 for watts in sample.metrics.get("power_w", ()) if watts)
         for watts in sample.metrics.get("power_w", ()):
@@ -241,36 +272,48 @@ class GpuLost(FactDetector):
         # With no memory traffic it is waiting for another rank, and `job_hung` times that.
         return None if traffic == 0 else FROZEN_AT_LOW_POWER
 
-    def _severity(self, symptom: Symptom, sample: Sample) -> Severity:
-        """Frozen readings page only with a second sign: other GPUs that go on changing rule out a stuck source."""
-        if symptom is FROZEN:
-            others_change = sample.metrics.get("power_w") != self.previous.get("power_w")
-            return Severity.CRITICAL if others_change or "energy_j" in sample.metrics else Severity.WARNING
-        return Severity.WARNING if symptom is FROZEN_AT_LOW_POWER else Severity.CRITICAL
-
     def _add_symptom(self, suspect: Suspect, symptom: Symptom, sample: Sample, key: str, policy: Policy) -> None:
         if suspect.symptom != symptom.name:
             stands_still = symptom in (VANISHED, FROZEN, FROZEN_AT_LOW_POWER)
             suspect.since = self.previous_time if stands_still else sample.time
-            suspect.symptom, suspect.records = symptom.name, 0
+            suspect.symptom, suspect.records, suspect.refreshes = symptom.name, 0, 0
         suspect.records += 1
+        suspect.refreshes += self.source.refreshed_at == sample.time
         suspect.alive_records = 0
         settings = policy.settings(GpuLostSettings, sample.record, sample.gpus.get(key))
-        frozen_s = max(settings.frozen_after_s, 3 * self.usual_repeat_s)
+        frozen_s = max(settings.frozen_after_s, MISSED_REFRESHES * self.usual_repeat_s)
         wait_s = {
             MISSING: settings.absent_after_s,
             VANISHED: VANISHED_S,
             FROZEN: frozen_s,
             FROZEN_AT_LOW_POWER: max(frozen_s, LOW_POWER_WAITS * settings.frozen_after_s),
         }.get(symptom, 0)
-        if not suspect.finding and suspect.records >= symptom.records and sample.time - suspect.since >= wait_s:
-            evidence: Evidence = {"seen_by": symptom.name}
-            if symptom is BUS:
-                evidence["xids"] = [FELL_OFF_THE_BUS]
-            severity = self._severity(symptom, sample)
-            action = Action.REBOOT if severity is Severity.CRITICAL else Action.INSPECT
-            diagnosis = Diagnosis(severity, action, symptom.text, evidence)
-            suspect.finding = diagnosis.as_fact(Kind.GPU_LOST, sample, key, suspect.since)
+        if suspect.finding or suspect.records < symptom.records or sample.time - suspect.since < wait_s:
+            return
+        evidence: Evidence = {"seen_by": symptom.name}
+        if symptom is BUS:
+            evidence["xids"] = [FELL_OFF_THE_BUS]
+        diagnosis = Diagnosis(Severity.CRITICAL, Action.REBOOT, symptom.text, evidence)
+        if symptom in (FROZEN, FROZEN_AT_LOW_POWER) and suspect.refreshes < REFRESHES:
+            self._judge_source(suspect, diagnosis, sample, key)
+            return
+        if symptom is FROZEN_AT_LOW_POWER:
+            diagnosis = diagnosis._replace(severity=Severity.WARNING, action=Action.INSPECT)
+        suspect.finding = diagnosis.as_fact(Kind.GPU_LOST, sample, key, suspect.since)
+
+    def _judge_source(self, suspect: Suspect, frozen: Diagnosis, sample: Sample, key: str) -> None:
+        """Busy GPUs do not all freeze at once. With only one, the GPU and its source cannot be told apart."""
+        source = self.source
+        still_since = max(suspect.since, source.refreshed_at or 0)
+        if source.stuck or sample.time - still_since < MISSED_REFRESHES * source.refresh_s:
+            return
+        doubt = frozen._replace(severity=Severity.WARNING, action=Action.INSPECT, runbook=_CHECK_THE_SOURCE)
+        if sum((each or 0) >= ACTIVE_PCT for each in sample.metrics["utilization_pct"]) > 1:
+            doubt = doubt._replace(text="repeats the same readings for all its busy GPUs: their source is stuck")
+            source.stuck = doubt.as_fact(Kind.NODE_SILENT, sample, WHOLE_NODE, still_since)
+        else:
+            doubt = doubt._replace(text="may be gone: its readings are frozen while it is busy")
+            suspect.finding = doubt.as_fact(Kind.GPU_LOST, sample, key, suspect.since)
 
 
 def _answers(sample: Sample, key: str) -> bool:

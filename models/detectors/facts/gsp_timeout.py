@@ -9,7 +9,7 @@ from gpuvigil.models.detectors.facts.repair import Repair
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.kinds import REPAIRS, Action, Kind, Severity
 from gpuvigil.schemas.summaries import Finding
-from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE, EventType
+from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE, EventType, Resolve
 
 _NO_ANSWER = Diagnosis(
     Severity.CRITICAL, Action.RESET_GPU, "logged a timeout of GPU firmware (GSP)", {"status": "gsp_timeout"}
@@ -44,8 +44,8 @@ class GspTimeouts(FactDetector):
                 self._end(key)
         return {(Kind.DRIVER_STALLED, key): finding for key, finding in self.findings.items()}
 
-    def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
-        if kind == Kind.DRIVER_STALLED:
+    def dismiss(self, command: Resolve, key: str) -> None:
+        if command.alert.kind == Kind.DRIVER_STALLED:
             self._end(key)
 
     def _add(self, sample: Sample, key: str, diagnosis: Diagnosis) -> None:

@@ -11,7 +11,7 @@ from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.summaries import Finding
 from gpuvigil.schemas.surroundings import Port
-from gpuvigil.schemas.telemetry import MAX_PORTS
+from gpuvigil.schemas.telemetry import MAX_PORTS, Resolve
 
 HOUR_S = 3600.0
 STABLE_S = 1800.0
@@ -75,8 +75,8 @@ class Ports(FactDetector):
             self._observe_ports(ports, sample, policy)
         return {(Kind.LINK_DEGRADED, WHOLE_NODE): self.finding} if self.finding else {}
 
-    def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
-        if kind == Kind.LINK_DEGRADED and key == WHOLE_NODE and relearn:
+    def dismiss(self, command: Resolve, key: str) -> None:
+        if command.alert.kind == Kind.LINK_DEGRADED and key == WHOLE_NODE and command.relearn:
             self.histories, self.finding = {}, None
 
     def _observe_ports(self, ports: list[Port], sample: Sample, policy: Policy) -> None:

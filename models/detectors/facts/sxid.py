@@ -9,7 +9,7 @@ from gpuvigil.models.detectors.facts.xid import XidSettings
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.kinds import REPAIRS, Action, Kind, Severity
 from gpuvigil.schemas.summaries import Finding
-from gpuvigil.schemas.telemetry import Event
+from gpuvigil.schemas.telemetry import Event, Resolve
 
 # In place of a GPU's key, so that an Xid on the whole node is a finding of its own.
 SWITCHES = "switches"
@@ -47,8 +47,8 @@ class Sxids(FactDetector):
             self.repair.observe(sample, WHOLE_NODE, self.last_at)
         return {(Kind.XID, SWITCHES): self.finding} if self.finding else {}
 
-    def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
-        if kind in (Kind.XID, Kind.APP_FAULT) and key == WHOLE_NODE:
+    def dismiss(self, command: Resolve, key: str) -> None:
+        if command.alert.kind in (Kind.XID, Kind.APP_FAULT) and key == WHOLE_NODE:
             self.finding = None
 
     def _is_over(self, finding: Finding, sample: Sample, policy: Policy) -> bool:

@@ -1,7 +1,7 @@
 """A program's driver library differs from the kernel module, so the program cannot use any GPU.
 
-A library that is newer than the module means an upgrade with no reboot, and every new program fails.
-An older one is usually inside one container, and the node is sound.
+After an upgrade with no reboot, every new program fails. The same message comes from one container with libraries of
+its own, on a sound node. So where the GPUs answer, it pages only if the collector can no longer start NVML either.
 """
 
 import re
@@ -15,7 +15,7 @@ from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Evidence
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.summaries import Finding
-from gpuvigil.schemas.telemetry import Event, EventType
+from gpuvigil.schemas.telemetry import Event, EventType, Resolve
 
 _REBOOT = (
     "Run nvidia-smi on the host. If it reports a version mismatch, the driver was changed while its module was loaded: "
@@ -50,8 +50,8 @@ class VersionMismatch(FactDetector):
                     self.finding = diagnosis.as_fact(Kind.DRIVER_STALLED, sample, WHOLE_NODE, since)
         return {(Kind.DRIVER_STALLED, WHOLE_NODE): self.finding} if self.finding else {}
 
-    def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
-        if kind == Kind.DRIVER_STALLED and key == WHOLE_NODE:
+    def dismiss(self, command: Resolve, key: str) -> None:
+        if command.alert.kind == Kind.DRIVER_STALLED and key == WHOLE_NODE:
             self.finding = None
 
 
@@ -60,12 +60,13 @@ def _diagnose(event: Event, sample: Sample, lasted_s: float, settings: DriverSta
     versions = {"library_version": library, "module_version": module}
     evidence: Evidence = {"status": "api_mismatch", **{name: each for name, each in versions.items() if each}}
     difference = f"library ({library or 'unknown'}) differs from the kernel module ({module or 'unknown'})"
-    # A collector that started before an upgrade still gets answers, so these do not rule one out.
-    has_answers, is_down = bool(sample.gpus), sample.record.driver_status == "unavailable"
-    if is_down:
+    has_answers, is_older = bool(sample.gpus), bool(module) and _numbers(library) < _numbers(module)
+    if event.fatal or sample.record.driver_status == "unavailable" or not (has_answers or is_older):
         severity = Severity.CRITICAL
-    elif not (module and _numbers(library) < _numbers(module)):
-        severity = Severity.WARNING if has_answers and lasted_s < settings.unavailable_after_s else Severity.CRITICAL
+    elif not is_older:
+        # A source that started before an upgrade still gets answers, so someone has to look.
+        text = f"ran a program whose NVIDIA {difference}"
+        return Diagnosis(Severity.WARNING, Action.CHECK_JOB, text, evidence, runbook=_REBOOT)
     elif not has_answers and lasted_s >= settings.fire_after_s:
         severity = Severity.WARNING  # it may be a downgrade
     else:

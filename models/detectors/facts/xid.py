@@ -13,9 +13,11 @@ from gpuvigil.models.detectors.facts.xid_table import Xid, XidTable
 from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import DetectorSettings
 from gpuvigil.schemas.alerts import Evidence
+from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import REPAIRS, Action, Kind, Severity
 from gpuvigil.schemas.metrics import RECOVERY_ASKED, is_plausible
 from gpuvigil.schemas.summaries import Finding
+from gpuvigil.schemas.telemetry import Resolve
 
 BURST_GAP_S = 180.0
 HISTORY_S = 24 * 3600.0
@@ -50,11 +52,14 @@ class XidHistory:
     def end(self) -> None:
         self.codes, self.finding, self.repair = [], None, Repair()
 
+    def look_up(self, table: XidTable) -> dict[int, Xid]:
+        return {code: table.look_up(code, self.details.get(code)) for code in self.codes}
+
     def repair_needed(self, table: XidTable) -> str | None:
         """The greatest that any of its codes asks for. Repeats may have changed the finding's own action."""
         if not self.finding:
             return None
-        actions = {self.finding.action, *(table.look_up(code, self.details.get(code)).action for code in self.codes)}
+        actions = {self.finding.action, *(xid.action for xid in self.look_up(table).values())}
         return next((each for each in reversed(REPAIRS) if each in actions), None)
 
 
@@ -67,7 +72,7 @@ class Xids(FactDetector):
         has_news = sample.record.events or any(sample.metrics.get("recovery_action", ()))
         if not (has_news or self.histories or self.recoveries_asked):
             return {}
-        lost = {key for kind, key in earlier if kind == Kind.GPU_LOST}
+        lost = {key for (kind, key), each in earlier.items() if kind == Kind.GPU_LOST and each.action in REPAIRS}
         self._follow_addresses(sample)
         self._expire(sample, lost, policy)
         for event in sample.record.events:
@@ -79,11 +84,12 @@ class Xids(FactDetector):
         for key, history in self.histories.items():
             if history.finding and history.last_at >= sample.time:
                 history.repair.observe(sample, key, history.last_at)
-        return {(each.finding.kind, key): each.finding for key, each in self.histories.items() if each.finding}
+        shown = ((key, each.finding) for key, each in self.histories.items() if key not in lost)
+        return {(finding.kind, key): finding for key, finding in shown if finding}
 
-    def dismiss(self, kind: str, key: str, *, relearn: bool) -> None:
-        if kind in (Kind.XID, Kind.APP_FAULT) and key in self.histories:
-            if relearn:
+    def dismiss(self, command: Resolve, key: str) -> None:
+        if command.alert.kind in (Kind.XID, Kind.APP_FAULT) and key in self.histories:
+            if command.accepts:
                 del self.histories[key]
             else:
                 self.histories[key].end()
@@ -108,8 +114,11 @@ class Xids(FactDetector):
                 is_over = history.repair.is_done(needed) and has_settled
             else:
                 is_over = quiet_s > settings.resolve_after_s
-            if is_over or key in lost:
+            if is_over or (key in lost and needed != Action.REPLACE):
                 history.end()
+            elif key in lost and history.finding:
+                # The reboot that brings the GPU back does not mend this. It is then a new alert, with a new onset.
+                history.finding = history.finding.model_copy(update={"since": utc(sample.time)})
             if (quiet_s > HISTORY_S and not history.finding) or not sample.still_has(key):
                 del self.histories[key]
 
@@ -137,10 +146,13 @@ class Xids(FactDetector):
         # Codes that raise nothing must not keep a finding alive either.
         if kind or not history.finding:
             history.last_at = sample.time
-        if code not in history.codes and len(history.codes) < MAX_CODES:
+        if code not in history.codes:
             history.codes.append(code)
         if detail is not None:
             history.details[code] = detail or history.details.get(code, 0)
+        if len(history.codes) > MAX_CODES:
+            xids = history.look_up(table)
+            history.codes.remove(min(reversed(xids), key=lambda code: _importance(xids[code])))
         if kind:
             _count_burst(history, kind, sample.time)
 
@@ -163,7 +175,7 @@ def _settings(kind: str, sample: Sample, key: str, policy: Policy) -> XidSetting
 
 def _lead(history: XidHistory, table: XidTable) -> tuple[int, Xid]:
     """The code that the alert is named for. Xid 154 sets the action, but the fault that led to it gives the name."""
-    xids = {code: table.look_up(code, history.details.get(code)) for code in history.codes}
+    xids = history.look_up(table)
     causes = [code for code, xid in xids.items() if code != RECOVERY_ASKED and xid.kind is Kind.XID]
     lead = max(causes or xids, key=lambda code: _importance(xids[code]))
     xid, recovery = xids[lead], xids.get(RECOVERY_ASKED)
@@ -174,9 +186,9 @@ def _lead(history: XidHistory, table: XidTable) -> tuple[int, Xid]:
     return lead, xid
 
 
-def _importance(xid: Xid) -> tuple[bool, int, bool]:
+def _importance(xid: Xid) -> tuple[bool, int, bool, bool]:
     """Of codes that are equally important, `max` takes the first, which is the likelier cause."""
-    return xid.kind is Kind.XID, xid.severity.rank, xid.kind is not None
+    return xid.kind is Kind.XID, xid.severity.rank, xid.action is Action.REPLACE, xid.kind is not None
 
 
 def _count_burst(history: XidHistory, kind: Kind, time: float) -> None:

@@ -22,7 +22,7 @@ from gpuvigil.models.settings import HoldSettings, Seconds
 from gpuvigil.schemas.alerts import Evidence, Subject
 from gpuvigil.schemas.kinds import BUILT_IN_KINDS, Action, Kind, Severity
 from gpuvigil.schemas.summaries import Finding, NodeReport, Summary
-from gpuvigil.schemas.telemetry import Gpu
+from gpuvigil.schemas.telemetry import Gpu, Resolve
 
 HOLD_SAMPLES = 12
 NORMAL_BELOW = 0.7
@@ -80,9 +80,9 @@ class Anomaly(FleetDetector):
     def findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> Iterable[Finding]:
         return self._findings_on(report.node for report in reports)
 
-    def dismiss(self, kind: str, subject: Subject, *, relearn: bool) -> None:
-        """With `relearn` it stays a suspect, so that its alert stays closed until the GPU has been normal again."""
-        if kind == Kind.ANOMALY and not relearn:
+    def dismiss(self, command: Resolve, subject: Subject) -> None:
+        """One that is accepted stays a suspect, so that its alert stays closed until the GPU has been normal again."""
+        if command.alert.kind == Kind.ANOMALY and not command.accepts:
             self.suspects.get(subject.node, {}).pop(_key(subject.uuid, subject.gpu), None)
 
     def forget(self, node: str) -> None:

@@ -27,6 +27,7 @@ from gpuvigil.schemas.health import Forecast, Risk, TrackRecord
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.summaries import Finding, NodeReport, Summary
+from gpuvigil.schemas.telemetry import Resolve
 from gpuvigil.schemas.timeline import WINDOW_S
 
 RANKED = 100
@@ -139,8 +140,8 @@ class FailureRisk(FleetDetector):
     def forget(self, node: str) -> None:
         self.forecast.predictor.roster.take_out(node, self.forecast.predictor.observed_at)
 
-    def dismiss(self, kind: str, subject: Subject, *, relearn: bool) -> None:
-        if kind == Kind.FAILURE_RISK and relearn:
+    def dismiss(self, command: Resolve, subject: Subject) -> None:
+        if command.alert.kind == Kind.FAILURE_RISK and command.relearn:
             self.histories.pop(key_of(subject.node, subject.uuid, subject.gpu), None)
 
     def retract(self, alert: Alert, now: float) -> None:

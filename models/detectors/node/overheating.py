@@ -54,6 +54,9 @@ class Overheating(NodeDetector[OverheatingSettings]):
 
         over = np.fmax(temperature - limit, memory_temperature - memory_limit)
         score = np.fmax(1 + (over + REGULATION_C) / APPROACH_C, 2 * slowed)
+        # The scores are far apart, so that the slowdown point still pages after a warning was closed by hand.
+        is_critical = at_slowdown_s >= CRITICAL_AFTER_S
+        score = score + 2 * (is_critical & (score >= 1))
         works = baselines.power.loaded | ~window.has("power_w") | (window.busy_share > 0.5)
 
         def explain(at: At) -> Diagnosis:
@@ -66,7 +69,6 @@ class Overheating(NodeDetector[OverheatingSettings]):
                 text = "is too hot"
             if slowed[at] >= 0.5:
                 text += ", and slows its clock to protect itself"
-            critical = at_slowdown_s[at] >= CRITICAL_AFTER_S
             evidence = measured(
                 temperature_c=temperature[at],
                 limit_c=limit[at],
@@ -78,7 +80,7 @@ class Overheating(NodeDetector[OverheatingSettings]):
                 power_w=window.mean["power_w"][at],
                 inlet_temperature_c=window.hosts[at[0]].inlet_temperature_c,
             )
-            return Diagnosis(Severity.CRITICAL if critical else Severity.WARNING, Action.INSPECT, text, evidence)
+            return Diagnosis(Severity.CRITICAL if is_critical[at] else Severity.WARNING, Action.INSPECT, text, evidence)
 
         return Verdict(only(works | (score >= 1), score), explain, is_standing=score >= 1)
 

@@ -1,10 +1,18 @@
 {{- if eq .Values.collector.mode "nvml" }}
 {{- $it := list . "collector" }}
 {{- $own := .Values.collector.nvml }}
+{{- /*
+The GPU Operator changes this label when it needs the driver closed, and waits only for pods that have it in their
+nodeSelector. Older Operators and the DRA mode do not set it, so their nodes get a DaemonSet of their own.
+*/}}
+{{- $client := "nvidia.com/gpu.deploy.client" }}
+{{- range $isClient := list false true }}
+{{- with $ }}
+{{- $metadata := include "gpuvigil.metadata" $it | fromYaml }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
-metadata:
-  {{- include "gpuvigil.metadata" $it | nindent 2 }}
+metadata: {{ set $metadata "name" (print $metadata.name (ternary "-client" "" $isClient)) | toJson }}
 spec:
   updateStrategy:
     rollingUpdate: {maxUnavailable: 10%}
@@ -18,14 +26,16 @@ spec:
         nvidia.cdi.k8s.io/container.collector: management.nvidia.com/gpu=all
         {{- end }}
     spec:
+      {{- if $isClient }}
+      nodeSelector: {{ merge (dict $client "true") $own.nodeSelector | toJson }}
+      {{- else }}
       nodeSelector: {{ toJson $own.nodeSelector }}
-      # The GPU Operator changes this label when it needs the driver closed. Older ones do not set it.
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions: [{key: nvidia.com/gpu.deploy.client, operator: In, values: ["true"]}]
-              - matchExpressions: [{key: nvidia.com/gpu.deploy.client, operator: DoesNotExist}]
+              - matchExpressions: [{key: {{ $client }}, operator: DoesNotExist}]
+      {{- end }}
       # A node that is tainted for being sick is the one to go on watching.
       tolerations:
         - operator: Exists
@@ -73,4 +83,6 @@ spec:
             {{- end }}
           resources: {{ toJson $own.resources }}
           {{- include "gpuvigil.liveness" 3 | nindent 10 }}
+{{- end }}
+{{- end }}
 {{- end }}

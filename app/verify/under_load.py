@@ -1,4 +1,4 @@
-"""Judges a node by its own records: as it stands, for `check`, and under a load, for `verify`."""
+"""How a GPU read under load, and where that falls short of its past and its peers."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -6,16 +6,9 @@ from statistics import median_low
 
 from gpuvigil.dashboard.answers import UnderLoad
 from gpuvigil.models.core.samples import BUSY_PCT
-from gpuvigil.models.detectors.facts.unexpected_hardware import compare, expectation_of
-from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.features.baselines.hot_spot import ROOM_C
-from gpuvigil.models.node.stage import Logged, NodeStage
-from gpuvigil.schemas.alerts import Subject, name_of
-from gpuvigil.schemas.faults import is_unfit_for
 from gpuvigil.schemas.metrics import is_plausible
-from gpuvigil.schemas.summaries import Finding, NodeReport
 from gpuvigil.schemas.telemetry import Gpu, Telemetry
-from gpuvigil.schemas.timeline import as_recording
 
 # The margins of `cooling_degraded` and `slow_gpu`. Against the past they allow for another program and room.
 HOTTER_THAN_PAST_C, HOTTER_THAN_PEERS_C = 12.0, 21.0
@@ -36,31 +29,6 @@ _LINKS = {
     "pcie_width": "its PCIe width is",
     "nvlinks_up": "its NVLinks up are",
 }
-
-
-def faults_in(records: Sequence[Telemetry], registry: Registry) -> list[str]:
-    """The detectors' own verdict. A boot or a maintenance window excuses nothing here."""
-    faults: dict[tuple[str, Subject], Finding] = {}
-    outputs = NodeStage(registry=registry).process(Logged(*each) for each in enumerate(as_recording(records, "check")))
-    for report in (each for each in outputs if isinstance(each, NodeReport)):
-        for finding in report.findings:
-            tuning = registry.policy.tuning_of(finding, report)
-            severity = tuning.severity or finding.severity
-            if tuning.enabled and is_unfit_for(finding.category, severity):
-                faults[finding.kind, finding.subject] = finding
-    return [f"{name_of(each.subject)} {each.text}" for each in faults.values()]
-
-
-def unknowns_in(record: Telemetry, registry: Registry) -> list[str]:
-    """An idle link's generation says nothing, and is not asked for."""
-    if record.driver_status:
-        return [f"the driver is {record.driver_status}"]
-    comparisons = compare(expectation_of(record, registry.policy), record, record.ports)
-    unread = sorted({each.setting for each in comparisons if each.is_met is None} - {"pcie_generation"})
-    return [
-        *(f"GPU {gpu.index} is {gpu.status}" for gpu in record.gpus if gpu.status),
-        *(f"{setting} is expected, and cannot be read" for setting in unread),
-    ]
 
 
 def under_load(records: Sequence[Telemetry], gpu: Gpu) -> tuple[UnderLoad, float]:

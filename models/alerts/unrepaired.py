@@ -1,0 +1,73 @@
+"""Alerts that were closed by hand, or retired with their node, while their faults awaited a repair.
+
+Each gets a last revision when the repair is seen. One whose node returns with no repair is raised again.
+"""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+
+from gpuvigil.models.alerts.orphans import cannot_be_found_again, is_found_again, repair_seen
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.policy import Policy
+from gpuvigil.schemas.alerts import Alert, Subject
+from gpuvigil.schemas.faults import finding_of, repair_for
+from gpuvigil.schemas.kinds import Resolution
+from gpuvigil.schemas.summaries import Summary
+from gpuvigil.schemas.telemetry import Gpu
+
+# A node that has been away for longer is taken to be gone for good.
+REMEMBERED_S = 365 * 86_400.0
+
+
+@state
+class Unrepaired:
+    alert: Alert = stored("alert")
+    shown_at: datetime = stored("shown_at")  # when its fault was last known to hold
+    # Whether the node stage still has the fault, and so will see its repair.
+    is_watched: bool = stored("is_watched", default=False)
+    uuids: list[str] = stored("uuids", factory=list)  # of its machine's GPUs, to tell it from another with its name
+
+    def repair_in(self, heard: list[tuple[Subject, Summary]]) -> Resolution | None:
+        present = {gpu.uuid for _, summary in heard for gpu in summary.gpus if gpu.uuid}
+        if present and self.uuids and present.isdisjoint(self.uuids):
+            return Resolution.REPLACED
+        seen = repair_seen(self.alert, self.shown_at, heard)
+        if seen == Resolution.REPLACED or (seen and repair_for(self.alert)):
+            return seen
+        return Resolution.RECOVERED if self.is_watched else None
+
+
+@state
+class UnrepairedAlerts:
+    by_id: dict[str, Unrepaired] = stored("by_id", factory=dict)
+
+    def add(self, alert: Alert, shown_at: datetime, *, is_watched: bool = False) -> None:
+        self.by_id[alert.id] = Unrepaired(alert, shown_at, is_watched)
+
+    def lose_track(self, node: str, gpus: list[Gpu]) -> None:
+        """The node stage has forgotten the node, which had these GPUs."""
+        for each in self.by_id.values():
+            if any(subject.node == node for subject in each.alert.subjects):
+                each.is_watched, each.uuids = False, [gpu.uuid for gpu in gpus if gpu.uuid] or each.uuids
+
+    def observe(self, by_node: Mapping[str, Summary], policy: Policy) -> Iterator[tuple[Unrepaired, Resolution | None]]:
+        """Takes out those that have been repaired, and, with no resolution, those that must be raised again."""
+        for each in list(self.by_id.values()):
+            alert = each.alert
+            heard = [(subject, by_node[subject.node]) for subject in alert.subjects if subject.node in by_node]
+            # A kind that is switched off reports nothing, whether or not its fault holds.
+            if len(heard) < len(alert.subjects) or not all(
+                policy.tuning_of(finding_of(alert, subject), summary).enabled for subject, summary in heard
+            ):
+                continue
+            if any(is_found_again(alert, [*(summary.standing or ()), *summary.findings]) for _, summary in heard):
+                each.is_watched = True
+            elif (resolution := each.repair_in(heard)) or cannot_be_found_again(alert):
+                yield self.by_id.pop(alert.id), resolution
+
+    def drop_expired(self, now: float) -> None:
+        kept = (each for each in self.by_id.values() if now - each.alert.time.timestamp() < REMEMBERED_S)
+        self.by_id = {each.alert.id: each for each in kept}
+
+    def alerts(self) -> list[Alert]:
+        return [each.alert for each in self.by_id.values()]
