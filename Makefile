@@ -40,7 +40,7 @@ evaluate: install
 	@OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.evaluation $(ARGS)
 
 chaos: dev
-	$(BIN)/pytest tests/chaos tests/models/test_state_machine.py tests/test_any_record.py --full-chaos $(ARGS)
+	$(BIN)/pytest tests/chaos tests/*/test_state_machine.py tests/test_any_record.py --full-chaos $(ARGS)
 
 # Where no Docker engine answers, Podman runs it on stand-ins for the two base images.
 compose-test: dev

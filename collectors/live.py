@@ -51,6 +51,7 @@ class LiveNode:
         """Raises `GpuvigilError` if there is no driver at the start."""
         record = self.first_record(self.nvml.read_first())
         while True:
+            yield from self._missed_before(record)
             yield record
             self.save_cursor()
             if not self._wait_for_next_interval(stop):
@@ -111,16 +112,20 @@ class LiveNode:
             **details,
         )
 
+    def _missed_before(self, record: Telemetry) -> Iterator[Telemetry]:
+        """What the kernel logged while no collector ran, long before this record."""
+        missed, self._kmsg.missed = self._kmsg.missed, {}
+        for age_s, events in missed.items():
+            time, events = record.time - timedelta(seconds=age_s), without_repeats(events)
+            yield Telemetry(cluster=record.cluster, node=record.node, time=time, gpus=[], events=events)
+
     def _confirmed(self, event: Event) -> Event:
         """A container with libraries of its own logs the same mismatch as a host whose driver was upgraded."""
         is_of_the_host = event.type == EventType.API_MISMATCH and self.nvml.fails_to_start()
         return event.model_copy(update={"fatal": True}) if is_of_the_host else event
 
 
-def uptime_s() -> float:
-    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
-
-
 def _booted_at(now: datetime) -> datetime:
     # This is computed each time, since the clock is often set only after the collector has started.
-    return max(now - timedelta(seconds=uptime_s()), EARLIEST).replace(microsecond=0)
+    uptime_s = time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+    return max(now - timedelta(seconds=uptime_s), EARLIEST).replace(microsecond=0)

@@ -1,6 +1,7 @@
 """Opens the history's DuckDB file and runs queries on it. Values are always passed as parameters."""
 
 import logging
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,6 +19,9 @@ from gpuvigil.schemas.errors import GpuvigilError
 log = logging.getLogger(__name__)
 
 MEMORY_LIMIT = "2GB"
+# That of the oldest DuckDB that gpuvigil allows, which can then open a file that any later one has made.
+STORAGE_VERSION = "v2.0.0"
+_DAMAGE = re.compile("corrupt|could not read enough bytes", re.IGNORECASE)
 
 Schema = dict[str, dict[str, str]]  # the type of each column of each table
 
@@ -54,11 +58,13 @@ class Database:
         except duckdb.Error as error:
             if "lock" in str(error).lower().replace("block", ""):
                 raise InUseError(f"Another process has {path} open. Stop it, or set history_file.") from None
+            if "version number" in str(error):
+                raise GpuvigilError(f"A newer DuckDB has written {path}. Upgrade the duckdb package.") from None
             raise GpuvigilError(f"Cannot open {path}: {_cause(error)}. Move it away, or set history_file.") from None
 
     def rows(self, query: str, **values: Any) -> list[Row]:
         """`$name` in the query stands for a value."""
-        with self._cursor() as cursor:
+        with _naming_damage(), self._cursor() as cursor:
             answer = cursor.execute(query, values)
             names = [column[0] for column in answer.description or ()]
             return [dict(zip(names, row, strict=True)) for row in answer.fetchall()]
@@ -87,7 +93,7 @@ class Database:
     @contextmanager
     def transaction(self) -> Iterator["Database"]:
         try:
-            with self._connection.cursor() as cursor:
+            with _naming_damage(), self._connection.cursor() as cursor:
                 cursor.begin()
                 yield _Transaction(cursor, self._schema, ExitStack())
                 cursor.commit()
@@ -112,8 +118,26 @@ class _Transaction(Database):
         yield self._connection
 
 
+@contextmanager
+def _naming_damage() -> Iterator[None]:
+    """DuckDB checks a block only when it reads it, so damage can show in any query."""
+    try:
+        yield
+    except duckdb.Error as error:
+        if not (isinstance(error, duckdb.SerializationException) or _DAMAGE.search(str(error))):
+            raise
+        raise GpuvigilError(
+            f"The history's file is damaged: {_cause(error)}. "
+            "Restore it, or move it away. `gpuvigil serve` then reads again what Kafka still holds."
+        ) from None
+
+
 def _connect(path: Path | None, *, read_only: bool) -> duckdb.DuckDBPyConnection:
-    config: dict[str, Any] = {"memory_limit": MEMORY_LIMIT, "autoinstall_known_extensions": False}
+    config: dict[str, Any] = {
+        "memory_limit": MEMORY_LIMIT,
+        "autoinstall_known_extensions": False,
+        "storage_compatibility_version": STORAGE_VERSION,
+    }
     return duckdb.connect(path.absolute() if path else ":memory:", read_only, config)
 
 

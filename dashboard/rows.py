@@ -11,6 +11,7 @@ from gpuvigil.schemas.jobs import workload_of
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.surroundings import Steps
+from gpuvigil.schemas.telemetry import Gpu
 
 Row = dict[str, Any]
 
@@ -50,17 +51,29 @@ def readings_of(summary: Summary, position: int) -> dict[str, float | None]:
 
 
 def window_rows(summary: Summary, pieces: Iterable[tuple[int, float, float]]) -> Iterator[Row]:
-    """Each piece is a GPU's position, a start and an end. Jobs that share a GPU get equal shares of its time."""
+    """Each piece is a GPU's position, a start and an end."""
     owners = owners_of(summary)
     for position, start, end in pieces:
         gpu, readings = summary.gpus[position], readings_of(summary, position)
         kinds = {finding.kind for finding in summary.findings if finding.subject.gpu == gpu.index}
-        jobs = dict.fromkeys(gpu.jobs or [""])
         where = {"cluster": summary.cluster, "node": summary.node, "gpu": gpu.index}
-        when = {"time": start, "last_at": end, "seconds": (end - start) / len(jobs)}
+        when = {"time": start, "last_at": end}
         shared = where | when | {"model": gpu.model, "use": _use(activity_of(summary, position), kinds)} | readings
-        for job in jobs:
-            yield shared | {"job": job or None, "owner": owners.get(job)}
+        for job, share in _shares(summary, gpu).items():
+            yield shared | {"job": job or None, "owner": owners.get(job), "seconds": (end - start) * share}
+
+
+def _shares(summary: Summary, gpu: Gpu) -> dict[str, float]:
+    """Jobs share a GPU by the memory of their MIG instances, or equally if that is not known for all of them."""
+    sizes = dict.fromkeys(gpu.jobs or [""], 0.0)
+    for instance in (each for each in summary.instances or () if each.gpu == gpu.index):
+        inside = (
+            each for each in summary.processes or () if (each.gpu, each.instance) == (gpu.index, instance.instance)
+        )
+        for job in (jobs := sizes.keys() & {instance.job, *(each.job for each in inside)}):
+            sizes[job] += (instance.memory_total_bytes or 0) / len(jobs)
+    total = sum(sizes.values())
+    return {job: size / total if all(sizes.values()) else 1 / len(sizes) for job, size in sizes.items()}
 
 
 def owners_of(summary: Summary) -> dict[str, str]:

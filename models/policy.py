@@ -70,13 +70,12 @@ class Policy:
     def settings(self, settings_type: type[Settings], place: Place, gpu: Gpu | None) -> Settings:
         return cast(Settings, self.tuning(settings_type.kind, place, gpu).settings)
 
-    def suppresses(self, subject: Subject, jobs: list[str], report: NodeReport) -> bool:
+    def suppresses(self, subject: Subject, jobs: list[str], report: NodeReport, *, of_any_model: bool = False) -> bool:
         if report.booted_at and 0 <= (report.time - report.booted_at).total_seconds() < self.config.boot_grace_s:
             return True
-        return any(
-            window.start <= report.time < window.end and window.selects(_target_of(subject, jobs, report))
-            for window in self.config.maintenance
-        )
+        windows = (each for each in self.config.maintenance if each.start <= report.time < each.end)
+        windows = (each.model_copy(update={"models": []}) if of_any_model else each for each in windows)
+        return any(each.selects(_target_of(subject, jobs, report)) for each in windows)
 
     @cached_property
     def digest(self) -> str:

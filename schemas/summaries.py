@@ -9,7 +9,7 @@ from gpuvigil.schemas.base import Integer, Label, Model, Name, Record, Time
 from gpuvigil.schemas.kinds import Severity, category_of
 from gpuvigil.schemas.operations import AnyOperation
 from gpuvigil.schemas.repairs import RepairLog
-from gpuvigil.schemas.surroundings import Host, Job, Port, Process, Steps
+from gpuvigil.schemas.surroundings import Host, Job, MigInstance, Port, Process, Steps
 from gpuvigil.schemas.telemetry import MAX_PARTITIONS, Event, Gpu, Readings, Resolve, require_one_value_per_gpu
 
 
@@ -75,6 +75,7 @@ class Summary(NodeReport):
     driver_version: str | None = None
     host: Host | None = None
     ports: list[Port] | None = None
+    instances: list[MigInstance] | None = None
     processes: list[Process] | None = None
     steps: list[Steps] | None = Field(None, description="One for each training process, over the whole window.")
     features: Readings = Field(description="One array per feature, in the order of `gpus`.")

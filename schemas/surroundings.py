@@ -43,6 +43,7 @@ class MigInstance(Model):
     memory_used_bytes: Amount | None = None
     memory_total_bytes: Amount | None = None
     sm_active_pct: Percent | None = None
+    job: Name | None = Field(None, description="Where the source names it. Otherwise its processes do.")
 
 
 class Process(Model):

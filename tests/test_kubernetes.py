@@ -79,9 +79,9 @@ def start_as_its_pod_would(cluster, namespace, workload, start, folder, env):
     return start(*arguments, *["--port", 0] * (arguments[0] == "serve"), env=own | env(own)), own
 
 
-def add_exporter(cluster, name, node, address):
+def add_exporter(cluster, name, node, address, app="nvidia-dcgm-exporter"):
     spec = {"nodeName": node, "serviceAccountName": "gpuvigil-notify", "containers": [{"name": "e", "image": "e"}]}
-    pod = {"metadata": {"name": name, "labels": {"app": "nvidia-dcgm-exporter"}}, "spec": spec}
+    pod = {"metadata": {"name": name, "labels": {"app": app}}, "spec": spec}
     cluster.call("POST", "/api/v1/namespaces/gpuvigil/pods", pod)
     cluster.call("PATCH", f"/api/v1/namespaces/gpuvigil/pods/{name}/status", {"status": {"podIP": address}})
 
@@ -167,6 +167,9 @@ def test_collectors_leave_a_node_while_the_gpu_operator_needs_its_driver_closed(
 
     with cluster.running_daemon_sets():
         eventually(lambda: nodes_watched() == ["new", "new", "old", "old"])
+        # The Operator waits only for the pods that have its label in their nodeSelector.
+        on_new = cluster.get("pods", "-A", "--field-selector=spec.nodeName=new")["items"]
+        assert [each["spec"]["nodeSelector"].get(CLIENT) for each in on_new] == ["true", "true"]
         cluster.run("kubectl", "label", "--overwrite", "node", "new", f"{CLIENT}=paused-for-driver-upgrade")
         eventually(lambda: nodes_watched() == ["old", "old"])
 
@@ -181,8 +184,10 @@ def test_nri_mode_and_mig_can_be_asked_for_both_ways(cluster, tmp_path, with_ker
     )
     applied = json.loads(cluster.run("kubectl", "apply", "-k", tmp_path, "--dry-run=server", "-o", "json"))["items"]
 
-    (patched,) = (each["spec"]["template"] for each in applied if each["kind"] == "DaemonSet")
-    for pod in (pod_of(cluster, "nri", "daemonset/gpuvigil-collector"), patched):
+    patched = [each["spec"]["template"] for each in applied if each["kind"] == "DaemonSet"]
+    charted = [pod_of(cluster, "nri", f"daemonset/gpuvigil-collector{suffix}") for suffix in ("", "-client")]
+    assert len(patched) == 2
+    for pod in (*charted, *patched):
         (container,) = pod["spec"]["containers"]
         rights = container["securityContext"]
         assert "runtimeClassName" not in pod["spec"]
@@ -196,7 +201,7 @@ def test_a_node_whose_exporter_is_away_stays_until_the_node_goes(cluster, monkey
     cluster.reset(["a", "b"])
     cluster.run("kubectl", "label", "node", "a", "example.com/rack=r7")
     add_exporter(cluster, "on-a", "a", "127.0.0.1")
-    add_exporter(cluster, "on-b", "b", "::1")
+    add_exporter(cluster, "on-b", "b", "::1", app="nvidia-dcgm-exporter-dra")
     finder = pods.PodFinder(PodSettings(**cluster.admin_settings, node_labels={"rack": "example.com/rack"}))
 
     assert finder.find() == [

@@ -2,7 +2,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Annotated
 
@@ -95,9 +95,12 @@ def _collect_live(settings: Settings, targets: Targets, count: int | None, *, st
     ):
         monitor = new_monitor("collect", settings)
         records: Iterator[Telemetry] = islice(counted(source, monitor), count)
-        if not (first := next(records, None)):
+        # Events that were missed may come before the first readings.
+        records, ahead = tee(records)
+        if not (first := next((each for each in ahead if each.gpus or not each.events), None)):
             return
-        records = chain([first], records, _goodbye(first, stop))
+        del ahead
+        records = chain(records, _goodbye(first, stop))
         if stdout:
             listen(monitor, settings)
             _print(records)

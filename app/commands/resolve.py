@@ -41,7 +41,7 @@ def resolve(
             )
         AlertPrinter(as_json=as_json).show(closed := _confirmation(alert, updates, wait))
     if UNREPAIRED in closed.evidence:
-        say("No repair has been seen, so the node stays unfit and out. After the repair, run `gpuvigil verify`.")
+        say("No repair has been seen, so the node stays unfit and out until one is. To vouch for one, add --repaired.")
 
 
 def _confirmation(alert: Alert, updates: Iterator[Alert | None], wait_s: float) -> Alert:

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 # On average a GPU has drawn at least this share of what it now draws at idle.
 LEAST_SHARE_OF_IDLE = 0.5
+# A GPU's first check cannot see a reset of long ago. One that still needed it would show that in its readings by now.
+UNSEEN_RESET_S = 86_400.0
 
 
 class Slot(Model):
@@ -94,7 +96,7 @@ def _slot(gpu: Gpu, record: Telemetry, check: LastCheck, now: float) -> Slot:
         record.metrics[name][place] if name in record.metrics else None
         for name in ("energy_j", "power_w", "utilization_pct")
     )
-    reset_at = before.reset_at
+    reset_at = before.reset_at if gpu.pci in check.slots else now - UNSEEN_RESET_S
     if energy_j is not None and power_w:
         if energy_j < (before.energy_j or 0):
             reset_at = max(check.checked_at, now - energy_j / power_w)

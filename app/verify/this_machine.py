@@ -1,11 +1,12 @@
 """Reads this machine once, and says whether it is fit for work."""
 
 import logging
+import math
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-from gpuvigil.collectors.live import LiveNode, uptime_s
+from gpuvigil.collectors.live import LiveNode
 from gpuvigil.collectors.settings import SourceName
 from gpuvigil.collectors.source import SourceError
 from gpuvigil.config import Settings
@@ -33,7 +34,7 @@ def check_this_machine(settings: Settings, registry: Registry, *, vouches: bool)
     logging.getLogger("gpuvigil.collectors").setLevel(logging.ERROR)
     where = {"cluster": settings.cluster, "node": settings.node}
     expected = registry.policy.expectation(settings.cluster, settings.node, tuple(settings.labels.items()))
-    has_just_booted = uptime_s() < settings.boot_grace_s
+    has_just_booted = _uptime_s(settings.host_root) < settings.boot_grace_s
     few_sources = settings.model_copy(update={"sources_off": [*settings.sources_off, *_SOURCES_OFF]})
     try:
         with closing(LiveNode(few_sources)) as node:
@@ -71,6 +72,13 @@ def check_this_machine(settings: Settings, registry: Registry, *, vouches: bool)
         NodeFitness(**where, fitness=fitness, reasons=reasons, unchecked=unchecked, gpus=record.gpus),
         is_starting=fitness != "fit" and has_just_booted and may_come_up,
     )
+
+
+def _uptime_s(root: Path) -> float:
+    try:
+        return float((root / "proc/uptime").read_text().split()[0])
+    except OSError:
+        return math.inf
 
 
 def _has_a_gpu_on_its_bus(root: Path) -> bool:

@@ -58,7 +58,9 @@ class SeriesReader:
             values[metric] = round(value * self._scale(name, field.scale, value), 6)
         if series.instance is None or metric not in PER_INSTANCE_METRICS:
             return Row(time, node, gpu, series.labels, values)
-        parts: Parts = {(INSTANCE, series.instance): {"profile": series.profile, **values}}
+        parts: Parts = {
+            (INSTANCE, series.instance): {"profile": series.profile, "job": series.labels.get("job"), **values}
+        }
         return Row(time, node, gpu, series.labels, {}, parts)
 
     def _scale(self, name: str, scale: float, value: float) -> float:

@@ -16,7 +16,7 @@ from gpuvigil.schemas.telemetry import Event, EventType
 log = logging.getLogger(__name__)
 
 CURSOR_VERSION = 1
-# Older messages are skipped at the start, since their alerts would have resolved by now.
+# Missed messages that are older keep their own time, so that those which need no repair end at once.
 CATCH_UP_S = 3600.0
 # Starting NVML makes the driver log these again, just before the log is opened, so they count on a first run too.
 STANDING_FAULTS = (EventType.INIT_FAILED, EventType.API_MISMATCH)
@@ -40,10 +40,19 @@ class Kmsg:
         self._sequence = -1
         self._published_until: float = float("inf")  # by an earlier run; without one, the whole backlog is skipped
         self._is_reading_backlog = self._needs_saving = True
+        self.missed: dict[float, list[Event]] = {}  # by their age in seconds, the oldest first
 
     def read(self) -> list[Event]:
-        events = [event for at, event in self._logged(MAX_READS) if self._is_news(at, event)]
-        self._needs_saving |= bool(events)
+        events = []
+        for uptime_s, event in self._logged(MAX_READS):
+            age_s = time.monotonic() - uptime_s
+            if not self._is_reading_backlog:
+                events.append(event)
+            elif self._sequence > self._published_until:
+                (self.missed.setdefault(round(age_s / 60) * 60, []) if age_s > CATCH_UP_S else events).append(event)
+            elif self._published_until == float("inf") and age_s <= STARTING_S and event.type in STANDING_FAULTS:
+                events.append(event)
+        self._needs_saving |= bool(events or self.missed)
         return events
 
     def since_boot(self) -> Iterator[tuple[float, Event]]:
@@ -103,10 +112,3 @@ class Kmsg:
                 self._sequence = record.sequence
                 events = self._messages.events(record.text, record.uptime_s) if record.is_kernel else []
                 yield from ((record.uptime_s, event) for event in events)
-
-    def _is_news(self, uptime_s: float, event: Event) -> bool:
-        age_s = time.monotonic() - uptime_s
-        if not self._is_reading_backlog or (self._sequence > self._published_until and age_s <= CATCH_UP_S):
-            return True
-        is_first_run = self._published_until == float("inf")
-        return is_first_run and age_s <= STARTING_S and event.type in STANDING_FAULTS

@@ -13,12 +13,11 @@ spec:
     spec:
       nodeSelector:
         nvidia.com/gpu.present: "true"
-      # The GPU Operator changes this label when it needs the driver closed. Older ones do not set it.
+      # Older GPU Operators and the DRA mode do not set this label. collector-client.yaml is for the nodes that have it.
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions: [{key: nvidia.com/gpu.deploy.client, operator: In, values: ["true"]}]
               - matchExpressions: [{key: nvidia.com/gpu.deploy.client, operator: DoesNotExist}]
       # A node that is tainted for being sick is the one to go on watching.
       tolerations:

@@ -48,14 +48,17 @@ class Orphan:
 
     def is_suppressed(self, silences: list[Silence], time: datetime, policy: Policy) -> bool:
         alert = self.alert
-        covered = [[policy.suppresses(each, alert.jobs, self._report(each, time)) for each in alert.subjects]]
+        covered = [[self._is_in_maintenance(each, time, policy) for each in alert.subjects]]
         covered += [each.covered(alert) for each in silences]
         return all(map(any, zip(*covered, strict=True)))
 
-    def _report(self, subject: Subject, time: datetime) -> NodeReport:
+    def _is_in_maintenance(self, subject: Subject, time: datetime, policy: Policy) -> bool:
         """A node in maintenance may send nothing, so its last report stands in for one at this time."""
-        seen = self.nodes.get(subject.node) or _as_in_alert(self.alert, None)
-        return NodeReport.model_construct(cluster=self.alert.cluster, node=subject.node, time=time, **seen._asdict())
+        alert = self.alert
+        seen = self.nodes.get(subject.node) or _as_in_alert(alert, None)
+        report = NodeReport.model_construct(cluster=alert.cluster, node=subject.node, time=time, **seen._asdict())
+        # An alert does not name its GPU's model.
+        return policy.suppresses(subject, alert.jobs, report, of_any_model=alert.suppressed and not seen.gpus)
 
 
 @state
@@ -138,8 +141,7 @@ def repair_seen(alert: Alert, shown_at: datetime, heard: Iterable[tuple[Subject,
 
 def _as_in_alert(alert: Alert, booted_at: datetime | None) -> NodeSeen:
     labels = {name: values[0] for name, values in alert.labels.items() if len(values) == 1}
-    gpus = [Gpu.model_construct(index=each.gpu, uuid=each.uuid) for each in alert.subjects if each.gpu is not None]
-    return NodeSeen(labels, booted_at, gpus)
+    return NodeSeen(labels, booted_at, [])
 
 
 def _repair(alert: Alert, shown_at: datetime, subject: Subject, summary: Summary) -> Resolution | None:

@@ -8,7 +8,7 @@ from functools import cache
 from gpuvigil.models.core.inventory import Gpus, Sample
 from gpuvigil.models.core.metrics import Metrics
 from gpuvigil.models.core.stored import state, stored
-from gpuvigil.schemas.surroundings import Host, Port, Process, Steps
+from gpuvigil.schemas.surroundings import Host, MigInstance, Port, Process, Steps
 from gpuvigil.schemas.telemetry import MAX_DETAILS, Readings
 from gpuvigil.schemas.timeline import node_window
 
@@ -43,6 +43,7 @@ class WindowBuffer:
     latest: Readings = stored("latest", factory=dict)
     host: Host | None = stored("host", default=None)
     ports: list[Port] | None = stored("ports", default=None)
+    instances: list[MigInstance] | None = stored("instances", default=None)
     processes: list[Process] | None = stored("processes", default=None)
     steps: list[Steps] = stored("steps", factory=list)
     # It ends a recording that is too short for any hold time, such as a single report.
@@ -66,7 +67,7 @@ class WindowBuffer:
         if len(self.latest) > len(known.all):
             self.latest = {name: values for name, values in self.latest.items() if name in known.all}
         self.host, self.ports = record.host or self.host, record.ports or self.ports
-        self.processes = record.processes or self.processes
+        self.instances, self.processes = record.instances or self.instances, record.processes or self.processes
         if record.steps and len(self.steps) < MAX_DETAILS:
             self.steps += record.steps
 

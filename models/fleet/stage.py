@@ -220,7 +220,8 @@ class FleetStage:
                 elif not recording:
                     alerts += cluster.drop_expired(passed, self._policy)
                     # The topic's retention would otherwise take away the only sign of these faults.
-                    alerts += cluster.lifecycle.unrepaired.alerts() if is_new_day else []
+                    unrepaired = cluster.lifecycle.unrepaired.alerts() if is_new_day else []
+                    alerts += [each for each in unrepaired if (now - each.time).days]
             alerts += self.open_alerts()
         return alerts
 

@@ -123,6 +123,7 @@ def _summarise(
         driver_version=closed.info.driver_version,
         host=closed.buffer.host,
         ports=closed.buffer.ports,
+        instances=closed.buffer.instances,
         processes=closed.buffer.processes,
         steps=per_process(closed.buffer.steps) or None,
         features=features,

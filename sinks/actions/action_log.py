@@ -1,9 +1,9 @@
 """The actions topic. It is the audit trail, and also the only state that actions keep across restarts."""
 
 import logging
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import NamedTuple, Self
 
 from pydantic import ValidationError
@@ -12,7 +12,7 @@ from gpuvigil.broker.reader import Stored, TopicReader
 from gpuvigil.broker.topics import Topics
 from gpuvigil.schemas.actions import CLEAR, HOLD, KEEP, RELEASE, VERIFY, ActionRecord, Outcome
 from gpuvigil.schemas.alerts import Alert
-from gpuvigil.schemas.base import first_problem
+from gpuvigil.schemas.base import first_problem, utc
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.sinks.context import NotifyContext
 
@@ -89,7 +89,7 @@ class ActionLog:
     ) -> None:
         """Returns once Kafka has acknowledged the record."""
         record = ActionRecord(
-            time=datetime.now(UTC),
+            time=utc(time.time()),
             cluster=self._cluster,
             action=action,
             outcome=outcome,

@@ -26,6 +26,8 @@ CLASSIC = scrape(
     POWER_USAGE=250.5,
     TOTAL_ENERGY_CONSUMPTION=5_000_000_000,
     SM_CLOCK=1410,
+    MAX_SM_CLOCK=1500,
+    FAN_SPEED=50,
     MEM_CLOCK=1215,
     PCIE_REPLAY_COUNTER=3,
     UNCORRECTABLE_REMAPPED_ROWS=1,
@@ -44,6 +46,8 @@ RENAMED = scrape(
     BOARD_POWER_WATTS=250.5,
     GPU_ENERGY_JOULES_TOTAL="5e+06",
     SM_CLOCK_HERTZ="1.41e+09",
+    SM_MAX_CLOCK_HERTZ="1.5e+09",
+    FAN_SPEED_RATIO=0.5,
     MEMORY_CLOCK_HERTZ=1_215_000_000,
     PCIE_REPLAY_TOTAL=3,
     ROW_REMAP_UNCORRECTABLE_TOTAL=1,
@@ -57,7 +61,7 @@ def test_the_names_and_units_of_4_9_give_the_same_record_as_the_classic_ones(rea
     (record,) = read(CLASSIC)
 
     assert read(RENAMED) == [record]
-    assert (record.node, len(record.metrics)) == ("n1", 15)
+    assert (record.node, len(record.metrics)) == ("n1", 17)
     assert (record.metrics["energy_j"], record.metrics["tensor_active_pct"]) == ([5e6], [55])
 
 

@@ -5,6 +5,8 @@ import shutil
 import threading
 import time
 from contextlib import closing
+from datetime import timedelta
+from itertools import islice
 
 import pytest
 from hypothesis import given
@@ -15,8 +17,11 @@ from gpuvigil.collectors.host.host_stats import HostStats
 from gpuvigil.collectors.host.infiniband import read_ports
 from gpuvigil.collectors.host.kernel_messages import KernelMessages
 from gpuvigil.collectors.host.kmsg import Kmsg
+from gpuvigil.collectors.live import LiveNode
+from gpuvigil.config import load_settings
 from tests.support.commands import eventually
 from tests.support.host import FakeHost
+from tests.support.scenes import START, alerts_of
 
 AT = "0000:9b:00"
 UUID = "GPU-b6c3b2be-c55b-d076-fa0e-d464e4c7e08b"
@@ -109,14 +114,27 @@ def test_a_restart_repeats_no_xid_and_misses_none(host):
     assert codes_of_a_run(host, 6) == [6]
 
 
-def test_what_was_logged_hours_before_a_restart_is_history(host, monkeypatch):
-    codes_of_a_run(host)
-    host.log(xid(1))
-    later = time.monotonic() + 7200
-    monkeypatch.setattr(time, "monotonic", lambda: later)
-    host.log(xid(2))
+def test_what_was_logged_hours_before_a_restart_keeps_its_own_time(host, fake_nvml, monkeypatch):
+    for name, value in fake_nvml.env.items():
+        monkeypatch.setenv(name, value)
 
-    assert codes_of_a_run(host) == [2]
+    def run(count):
+        with closing(LiveNode(load_settings(None), saves_cursor=True)) as node:
+            records = list(islice(node.records(threading.Event()), count))
+            node.save_cursor()
+        return records
+
+    before = [each.model_copy(update={"time": each.time - timedelta(hours=3)}) for each in run(1)]
+    host.log("NVRM: Xid (PCI:0000:9a:00): 64, pid=1, x", "NVRM: Xid (PCI:0000:9b:00): 13, pid=1, x")
+    monotonic = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 7200)
+
+    missed, now = run(2)
+
+    assert ((now.time - missed.time).total_seconds(), now.events) == (7200, [])
+    missed, *others = (each.model_copy(update={"booted_at": START}) for each in (missed, now, *before))
+    still_open = {each.id: each for each in alerts_of(others, [missed])}.values()
+    assert [(each.kind, each.subjects[0].gpu) for each in still_open if each.state == "firing"] == [("xid", 0)]
 
 
 def ports_of(samples, node, tmp_path):

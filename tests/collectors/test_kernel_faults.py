@@ -7,8 +7,11 @@ import pytest
 from gpuvigil.collectors.host.kmsg import Kmsg
 from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.recording import Recording
+from gpuvigil.models.node.stage import Logged, NodeStage
+from gpuvigil.schemas.base import MAX_RECORD_BYTES
 from gpuvigil.schemas.errors import InputError
-from gpuvigil.schemas.telemetry import Event, Gpu, Telemetry
+from gpuvigil.schemas.faults import makes_unfit
+from gpuvigil.schemas.telemetry import SENT_EVENTS, Event, Gpu, Telemetry
 from tests.support.scenes import HOUR, MINUTE, alerts_of, at, scene, seconds_in, story, with_events
 
 GPU, OTHER_GPU, BRIDGE = "0000:4e:00", "0000:4f:00", "0000:40:01.1"
@@ -135,14 +138,65 @@ def test_a_log_filtered_down_to_the_first_line_of_each_mismatch_still_counts(rep
 
 
 @pytest.mark.parametrize(
-    ("library", "expected"),
-    [("535.54.03", [("info", "check_job")]), ("575.57.08", [("warning", "reboot"), ("critical", "reboot")])],
+    ("library", "host_fails", "expected"),
+    [
+        ("535.54.03", None, ("info", "check_job", False)),
+        ("575.57.08", None, ("warning", "check_job", False)),
+        ("575.57.08", True, ("critical", "reboot", True)),
+        ("535.54.03", True, ("critical", "reboot", True)),
+    ],
 )
-def test_on_a_node_that_answers_an_old_container_is_a_ticket_and_an_upgrade_pages_if_it_lasts(library, expected):
-    event = Event(type="api_mismatch", library_version=library, module_version="570.86.15")
-    records = with_events(scene(10 * MINUTE, step=10), {t: [event] for t in range(0, 600, 60)})
+def test_on_a_node_that_answers_a_mismatch_pages_only_if_the_host_has_it_too(library, host_fails, expected):
+    event = Event(type="api_mismatch", library_version=library, module_version="570.86.15", fatal=host_fails)
+    records = with_events(scene(20 * MINUTE, step=10), {t: [event] for t in range(0, 1200, 60)})
 
-    assert [(alert.severity, alert.action) for alert in alerts_of(records)] == expected
+    assert [(alert.severity, alert.action, makes_unfit(alert)) for alert in alerts_of(records)] == [expected]
+
+
+@pytest.mark.parametrize("is_upgraded", [False, True])
+def test_the_collector_tells_an_upgraded_host_from_a_container_by_starting_nvml_again(
+    collect, fake_nvml, host, is_upgraded
+):
+    collector = collect()
+    if is_upgraded:
+        fake_nvml.set("init_error", 18)
+
+    host.log(" ".join(mismatch("575.57.08", "570.86.15")))
+
+    (event,) = collector.wait_for(collector.events)
+    assert event.get("fatal", False) == is_upgraded
+    assert len(collector.next_record()["gpus"]) == 4
+
+
+def test_a_flood_of_one_xid_does_not_push_out_the_worst(replay):
+    flood = [f"NVRM: Xid (PCI:0000:{n % 8:02x}:00): 13, pid={n}, Out Of Range Address {'f' * 400}" for n in range(9000)]
+    worst = f"NVRM: Xid (PCI:{GPU}): 79, pid=1, GPU has fallen off the bus."
+
+    (record,) = replay(journal({0: [*flood[:5000], worst, *flood[5000:]]}))
+
+    assert len(record.encode()) < MAX_RECORD_BYTES
+    assert ("gpu_lost", "critical", [None]) in story(alerts_of([record]))
+    (facts, *_) = NodeStage().process([Logged(0, record)])
+    assert worst in [each.text for each in facts.logged]
+
+
+def test_a_live_flood_is_read_to_its_end_in_one_record(collect, host):
+    collector = collect()
+    lines = [
+        *["NVRM: Xid (PCI:0000:9a:00): 13, pid=7, Out Of Range Address"] * 5000,
+        "NVRM: Xid (PCI:0000:9b:00): 48, x",
+    ]
+
+    host.log(*lines)
+
+    collector.wait_for(lambda: 48 in [each["code"] for each in collector.events()])
+    assert max(len(record["events"]) for record in collector.records()) == SENT_EVENTS
+
+
+def test_many_lesser_codes_do_not_keep_out_a_fatal_one():
+    alerts = alerts_of(scene(5, xids={1: [(0, code) for code in range(1000, 1040)], 3: [(0, 64)]}))
+
+    assert (alerts[-1].severity, alerts[-1].action, alerts[-1].evidence["xids"][0]) == ("critical", "replace", 64)
 
 
 def test_a_reboot_ends_a_mismatch():

@@ -13,9 +13,11 @@ import zstandard
 from gpuvigil.collectors.recordings import ordering, parse
 from gpuvigil.collectors.recordings.options import DateOrder, ReadOptions
 from gpuvigil.collectors.recordings.recording import Recording
+from gpuvigil.models.engine import Engine
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.metrics import MIB
-from tests.support.scenes import scene
+from gpuvigil.schemas.timeline import as_recording
+from tests.support.scenes import at, scene
 
 HEADER = "timestamp, index, temperature.gpu, clocks.current.sm [MHz], power.draw [W], memory.used [MiB]"
 ROWS = [
@@ -328,3 +330,16 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, in_order):
 
     # Keeping as much as one number for each row would take more.
     assert peak(9000) - peak(3000) < 6000 * 24
+
+
+def test_records_keep_their_own_clusters_and_a_log_joins_that_of_its_node(tmp_path):
+    for cluster in "ab":
+        records = scene(120, step=10, node=f"node-{cluster}", cluster=cluster)
+        (tmp_path / f"{cluster}.jsonl").write_bytes(b"\n".join(each.encode() for each in records))
+    (tmp_path / "syslog").write_text(f"{at(15).isoformat()} node-b kernel: NVRM: Xid (PCI:0000:9a:00): 48, pid=1, x\n")
+    engine = Engine()
+
+    (alert,) = engine.process(as_recording(Recording(sorted(tmp_path.iterdir()), ReadOptions()).records(), "r"))
+
+    assert {(each.cluster, each.node) for each in engine.summaries} == {("a", "node-a"), ("b", "node-b")}
+    assert alert.cluster == "b"

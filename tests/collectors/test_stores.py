@@ -50,13 +50,15 @@ def replay(store):
     return "replay", "--prometheus", store.url, "--since", "1h"
 
 
-def test_googles_store_is_asked_for_no_pattern_of_names_and_with_the_newest_token(store, tmp_path):
+def test_googles_store_is_asked_only_what_it_knows_and_with_the_newest_token(store, tmp_path):
     (token := tmp_path / "token").write_text("0")
 
     def google(asked, headers, real):
         if headers["Authorization"] != f"Bearer {token.read_text()}":
             return 401, {}, "expired"
         token.write_text(f"{token.read_text()}0")
+        if unknown := asked.keys() - {"query", "time", "start", "end"}:
+            return 400, {}, {"status": "error", "error": f"Unknown name {unknown.pop()}: Cannot bind query parameter"}
         if "__name__=~" in asked.get("query", ""):
             return 400, {}, {"status": "error", "error": "=~ is an unsupported matchtype for the __name__ label"}
         return None
@@ -86,20 +88,23 @@ def test_mimir_gets_its_tenant_and_is_left_alone_for_as_long_as_it_asks(store):
     assert times[3] - times[2] >= 1
 
 
-@pytest.mark.parametrize(("obeys", "cause"), [(True, "all its stores are up"), (False, "is partial (store-1 is down)")])
-def test_a_partial_answer_from_thanos_is_never_taken_for_a_lost_gpu(store, obeys, cause):
+def test_a_partial_answer_from_thanos_is_never_taken_for_a_lost_gpu(store):
     def thanos(asked, headers, real):
         if float(asked.get("time", 0)) < time.time() - 2000:
             return None
-        if obeys and asked.get("partial_response") == "false":
-            return 422, {}, {"status": "error", "errorType": "execution", "error": "store-1 is down"}
         real["data"]["result"] = [each for each in real["data"]["result"] if each["metric"]["gpu"] == "0"]
         return 200, {}, real | {"warnings": ["store-1 is down"]}
 
     store.behave = thanos
 
-    line = error_of(*replay(store), status=1)
-    assert (cause in line, "422" in line) == (True, obeys)
+    assert "is partial (store-1 is down)" in error_of(*replay(store), status=1)
+
+
+@pytest.mark.parametrize(("status", "blames_credentials"), [(400, False), (401, True)])
+def test_only_a_refused_login_is_put_down_to_the_credentials(store, status, blames_credentials):
+    store.behave = lambda asked, headers, real: (status, {}, "no")
+
+    assert ("credentials" in error_of(*replay(store), status=1)) == blames_credentials
 
 
 def test_a_proxy_that_lets_only_queries_through_is_enough(store):

@@ -11,6 +11,7 @@ from gpuvigil.collectors.dcgm.exporters import Exporters
 from gpuvigil.collectors.dcgm.targets import Target, listed_at
 from gpuvigil.collectors.site_values import SiteValues
 from tests.support.commands import error_of
+from tests.support.local_server import Handler, LocalServer
 from tests.support.scenes import at, scene
 from tests.support.servers import Exporter
 from tests.support.site import Site
@@ -117,3 +118,15 @@ def test_a_list_that_is_wrong_at_the_start_is_refused_with_its_cause(tmp_path, t
 
 def test_only_one_way_of_finding_exporters_may_be_given():
     assert "only one of" in error_of("watch", "--dcgm", "a", "--dcgm-pods")
+
+
+def test_a_list_over_http_is_asked_for_at_its_own_path():
+    class Lister(Handler):
+        def do_GET(self):
+            if self.path != "/sd/":
+                self.answer(301, {"Location": "/sd/"})
+            else:
+                self.answer(200 if self.headers["Authorization"] else 401, text='[{"targets": ["a:9400"]}]')
+
+    with LocalServer(Lister, "/sd/") as server:
+        assert listed_at(server.url.replace("://", "://me:s3cret@")).targets == [Target("http://a:9400/metrics")]

@@ -14,6 +14,7 @@ from gpuvigil.dashboard.costs import Books
 from gpuvigil.dashboard.present import ReceivedSummary
 from gpuvigil.models.engine import Engine
 from gpuvigil.schemas.base import utc
+from gpuvigil.schemas.surroundings import Process
 from gpuvigil.schemas.timeline import as_recording
 from tests.dashboard.conftest import serving
 from tests.dashboard.history import T0, figures, get, opened, page, window
@@ -235,3 +236,25 @@ def test_a_gpu_that_reports_no_utilisation_is_not_billed_as_idle():
     found = figures(store, T0, T0 + HOUR)
 
     assert [found["cost", "", f"gpu_hours_{use}"] for use in ("unknown", "used", "idle")] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("named_by", ["the exporter", "processes"])
+def test_jobs_on_mig_instances_pay_by_their_size(read, named_by):
+    def scrape(seconds, instance, pod, mib):
+        labels = f'gpu="0",Hostname="n1",GPU_I_ID="{instance}",pod="{pod}"'
+        return "".join(
+            f"DCGM_FI_DEV_FB_{name}{{{labels}}} {mib} {1000 * (T0 + seconds):.0f}\n" for name in ("USED", "FREE")
+        )
+
+    records = read("".join(scrape(t, 1, "big", 15_000) + scrape(t, 2, "small", 5000) for t in range(0, 3600, 10)))
+    if named_by == "processes":
+        instances = [each.model_copy(update={"job": None}) for each in records[0].instances]
+        processes = [Process(gpu=0, pid=7, instance=each.instance, job=each.job) for each in records[0].instances]
+        records = [each.model_copy(update={"instances": instances, "processes": processes}) for each in records]
+    engine, store = Engine(), opened()
+    engine.process(as_recording(records, "r"))
+
+    store.add([ReceivedSummary(each, 0) for each in engine.summaries])
+
+    hours = figures(store, T0, T0 + HOUR)
+    assert [hours["job", name, "gpu_hours"] for name in ("big", "small")] == pytest.approx([0.75, 0.25], abs=0.01)

@@ -10,7 +10,10 @@ from gpuvigil.dashboard.present import ReceivedSummary
 from gpuvigil.dashboard.settings import DashboardSettings
 from gpuvigil.dashboard.store import Store
 from gpuvigil.models.engine import Engine
+from gpuvigil.schemas.base import utc
+from gpuvigil.schemas.health import Heartbeat
 from tests.dashboard.history import T0, figures, get, opened, page, window
+from tests.support.commands import error_of
 from tests.support.scenes import DAY, HOUR, alerts_of, scene
 
 
@@ -159,3 +162,70 @@ def test_an_alert_is_shown_on_its_own_gpu_after_the_indices_have_shifted():
         store.add([ReceivedSummary(each, 0) for each in engine.summaries], [alert])
 
         assert [each.gpu.uuid for each in store.present.gpus_of("default") if each.alerts] == ["GPU-n1-1"]
+
+
+def with_readings(seen, **readings):
+    features = seen.summary.features | {f"{name}.mean": values for name, values in readings.items()}
+    return seen._replace(summary=seen.summary.model_copy(update={"features": features}))
+
+
+def test_free_means_free():
+    store, now = opened(), time.time()
+    gpus = [("A100", jobs, pct, watts) for jobs, pct, watts in [(None, 0, 50), (["a"], 0, 50), (None, 0, 50)]]
+    gpus += [("A100", None, None, watts) for watts in (350, 50, None)]
+    used = [0, 0, 78e9, 0, 0, 0]
+    store.add([with_readings(window(now - 40, gpus, "live", 30), memory_used_bytes=used)])
+    store.add([window(now - DAY, gpus[:1], "recorded", 30, recording="r", cluster="other")])
+
+    def free(**query):
+        return sorted((each["node"], each["gpu"]) for each in get(store, "/api/v1/gpus/free", **query)["gpus"])
+
+    assert free() == [("live", 0), ("live", 4)]
+    assert free(unallocated="false") == [*(("live", gpu) for gpu in range(6)), ("recorded", 0)]
+
+
+@pytest.mark.parametrize("ahead_s", [-90 * DAY, 2 * HOUR])
+def test_an_import_decides_nothing_about_a_live_node(ahead_s):
+    store, now, gpus = opened(), time.time(), [("A100", None, 0, 50)]
+    (imported,) = alerts_of(scene(2, gpus=1, xids={1: [(0, 48)]}))
+    store.add([window(now - 40, gpus, seconds=30)], health=[Heartbeat(time=utc(now), partition=0, partitions=1)])
+
+    store.add([window(now + ahead_s, [("A100", ["a"], 99, 400)], seconds=30, recording="r")], [imported])
+
+    assert [each["recorded"] for each in get(store, "/api/v1/alerts")["alerts"]] == [True]
+    assert [each["fitness"] for each in get(store, "/api/v1/nodes")["nodes"]] == ["fit"]
+    assert [each["verdict"] for each in get(store, "/api/v1/status")["clusters"]] == ["ok"]
+    assert [each["health"] for each in get(store, "/api/v1/gpus/free")["gpus"]] == ["ok"]
+
+
+def test_a_node_that_returns_with_a_retired_fault_is_unfit_from_its_first_window():
+    store, now = opened(), time.time()
+    (alert,) = alerts_of(scene(2, gpus=1, xids={1: [(0, 64)]}))
+    ended = {"recorded": False, "state": "resolved", "resolution": "retired", "evidence": {"unrepaired": True}}
+    store.add(alerts=[alert.model_copy(update=ended)])
+    assert get(store, "/api/v1/nodes", cluster="default")["nodes"] == []
+
+    store.add([window(now - 40, [("A100", None, 0, 50)], seconds=30)])
+
+    assert [each["fitness"] for each in get(store, "/api/v1/nodes")["nodes"]] == ["unfit"]
+
+
+@pytest.mark.parametrize("damage", ["overwritten", "cut short", "not a database"])
+def test_a_damaged_file_is_one_line_that_says_what_to_do(tmp_path, damage):
+    store = opened(path := tmp_path / "history")
+    store.add([window(T0 + 1800 * n, [("A100", ["a"], 90, 300)] * 8) for n in range(200)])
+    store.roll_up()
+    store.db.close()
+    whole = path.read_bytes()
+    half = len(whole) // 2
+    damaged = {
+        "overwritten": whole[:half] + b"\xa5" * half,
+        "cut short": whole[:half],
+        "not a database": b"\xff" * half,
+    }
+    path.write_bytes(damaged[damage])
+
+    line = error_of("report", "--history", path, "--since", "2026-01-01", status=1)
+
+    assert "move it away" in line.lower()
+    assert path.read_bytes() == damaged[damage]

@@ -109,7 +109,7 @@ def test_an_error_is_json_that_names_its_cause(url, path, status, message):
 
 def test_parameters_filter_and_blank_ones_count_as_absent(url):
     def count(query):
-        return len(get(f"{url}/api/v1/gpus/free?{query}").json()["gpus"])
+        return len(get(f"{url}/api/v1/gpus/free?unallocated=false&{query}").json()["gpus"])
 
     assert count("cluster=&limit=&model=") == count("") > 1
     assert [count(query) for query in ("limit=1", "limit=0", "cluster=other", "model=none")] == [1, 0, 0, 0]

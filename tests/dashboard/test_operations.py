@@ -1,6 +1,7 @@
 """Acks, silences and resolves from the dashboard, in Chromium, with write access apart from read access."""
 
 from contextlib import closing
+from functools import partial
 from urllib.parse import quote
 
 import requests
@@ -51,6 +52,10 @@ def test_an_alert_is_handled_in_the_browser_and_its_gpu_stays_unfit(kafka, prefi
         assert (status["verdict"], status["unrepaired"]) == ("critical", ["n1"])
         page.get_by_role("link", name="Fleet").click()
         expect(page.locator("h1")).to_have_text("1 faulty GPU, with alerts suppressed or closed")
+
+    write = partial(requests.post, f"{url}/api/v1/operations", headers={"Authorization": f"Bearer {WRITE}"})
+    assert write(data=b" " * 70_000).json() == {"error": "The body is over 65,536 bytes."}
+    assert write(data=iter([b"{}"])).status_code == 411
 
     (silence,) = json_lines(run("silence", "--list", "--json", env=env).stdout)
     assert (silence["nodes"], silence["kinds"]) == ("n1", ["xid"])

@@ -27,7 +27,7 @@ BUSY, FREE = ("H100", ["a"], 90, 500), ("H100", None, 0, 70)
 
 def alert(number, node="n1", **fields):
     about = {"id": f"{number:04x}beef", "summary": f"Fault {number} on {node}", "subjects": [{"node": node, "gpu": 0}]}
-    times = {"started_at": utc(NOW - HOUR + number), "time": utc(NOW - 600)}
+    times = {"started_at": utc(NOW - HOUR + number), "time": utc(NOW - 600), "recorded": False}
     return XID.model_validate(XID.model_dump() | about | times | fields)
 
 
@@ -314,8 +314,8 @@ def test_the_api_filters_gpus_and_finds_the_unallocated():
 
     assert gpus(node="n[1-2]", job="a") == ["n1/0", "n2/0"]
     assert (gpus(kind="xid"), gpus(severity="warning"), gpus(severity="critical")) == (["n2/0"], ["n2/0"], [])
-    assert gpus("gpus/free", unallocated="true") == ["n1/1", "n2/1", "n3/1"]
-    assert gpus("gpus/free") == ["n1/0", "n1/1", "n2/1", "n3/0", "n3/1", "unnamed/0"]
+    assert gpus("gpus/free") == gpus("gpus/free", unallocated="true") == ["n1/1", "n2/1", "n3/1"]
+    assert gpus("gpus/free", unallocated="false") == ["n1/0", "n1/1", "n2/1", "n3/0", "n3/1", "unnamed/0"]
     assert "since is wrong" in get(store, "/api/v1/alerts", since="soon")["error"]
 
 

@@ -111,9 +111,8 @@ def test_replay_writes_a_page_that_needs_no_server(page, tmp_path):
 
 
 def test_free_gpus_are_healthy_and_are_sorted_by_free_memory(served):
-    alerts, free = (
-        served.get(f"/api/v1/{path}").json()[name] for path, name in (("alerts", "alerts"), ("gpus/free", "gpus"))
-    )
+    alerts = served.get("/api/v1/alerts").json()["alerts"]
+    free = served.get("/api/v1/gpus/free", unallocated="false").json()["gpus"]
 
     faulty = {
         (each["node"], each["gpu"]) for alert in alerts if alert["category"] == "hardware" for each in alert["subjects"]

@@ -1,5 +1,6 @@
 import pytest
 
+from gpuvigil.models.engine import Engine
 from tests.support.scenes import (
     FOREVER,
     HOUR,
@@ -97,7 +98,8 @@ def test_what_only_looks_lost_raises_nothing(script):
     ("gpus", "changes", "severity", "after_s"),
     [
         pytest.param(1, {"power_w": 465.21}, "warning", 120, id="the source itself may be stuck"),
-        pytest.param(1, {"power_w": 465.21, "energy_j": 5e6}, "critical", 120, id="the energy counter stands still"),
+        pytest.param(1, {"power_w": 465.21, "energy_j": 5e6}, "warning", 120, id="a stuck source repeats energy too"),
+        pytest.param(4, {"power_w": 465.21}, "critical", 120, id="the other GPUs go on changing"),
         pytest.param(4, {"power_w": 140.21}, "warning", 480, id="it may be waiting"),
     ],
 )
@@ -146,3 +148,39 @@ def test_a_stall_that_an_xid_explains_adds_no_alert():
     records = scene(300, between(100, FOREVER, [1], {"status": "stalled"}), xids={100: [(1, 119)]})
 
     assert story(alerts_of(records)) == [("xid", "critical", [1])]
+
+
+def through_an_exporter(seconds, refresh_s, phase_s=0, gpus=4, stuck_at=FOREVER, back_at=FOREVER, frozen=()):
+    """Scraped every 10 s. The GPUs in `frozen` have died at the 20th minute."""
+
+    def script(t, gpu):
+        last = min(t, 1200) if gpu in frozen else stuck_at if stuck_at <= t < back_at else t
+        refresh = (last + phase_s) // refresh_s
+        return {
+            "frozen": True,
+            "power_w": 600.25 + (refresh * 7 + gpu) % 5,
+            "energy_j": 1e9 + 600 * refresh_s * refresh,
+        }
+
+    return scene(seconds, script, gpus=gpus, step=10)
+
+
+@pytest.mark.parametrize("gpus", [1, 4])
+@pytest.mark.parametrize(("refresh_s", "phase_s"), [(180, 0), (180, 160), (300, 280), (600, 0)])
+def test_an_exporter_that_refreshes_slowly_raises_nothing(gpus, refresh_s, phase_s):
+    assert alerts_of(through_an_exporter(2400, refresh_s, phase_s, gpus)) == []
+
+
+def test_a_gpu_that_freezes_behind_a_slow_exporter_is_still_lost():
+    assert story(alerts_of(through_an_exporter(2400, 180, frozen=[2]))) == [("gpu_lost", "critical", [2])]
+
+
+def test_a_source_that_stands_still_as_a_whole_is_blind_and_loses_no_gpu():
+    engine = Engine()
+
+    alerts = alerts_of(through_an_exporter(1500, 30, stuck_at=300, back_at=1200), engine=engine)
+
+    assert story(alerts) == [("node_silent", "warning", [None]), ("node_silent", "recovered", [None])]
+    assert "source is stuck" in alerts[0].summary
+    blind = [each.blind.get("overheating") for each in engine.summaries if at(500) < each.start < at(1100)]
+    assert set(blind) == {"its source is stuck"}

@@ -56,7 +56,8 @@ class TestNodeSilent:
             (each for each in records if seconds_in(each) >= 300), lambda each: max(seconds_in(each), back + 40)
         )
 
-        assert tale(alerts) == [("slow_gpu", "warning", "n0")]
+        assert tale(alerts) == [("slow_gpu", "warning", "n0")] * 2
+        assert [(each.revision, "late" in each.evidence) for each in alerts] == [(0, True), (1, False)]
 
     def test_a_partition_that_lags_silences_nobody(self):
         live = Live()

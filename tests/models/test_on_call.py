@@ -88,6 +88,24 @@ def test_a_logged_fault_pages_when_its_maintenance_and_its_silence_are_over_thou
     assert [(each.revision, each.suppressed) for each in site.alerts] == [(0, True), (1, False)]
 
 
+@pytest.mark.parametrize("lose", [("node", "fleet"), ("fleet",)])
+def test_the_end_of_a_silence_leaves_an_orphan_in_maintenance_suppressed_though_its_node_is_off(lose):
+    settings = {
+        "maintenance": [{"labels": {"rack": "r1"}, "models": ["*H100"], "start": at(0), "end": at(900)}],
+        "silent_after_s": 9000,
+    }
+    site = Site(**settings)
+    site.obey(quiet := silence(0, 9000, nodes="n1"))
+    site.run(scene(100, step=10, xids={0: [(2, 48)]}, labels={"rack": "r1"}))
+    site.restart(lose=lose, silences=[quiet], **settings)
+
+    site.obey(EndSilence(id="e", time=at(100), by="me", silence="s"))
+    site.wait_until(890)
+    assert [each.suppressed for each in site.alerts] == [True]
+    site.wait_until(990)
+    assert [each.suppressed for each in site.alerts] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("text", "names"),
     [
@@ -125,7 +143,7 @@ def standing_after(script, xids=None, reboot_at=FOREVER, **options):
     ("options", "expected"),
     [
         ({}, (True, ["xid"])),
-        ({"reboot_at": 200}, (True, [])),
+        ({"reboot_at": 200}, (False, [])),
         ({"repaired": True}, (False, [])),
         ({"verified": True}, (False, [])),
         ({"false_alarm": True}, (False, [])),

@@ -38,9 +38,10 @@ def test_data_that_comes_hours_late_keeps_its_own_time():
     live.tick(5 * HOUR)
     spooled = [record.model_copy(update={"sent_at": record.time}) for record in scene(300, SLOW)]
 
-    (alert,) = live.run(spooled, appended=lambda record: 5 * HOUR + seconds_in(record) / 1000) + live.tick(5.1 * HOUR)
+    alerts = live.run(spooled, appended=lambda record: 5 * HOUR + seconds_in(record) / 1000) + live.tick(5.1 * HOUR)
 
-    assert (alert.kind, seconds_in(alert)) == ("slow_gpu", 120)
+    alert, no_longer_late = alerts
+    assert (alert.kind, seconds_in(alert), alert.id) == ("slow_gpu", 120, no_longer_late.id)
 
 
 @pytest.mark.parametrize("error_s", [-YEAR, YEAR])

@@ -1,6 +1,7 @@
 """From an alert to a repaired node, on real Kafka and real Slurm."""
 
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,6 @@ interval_s = 0.2
 gpus = 4
 
 [verify]
-command = ["sleep", "3"]
 min_loaded_s = 2
 
 [actions]
@@ -88,6 +88,9 @@ def test_from_an_xid_to_a_node_that_is_back_on_probation(
     def shows(text, *arguments):
         eventually(lambda: text in run(*arguments, env=env, status=None).stdout, text)
 
+    idle = f"{fake_nvml.env['FAKE_NVML']}/idle"
+    burn = "--", "sh", "-c", f"rm {idle}; sleep 3; echo 1 > {idle}; echo GPU 0: OK"
+
     assert ask("check", "gpu01", status=3)[0]["fitness"] == "unknown"
     job = slurm.submit("sleep 600")
     eventually(lambda: any(each["gpus"][0].get("jobs") == [job] for each in windows()), "a window of the job")
@@ -101,6 +104,11 @@ def test_from_an_xid_to_a_node_that_is_back_on_probation(
     assert "Xid 48" in ask("check", "gpu*", status=1)[0]["reasons"][0]
     assert [each["id"] for each in ask("alerts", "--open", "--job", job, "--severity", "warning")] == [alert["id"]]
 
+    fake_nvml.set("idle")
+    assert "no reset has been seen" in ask("verify", "gpu01", *burn, status=1)[0]["reasons"][0]
+    assert alerts() == [alert]
+    fake_nvml.clear("idle")
+
     run("ack", alert["id"][:6], "--by", "night shift", "--reason", "calling the vendor", env=env)
     run("silence", "gpu01", "--for", "1h", "--reason", "new GPU on its way", env=env)
     eventually(lambda: alerts()[0]["suppressed"])
@@ -112,15 +120,15 @@ def test_from_an_xid_to_a_node_that_is_back_on_probation(
     fake_nvml.set("width_0", 8)
     start("collect", env=env)
     eventually(lambda: alerts()[0]["resolution"] == "replaced")
-    (failed,) = ask("verify", "gpu01", status=1)
+    assert "is busy already" in ask("verify", "gpu01", "--", "sleep", 3, status=3)[0]["reasons"][0]
+    fake_nvml.set("idle")
+    (failed,) = ask("verify", "gpu01", *burn, status=1)
     assert "GPU 0: its PCIe width is 8 under load, where this slot had 16" in failed["reasons"]
     assert slurm.state().startswith("drained")
 
     fake_nvml.clear("width_0")
-    fake_nvml.set("idle")
-    assert ask("verify", "gpu01", status=3)[0]["result"] == "inconclusive"
-    fake_nvml.clear("idle")
-    assert ask("verify", "gpu01")[0]["result"] == "passed"
+    assert "too little load" in ask("verify", "gpu01", "--", "echo", "GPU 0: OK", status=3)[0]["reasons"][0]
+    assert ask("verify", "gpu01", *burn)[0]["result"] == "passed"
     eventually(lambda: slurm.state() == "idle none", slurm.state)
     slurm.submit(f"touch {slurm.folder}/ran")
     eventually((slurm.folder / "ran").exists, "the prolog to let a job in")
@@ -131,7 +139,8 @@ def test_from_an_xid_to_a_node_that_is_back_on_probation(
     assert [each["text"] for each in record["log"]] == [XID_48]
     assert "double bit error" in (tmp_path / "ticket.html").read_text()
     history = [each["action"] for each in ask("explain", "alert", alert["id"])[0]["history"]]
-    assert history == ["fired", "hold", "drain", "ack", "silence", "resolved", *["verify"] * 3, "resume", "release"]
+    before_the_swap = ["fired", "hold", "drain", "verify", "ack", "silence"]
+    assert history == [*before_the_swap, "resolved", "clear", *["verify"] * 4, "resume", "release"]
 
     host.log(XID_48.replace("9a", "9b"))
     eventually(lambda: "gpuvigil: a relapse on probation: xid: GPU 1" in slurm.state(), slurm.state)
@@ -151,3 +160,67 @@ def test_the_health_check_and_the_prolog_keep_jobs_off_a_node_that_lacks_a_gpu(f
     slurm.submit(f"touch {slurm.folder}/ran")
     eventually(lambda: "Prolog error" in slurm.state(), slurm.state)
     assert not (slurm.folder / "ran").exists()
+
+
+@pytest.fixture
+def run_script(slurm, fake_nvml, config, tmp_path):
+    """Runs one of the scripts as slurmd would. Gives its exit status, and what it logged."""
+    (tools := tmp_path / "tools").mkdir()
+    (tools / "logger").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/logged\n')
+    (tools / "logger").chmod(0o755)
+
+    def run_script(name, node, path=GPUVIGIL.parent):
+        (tmp_path / "logged").write_text("")
+        env = fake_nvml.env | {"GPUVIGIL_CONFIG": config, "SLURMD_NODENAME": node, "PATH": f"{tools}:{path}:/usr/bin"}
+        done = slurm.run("env", *(f"{key}={value}" for key, value in env.items()), SCRIPTS / name)
+        return done.returncode, (tmp_path / "logged").read_text()
+
+    return run_script
+
+
+def test_the_scripts_pass_a_node_with_no_gpus_unless_it_should_have_some(run_script, slurm, fake_nvml, host, config):
+    config.write_text("")
+    fake_nvml.set("init_error", 9)
+    for name in ("prolog", "health-check"):
+        assert run_script(name, "cpu01") == run_script(name, "gpu01", path="/nowhere") == (0, "")
+    assert slurm.state() == "idle none"
+
+    assert run_script("prolog", "gpu01")[0] == 1
+    run_script("health-check", "gpu01")
+    assert slurm.state().startswith("drained gpuvigil: unknown: Cannot read the GPUs")
+
+    for name, text in {"vendor": "0x10de", "class": "0x030200"}.items():
+        host.write(f"sys/bus/pci/devices/0000:9a:00.0/{name}", text)
+    assert run_script("prolog", "cpu01")[0] == 1
+
+
+def test_a_typo_in_the_config_is_logged_and_lets_no_job_onto_a_lost_gpu(run_script, slurm, fake_nvml, config):
+    config.write_text(f"intreval_s = 1\n{CONFIG}")
+    for name in ("prolog", "health-check"):
+        status, logged = run_script(name, "gpu01")
+        assert (status, "Did you mean interval_s?" in logged) == (0, True)
+
+    fake_nvml.set("error_3", 15)
+
+    assert run_script("prolog", "gpu01")[0] == 1
+    assert "GPU 3 on gpu01 is lost" in run_script("health-check", "gpu01")[1]
+    assert slurm.state().startswith("drained gpuvigil: unfit: GPU 3 on gpu01 is lost")
+
+
+def test_a_node_that_has_just_booted_gets_time_to_bring_up_its_ports(run_script, slurm, config, host):
+    config.write_text('node = "gpu01"\n[[expect]]\nports = 1\n')
+    host.write("proc/uptime", "45.20 300.10")
+    assert "0 ports up" in run_script("health-check", "gpu01")[1]
+    assert slurm.state() == "idle none"
+
+    (checked := host.root / "state/check.json").unlink()
+    with ThreadPoolExecutor() as thread:
+        prolog = thread.submit(run_script, "prolog", "gpu01")
+        eventually(checked.exists)
+        config.write_text('node = "gpu01"')
+    assert prolog.result() == (0, "")
+
+    config.write_text('node = "gpu01"\n[[expect]]\nports = 1\n')
+    host.write("proc/uptime", "645.20 300.10")
+    run_script("health-check", "gpu01")
+    assert slurm.state().startswith("drained")

@@ -112,7 +112,7 @@ def test_a_fault_on_half_the_fleet_stops_at_the_cap_and_says_so_also_after_a_res
     second = notify(actions=actions | {"max_share_out": 1, "max_nodes_out": 4})
     alerts.fire("more", NODES[10:12])
     second.wait_for(lambda: Metrics(second).sum("nodes_over_cap") == 8)
-    assert k8s.cordoned() == [*NODES[:3], "gpu11", "gpu20"]
+    assert k8s.cordoned() == [*NODES[:4], "gpu20"]
 
 
 def test_it_undoes_only_what_it_did_and_only_after_the_quiet_period_or_by_hand(alerts, notify, slurm, k8s):
@@ -136,7 +136,9 @@ def test_it_undoes_only_what_it_did_and_only_after_the_quiet_period_or_by_hand(a
 
 
 def test_each_guard_refuses_and_a_dry_run_changes_nothing(alerts, notify, slurm):
-    alerts.fire("old", time=datetime.now(UTC) - timedelta(hours=1))
+    alerts.fire("old", time=datetime.now(UTC) - timedelta(hours=2), written_at=time.time() - 7200)
+    alerts.fire("late", evidence={"late": True})
+    alerts.fire("imported", recorded=True)
     alerts.fire("over")
     alerts.resolve("over")
     running = notify(env=slurm.env, actions={"kinds": ["gpu_lost"], "slurm": {}})
@@ -147,11 +149,12 @@ def test_each_guard_refuses_and_a_dry_run_changes_nothing(alerts, notify, slurm)
     alerts.fire("patterns", ["ALL", "gpu[01-02]", "gpu01,gpu02", "gpu01 state=down"])
     alerts.fire("real", ["gpu01.example.org"])
 
-    running.wait_for(lambda: len(alerts.read("actions")) == 11)
+    running.wait_for(lambda: len(alerts.read("actions")) == 13)
 
     assert trail(alerts, alert_id="real", dry_run=True) == [("hold", "done"), ("drain", "done")]
     assert slurm.reason() == "idle none"
-    expected = {"old": "max_age_s", "suppressed": "suppressed", "risk": "kinds", "mild": "severities"}
+    expected = {"old": "stopped repeating", "late": "backlog", "imported": "recording"}
+    expected |= {"suppressed": "suppressed", "risk": "kinds", "mild": "severities"}
     for name, cause in (expected | {"elsewhere": "cluster simulated", "patterns": "no node of Slurm"}).items():
         assert {cause in reason for reason in reasons(alerts, alert_id=name, outcome="refused")} == {True}
 

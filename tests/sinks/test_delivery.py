@@ -3,6 +3,7 @@ import json
 import time
 from datetime import UTC, datetime, timedelta
 
+from confluent_kafka import Consumer, TopicPartition
 from standardwebhooks import Webhook
 
 from gpuvigil.schemas.health import Heartbeat
@@ -190,3 +191,84 @@ def test_each_mistake_in_the_settings_is_one_line():
     assert "never acted on" in error(actions={"kinds": ["failure_risk"], "command": ["true"]})
     assert "Cannot run" in error(actions={"kinds": ["xid"], "command": ["reset-gpu --now"]})
     assert "token_file" in error(actions={"kinds": ["xid"], "kubernetes": {"token_file": "missing"}})
+
+
+def test_narrower_conditions_lose_no_resolution_and_wider_ones_bring_the_open_alerts(alerts, notify, inbox):
+    long_ago = time.time() - 3000
+    first = notify(receivers=[hook(inbox, "pager", nodes=["a*"])])
+    for name in ("a1", "a2", "b1", "b2"):
+        alerts.fire(name, [name], written_at=long_ago)
+    alerts.resolve("b2", written_at=long_ago)
+    alerts.fire("a3", ["a3"])
+    first.wait_for(lambda: len(heard(inbox, "pager")) == 3)
+    assert first.interrupt() == 0
+    alerts.resolve("a1")
+
+    second = notify(receivers=[hook(inbox, "pager", nodes=["b*"])])
+    alerts.resolve("a2")
+
+    second.wait_for(lambda: {("a1", 1), ("a2", 1), ("b1", 0)} <= set(heard(inbox, "pager")))
+    assert second.interrupt() == 0
+    assert len(set(heard(inbox, "pager"))) == len(heard(inbox, "pager"))
+
+
+def test_a_topic_that_is_made_anew_while_notify_is_down_loses_no_resolution_and_no_short_alert(
+    alerts, notify, inbox, kafka, prefix, pipeline
+):
+    first = notify("--webhook", inbox.url)
+    for name in ("ends", "stays", "told"):
+        alerts.fire(name)
+    alerts.resolve("told")
+    first.wait_for(lambda: len(heard(inbox, "")) == 4)
+    assert first.interrupt() == 0
+    alerts.fire("unread")
+
+    kafka.delete(f"{prefix}.alerts")
+    run("topics", env=pipeline)
+    long_ago = time.time() - 3000
+    for name in ("stays", "told"):
+        alerts.repeat(name, long_ago)
+    alerts.fire("short", written_at=long_ago)
+    for name in ("ends", "short", "unread"):
+        alerts.resolve(name, written_at=long_ago)
+    second = notify("--webhook", inbox.url)
+
+    second.wait_for(lambda: len(heard(inbox, "")) >= 8)
+    assert second.interrupt() == 0
+    assert sorted(heard(inbox, "")[4:]) == [("ends", 1), ("short", 0), ("short", 1), ("unread", 1)]
+
+
+def test_a_receiver_with_only_an_offset_goes_on_from_it(alerts, notify, inbox, kafka, prefix):
+    """That is all that a release with no deliveries topic has stored."""
+    for name in ("ends", "stays"):
+        alerts.fire(name)
+    group = Consumer({"bootstrap.servers": kafka.plain, "group.id": f"{prefix}.notify.webhook"})
+    partitions = [TopicPartition(f"{prefix}.alerts", each) for each in range(3)]
+    ends = [
+        TopicPartition(each.topic, each.partition, group.get_watermark_offsets(each)[1], "0") for each in partitions
+    ]
+    group.commit(offsets=ends, asynchronous=False)
+    group.close()
+    alerts.resolve("ends")
+    alerts.fire("new")
+
+    running = notify("--webhook", inbox.url)
+
+    running.wait_for(lambda: len(heard(inbox, "")) >= 2)
+    assert running.interrupt() == 0
+    assert sorted(heard(inbox, "")) == [("ends", 1), ("new", 0)]
+
+
+def test_without_its_deliveries_topic_it_says_what_to_ask_for_and_goes_on(alerts, notify, inbox, kafka, prefix):
+    kafka.delete(f"{prefix}.deliveries")
+    flags = "--no-create-topics", "--webhook", inbox.url
+    first = notify(*flags)
+    alerts.fire("a")
+    first.wait_for(lambda: heard(inbox, ""))
+    assert first.interrupt() == 0
+    alerts.resolve("a")
+
+    notify(*flags).wait_for(lambda: ("a", 1) in heard(inbox, ""))
+
+    assert heard(inbox, "") == [("a", 0), ("a", 1)]
+    assert f"{prefix}.deliveries. Create them with `gpuvigil topics`" in first.stderr

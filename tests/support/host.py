@@ -30,10 +30,10 @@ class FakeHost:
         self.write("proc/sys/kernel/random/boot_id", secrets.token_hex(16))
         self.write("dev/kmsg", "")
 
-    def log(self, text, *, priority=4, age_s=0):
+    def log(self, *lines, priority=4, age_s=0):
         microseconds = max(round((time.monotonic() - age_s) * 1e6), 0)
         with (self.root / "dev/kmsg").open("a") as kmsg:
-            kmsg.write(f"{priority},{next(self._sequence)},{microseconds},-;{text}\n")
+            kmsg.write("".join(f"{priority},{next(self._sequence)},{microseconds},-;{text}\n" for text in lines))
 
     def process(self, pid, cgroup, *, name="python", parent=1, title="", uid=0):
         self.write(f"proc/{pid}/cgroup", cgroup)

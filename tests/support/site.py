@@ -10,6 +10,7 @@ from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY, Published
 from gpuvigil.schemas.telemetry import Resolve, Tick, routing_key
+from gpuvigil.schemas.timeline import as_recording
 from tests.support.scenes import at, merged, seconds_in
 
 
@@ -39,7 +40,7 @@ class Site:
     def run(self, *scenes):
         for record in merged(*scenes):
             self.wait_until(seconds_in(record))
-            self._send(record)
+            self.send(record)
         return self
 
     def wait_until(self, seconds):
@@ -48,26 +49,37 @@ class Site:
             for partition in range(self.partitions):
                 self._append(partition, Tick(time=at(self.now), partitions=self.partitions))
 
+    def play_back(self, records):
+        """As `collect --from` does."""
+        for entry in as_recording(records, f"import-{len(self.alerts)}"):
+            if isinstance(entry, Tick):
+                for partition in range(self.partitions):
+                    self._append(partition, entry.model_copy(update={"partitions": self.partitions}))
+            else:
+                self.send(entry)
+
     def resolve(self, alert, **options):
         for node in dict.fromkeys(subject.node for subject in alert.subjects):
-            self._send(Resolve(time=at(self.now), node=node, alert=alert, **options))
+            self.send(Resolve(time=at(self.now), node=node, alert=alert, **options))
 
     def obey(self, operation):
         self.alerts += self.fleet.process([SUMMARY_ENTRY.validate_json(operation.encode())])
 
-    def restart(self, lose=(), **settings):
-        """`lose` names the stages, `node` and `fleet`, whose checkpoints and past input are gone."""
+    def restart(self, lose=(), silences=(), **settings):
+        """`lose` names the stages, `node` and `fleet`, whose checkpoints and past input are gone, bar `silences`."""
         self._registry = Registry(DetectionSettings(**settings))
         snapshots = {each: stage.snapshot() for each, stage in enumerate(self.nodes) if "node" not in lose}
         self.nodes = [self._node_stage(each, snapshots.get(each)) for each in range(self.partitions)]
         self.fleet = FleetStage(None if "fleet" in lose else self.fleet.snapshot(), self._registry)
+        for silence in silences:
+            self.obey(silence)
         if "fleet" in lose:
             self.alerts += self.fleet.process([Published(cluster=alert.cluster, alert=alert) for alert in self.latest])
 
     def _node_stage(self, partition, snapshot=None):
         return NodeStage(partition, self.partitions, snapshot, self._registry, self._max_nodes, "log", partition_of)
 
-    def _send(self, entry):
+    def send(self, entry):
         self._append(partition_of(routing_key(entry.node), self.collectors_partitions), entry)
 
     def _append(self, partition, entry):

@@ -12,6 +12,7 @@
  *   retired_<gpu>  holds the pages retired for double-bit errors; it then has 2 more, and a retirement pending
  *   sram_<gpu>, uncorrected_<gpu>  hold the SRAM threshold flag and the volatile count
  *   swapped_<gpu>, ecc_off_<gpu>   that GPU is another one, or has ECC off
+ *   reset_<gpu>    its energy counter has started again
  *   width_<gpu>    holds its PCIe lanes
  *   idle           no GPU is busy
  *   gpus           holds their number, up to 8
@@ -125,7 +126,7 @@ GETTER(MaxMigDeviceCount, unsigned, 7)
 GETTER(GpuInstanceId, unsigned, gpu->instance)
 GETTER(EnforcedPowerLimit, unsigned, 400000)
 GETTER(PowerManagementDefaultLimit, unsigned, 400000)
-GETTER(TotalEnergyConsumption, u64, 5000000000000ULL + 250000 * gpu->reads)
+GETTER(TotalEnergyConsumption, u64, (control("reset", gpu->index, 0) ? 0 : 5000000000000ULL) + 250000 * gpu->reads)
 GETTER(CurrentClocksThrottleReasons, u64, 0x4)
 GETTER(CurrPcieLinkGeneration, unsigned, 4)
 GETTER(CurrPcieLinkWidth, unsigned, control("width", gpu->index, 0) ?: 16)
