@@ -11,7 +11,7 @@ from gpuvigil.dashboard.rows import natural_sort_key
 from gpuvigil.dashboard.store import Store
 from gpuvigil.schemas.alerts import UNREPAIRED, Alert, name_of
 from gpuvigil.schemas.base import utc
-from gpuvigil.schemas.faults import makes_unfit
+from gpuvigil.schemas.faults import covers_repair, makes_unfit, shows_repair
 from gpuvigil.schemas.kinds import VITAL, Kind, Resolution, Severity
 from gpuvigil.schemas.node_names import node_set
 
@@ -32,7 +32,8 @@ def fitness_of(store: Store, clusters: Sequence[str], names: str) -> list[NodeFi
         present_nodes = (node for node, own in alerts.items() if any(not each.resolution for each in own))
         nodes = {*seen, *present_nodes, *(node for node in alerts if node in wanted.names)}
         for node in sorted(filter(wanted.has, nodes), key=natural_sort_key):
-            found.append(_fitness(cluster, node, seen.get(node), alerts[node], problems, newest))
+            own = _without_repaired(store, seen[node]) if node in seen else None
+            found.append(_fitness(cluster, node, own, alerts[node], problems, newest))
     listed, unheard = {each.node for each in found}, ["gpuvigil has no readings of it"]
     return found + [
         NodeFitness(cluster="", node=node, fitness="unknown", reasons=unheard)
@@ -93,6 +94,26 @@ def _fitness(
         faults=faults + just_closed,
         standing=standing,
     )
+
+
+def _without_repaired(store: Store, seen: ReceivedSummary) -> ReceivedSummary:
+    """A repair ends its alert at once, while the node's last window still has the fault."""
+    summary = seen.summary
+    if not summary.standing:
+        return seen
+    query = "SELECT record FROM alerts WHERE cluster = $cluster AND state = 'resolved' AND time >= $since"
+    rows = store.db.rows(query, cluster=summary.cluster, since=summary.time.timestamp())
+    ended = [Alert.model_validate_json(row["record"]) for row in rows]
+    repaired = [each for each in ended if shows_repair(each) and each.recorded == bool(summary.recording)]
+    standing = [
+        fault
+        for fault in summary.standing
+        if not any(
+            each.kind == fault.kind and fault.subject in each.subjects and covers_repair(each, fault)
+            for each in repaired
+        )
+    ]
+    return seen._replace(summary=summary.model_copy(update={"standing": standing}))
 
 
 def _ended_unrepaired(store: Store, cluster: str) -> list[Alert]:

@@ -10,8 +10,8 @@ from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.kinds import Resolution
 
 REMEMBERED_S = 2 * 86_400.0
-# Its fault may go on unseen, with the same onset, until the rule is taken away.
-SWITCHED_OFF_REMEMBERED_S = 365 * 86_400.0
+# For an alert whose fault goes on with the same onset, as one does unseen while its kind is switched off.
+OUTLIVED_REMEMBERED_S = 365 * 86_400.0
 
 
 class Ended(NamedTuple):
@@ -29,11 +29,13 @@ class Ids:
         """It follows from the fault alone, so that a worker that repeats its work gives the same."""
         alert_id = _hash("\0".join([cluster, kind, subject.node, str(subject.gpu), onset.astimezone(UTC).isoformat()]))
         while alert_id in self.ended or alert_id in in_use:
+            if ended := self.ended.get(alert_id):
+                self.ended[alert_id] = ended._replace(until=max(ended.until, onset.timestamp() + OUTLIVED_REMEMBERED_S))
             alert_id = _hash(alert_id)
         return alert_id
 
     def end(self, alert: Alert) -> Alert:
-        kept_s = SWITCHED_OFF_REMEMBERED_S if alert.resolution == Resolution.SWITCHED_OFF else REMEMBERED_S
+        kept_s = OUTLIVED_REMEMBERED_S if alert.resolution == Resolution.SWITCHED_OFF else REMEMBERED_S
         self.ended[alert.id] = Ended(alert.revision, alert.time.timestamp() + kept_s)
         self.recent[alert.id] = alert
         return alert

@@ -3,7 +3,7 @@
 Each gets a last revision when the repair is seen. One whose node returns with no repair is raised again.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 
 from gpuvigil.models.alerts.orphans import cannot_be_found_again, is_found_again, repair_seen
@@ -26,6 +26,8 @@ class Unrepaired:
     # Whether the node stage still has the fault, and so will see its repair.
     is_watched: bool = stored("is_watched", default=False)
     uuids: list[str] = stored("uuids", factory=list)  # of its machine's GPUs, to tell it from another with its name
+    # Summaries up to this time were written before it was closed, and say nothing of what has stood since.
+    closed_after: float = stored("closed_after", default=0.0)
 
     def repair_in(self, heard: list[tuple[Subject, Summary]]) -> Resolution | None:
         present = {gpu.uuid for _, summary in heard for gpu in summary.gpus if gpu.uuid}
@@ -44,6 +46,11 @@ class UnrepairedAlerts:
     def add(self, alert: Alert, shown_at: datetime, *, is_watched: bool = False) -> None:
         self.by_id[alert.id] = Unrepaired(alert, shown_at, is_watched)
 
+    def disregard(self, alert_id: str, undecided: Iterable[Summary]) -> None:
+        if each := self.by_id.get(alert_id):
+            nodes = {subject.node for subject in each.alert.subjects}
+            each.closed_after = max((own.time.timestamp() for own in undecided if own.node in nodes), default=0.0)
+
     def lose_track(self, node: str, gpus: list[Gpu]) -> None:
         """The node stage has forgotten the node, which had these GPUs."""
         for each in self.by_id.values():
@@ -55,6 +62,7 @@ class UnrepairedAlerts:
         for each in list(self.by_id.values()):
             alert = each.alert
             heard = [(subject, by_node[subject.node]) for subject in alert.subjects if subject.node in by_node]
+            heard = [pair for pair in heard if pair[1].time.timestamp() > each.closed_after]
             # A kind that is switched off reports nothing, whether or not its fault holds.
             if len(heard) < len(alert.subjects) or not all(
                 policy.tuning_of(finding_of(alert, subject), summary).enabled for subject, summary in heard

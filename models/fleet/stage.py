@@ -147,7 +147,9 @@ class FleetStage:
                 detector.dismiss(command, subject)
         for cluster in own if command.false_alarm else ():
             cluster.detectors.failure_risk.retract(alert, command.time.timestamp())
-        return lifecycle.close(command, is_watched=unrepaired)
+        closed = lifecycle.close(command, is_watched=unrepaired)
+        lifecycle.unrepaired.disregard(alert.id, (each for one in own for due in one.waiting.values() for each in due))
+        return closed
 
     def _cluster(self, name: str, recording: str | None) -> Cluster:
         clusters = self._state.clusters

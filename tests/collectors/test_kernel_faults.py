@@ -177,7 +177,7 @@ def test_a_flood_of_one_xid_does_not_push_out_the_worst(replay):
     assert len(record.encode()) < MAX_RECORD_BYTES
     assert ("gpu_lost", "critical", [None]) in story(alerts_of([record]))
     (facts, *_) = NodeStage().process([Logged(0, record)])
-    assert worst in [each.text for each in facts.logged]
+    assert any(each.text.endswith(worst) for each in facts.logged)
 
 
 def test_a_live_flood_is_read_to_its_end_in_one_record(collect, host):

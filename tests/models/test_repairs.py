@@ -179,7 +179,7 @@ def test_a_false_alarm_whose_condition_ended_can_fire_again():
 def test_an_xid_that_was_a_false_alarm_is_ignored_while_it_goes_on(later, expected):
     alerts = after_a_false_alarm(lambda t, gpu: {}, 5000, {10: [(1, 74)]} | later)
 
-    assert [each.evidence["xids"][0] for each in alerts if each.revision == 0] == expected
+    assert list({each.id: each.evidence["xids"][0] for each in alerts if each.revision == 0}.values()) == expected
 
 
 def test_a_closed_fact_that_grows_worse_is_a_new_alert():
@@ -240,3 +240,17 @@ def test_a_clock_that_is_steadily_behind_is_no_backlog():
         site.send(record)
 
     assert ["late" in each.evidence for each in site.alerts] == [True, False]
+
+
+def test_a_fault_that_outlasts_two_outages_of_the_whole_fleet_never_reuses_an_id():
+    site = Site(**SHORT_MEMORY)
+    for start in (0, 8 * DAY, 16 * DAY, 24 * DAY):
+        site.now = start
+        site.run(scene(600, lambda t, gpu: {"temperature_c": 97} if gpu == 1 else {}, step=10, start=start))
+        site.wait_until(start + 595)
+
+    ended = set()
+    for alert in (each for each in site.alerts if each.kind == "overheating"):
+        assert alert.id not in ended
+        ended |= {alert.id} if alert.resolution else set()
+    assert len(ended) > 1

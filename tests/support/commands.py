@@ -27,7 +27,7 @@ def with_constants(module, **constants):
 def run(*arguments, env=None, status=0):
     command = [GPUVIGIL, *map(str, arguments)]
     result = subprocess.run(command, env=environment(env), capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    assert status in (None, result.returncode), result.stderr or result.stdout
+    assert status in (None, result.returncode), result.stderr + result.stdout
     return result
 
 
