@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-FOLDERS := app broker collectors dashboard models schemas simulator sinks streams
+FOLDERS := analysis app broker collectors dashboard history models net schemas simulator sinks streams
 
 # A strict editable install links each source file, which is how mypy comes to see the mapped folders.
 # It has to be redone when a file is added or removed, so the list of files is part of the stamp's name.
@@ -36,7 +36,7 @@ format: dev
 	$(BIN)/ruff check --fix --quiet --exit-zero .
 	$(BIN)/ruff format .
 
-evaluate: install
+evaluate: dev
 	@OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.evaluation $(ARGS)
 
 chaos: dev
@@ -59,7 +59,7 @@ bench-dashboard: dev
 	@$(BIN)/python -m benchmarks.dashboard $(ARGS)
 
 schemas: install
-	$(BIN)/python -m gpuvigil.schemas.export docs/schemas
+	$(BIN)/python -m gpuvigil.schemas.export docs
 
 .venv/quix/installed: benchmarks/speed/rivals/quix-requirements.txt | $(BIN)/pip
 	@$(BIN)/python -m venv .venv/quix

@@ -84,6 +84,8 @@ def main() -> NoReturn:
         _fail(f"{error.format_message()} See --help.", 2)
     except GpuvigilError as error:
         _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except ModuleNotFoundError as error:
+        _fail(f"This command needs {error.name}, which a collector's install leaves out. Run `pip install .`.", 1)
     except OSError as error:
         _fail(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.", 1)
 

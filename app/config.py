@@ -13,9 +13,9 @@ from gpuvigil.broker.config_file import read_toml
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.broker.topics import DEFAULT_PARTITIONS, Retention, Topics
 from gpuvigil.collectors.settings import CollectorSettings
-from gpuvigil.dashboard.settings import DashboardSettings
-from gpuvigil.listening import Address
+from gpuvigil.history.settings import DashboardSettings
 from gpuvigil.models.settings import ENTRY_POINT_GROUP, DetectionSettings
+from gpuvigil.net.listening import Address
 from gpuvigil.schemas.base import first_problem
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.kinds import Kind

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.support import nvml
-from tests.support.commands import Background
+from tests.support.commands import GPUVIGIL, Background
 from tests.support.host import FakeHost
 from tests.support.kafka import Kafka
 from tests.support.topics import read_json
@@ -40,7 +40,7 @@ def measure(seconds: int, stack: ExitStack) -> None:
         return Path(stack.enter_context(tempfile.TemporaryDirectory()))
 
     def start(*arguments: str, **options: object) -> Background:
-        command = Background(folder(), arguments, **options)
+        command = Background(folder(), arguments, **{"program": GPUVIGIL} | options)
         stack.callback(command.kill)
         return command
 

@@ -12,25 +12,26 @@ from statistics import median
 import requests
 
 from benchmarks.speed import fleet
-from gpuvigil.dashboard.database import Database
-from gpuvigil.dashboard.present import ReceivedSummary
-from gpuvigil.dashboard.rows import DAY_S, READINGS
-from gpuvigil.dashboard.settings import DashboardSettings
-from gpuvigil.dashboard.store import Store
-from gpuvigil.listening import LOOPBACK, Address
+from gpuvigil.dashboard.server import start_dashboard
+from gpuvigil.history.database import Database
+from gpuvigil.history.present import ReceivedSummary
+from gpuvigil.history.readings import BUILT_IN
+from gpuvigil.history.settings import DashboardSettings
+from gpuvigil.history.store import Store
 from gpuvigil.models.engine import Engine
-from gpuvigil.monitor import Monitor
+from gpuvigil.net.listening import LOOPBACK, Address
+from gpuvigil.net.monitor import Monitor
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.telemetry import Gpu
 from gpuvigil.schemas.timeline import WINDOW_S, as_recording
-from gpuvigil.web import start_dashboard
+from gpuvigil.schemas.units import DAY_S
 
 SIMULATED_GPUS, COPIES = 1000, 10
 SIMULATED_S = 300
 WHOLE_FLEET = "job-of-half-the-fleet"
 PAST_JOBS, PAST_ALERTS = 1_000_000, 50_000
 REPEATS = 5
-_STEADY = ("memory_total_bytes", "pcie_generation", "pcie_width", "nvlinks_up", "corrected_errors_per_s")
+_STEADY = ("memory_total_bytes", "pcie_link_generation", "pcie_link_width", "nvlink_links_up", "ecc_corrected_per_s")
 
 
 def copies(summary: Summary) -> Iterator[Summary]:
@@ -84,7 +85,7 @@ def fill(store: Store) -> float:
     began_at = time.perf_counter()
     store.add(last)
     storing_s = time.perf_counter() - began_at
-    noisy = {"windows": READINGS.keys() - set(_STEADY), "steps": ("step_s", "compute_s", "tokens_per_s")}
+    noisy = {"windows": BUILT_IN.keys() - set(_STEADY), "steps": ("step_s", "compute_s", "tokens_per_s")}
     for table, columns in noisy.items():
         store.db.rows(f"CREATE TABLE last AS FROM {table}; DELETE FROM {table}")
         noise = ", ".join(f"round({name} * (0.97 + 0.03 * random()), 3) AS {name}" for name in columns)

@@ -7,15 +7,16 @@ from datetime import UTC, datetime
 from itertools import product
 from pathlib import Path
 
+from gpuvigil.analysis.survival.estimates import Estimator
+from gpuvigil.analysis.survival.lives import lives_of
+from gpuvigil.analysis.survival.service import Service, read_service
 from gpuvigil.collectors.repairs.log import LogOptions, read_log
-from gpuvigil.dashboard.database import Database
-from gpuvigil.dashboard.survival.estimates import Estimator
-from gpuvigil.dashboard.survival.lives import lives_of
-from gpuvigil.dashboard.survival.results import SPARES_DAYS
-from gpuvigil.dashboard.survival.service import Service, read_service
-from gpuvigil.dashboard.survival.tables import DAY_S, add_repair_log
+from gpuvigil.history.database import Database
+from gpuvigil.history.service_life import add_repair_log
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.repairs import paginate
+from gpuvigil.schemas.survival import SPARES_DAYS
+from gpuvigil.schemas.units import DAY_S
 
 QUARTERS = [datetime(year, month, 1, tzinfo=UTC) for year, month in product(range(2015, 2020), (1, 4, 7, 10))]
 

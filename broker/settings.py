@@ -10,6 +10,7 @@ from pydantic import Field, FilePath, HttpUrl, SecretStr, field_validator, model
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from gpuvigil.broker.config_file import read_toml
+from gpuvigil.net.credentials import read_secret
 from gpuvigil.schemas.errors import InputError
 
 # A broker that hangs keeps its connections open, so only this tells a client to try another.
@@ -101,16 +102,6 @@ def sasl_password(settings: KafkaSettings) -> str | None:
 
 def _key_password(settings: KafkaSettings) -> str | None:
     return read_secret(settings.tls_key_password, settings.tls_key_password_file)
-
-
-def read_secret(value: SecretStr | None, file: Path | None) -> str | None:
-    if value:
-        return value.get_secret_value()
-    try:
-        return file.read_text(encoding="utf-8-sig").rstrip("\r\n") if file else None
-    except (OSError, UnicodeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise InputError(f"Cannot read the secret in {file}: {reason}. Check the file.") from None
 
 
 def ssl_context(settings: KafkaSettings) -> ssl.SSLContext | None:

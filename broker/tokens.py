@@ -1,9 +1,13 @@
 """Tokens for SASL's OAUTHBEARER, from an OIDC provider or from a function such as that of Amazon's MSK."""
 
+import json
 import logging
 import pkgutil
 import threading
 import time
+from base64 import b64encode
+from contextlib import closing
+from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import quote_plus
 
@@ -12,7 +16,6 @@ from gpuvigil.schemas.errors import GpuvigilError, InputError, UnreachableError
 
 log = logging.getLogger(__name__)
 
-TIMEOUT_S = 10.0
 RETRY_S = 10.0
 # For a provider that does not say how long its tokens last.
 USUAL_LIFE_S = 300.0
@@ -61,36 +64,28 @@ class Tokens:
 
     def _from_oidc(self) -> Token:
         """OAuth 2's grant of client credentials."""
-        import requests
+        from gpuvigil.net.http import Http, HttpError, UntrustedError
 
         settings = self._settings
-        client = quote_plus(settings.sasl_username or ""), quote_plus(sasl_password(settings) or "")
+        client = f"{quote_plus(settings.sasl_username or '')}:{quote_plus(sasl_password(settings) or '')}"
         form = {"grant_type": "client_credentials", "scope": settings.oauth_scope}
-        verify = str(settings.oauth_ca_file) if settings.oauth_ca_file else True
-        failure = "Cannot get a token from oauth_token_url"
+        failure, remedy = "Cannot get a token from oauth_token_url", "Check sasl_username, its password and oauth_scope"
         try:
-            response = requests.post(
-                str(settings.oauth_token_url),
-                form,
-                auth=client,
-                verify=verify,
-                timeout=TIMEOUT_S,
-                allow_redirects=False,
-            )
-        except requests.exceptions.SSLError:
-            raise GpuvigilError(f"{failure}: its certificate is not trusted. Set oauth_ca_file.") from None
-        except requests.RequestException:
-            raise UnreachableError(f"{failure}: it does not answer.") from None
-        answered = f"{failure}: it answers {response.status_code} {response.reason}"
-        if response.status_code >= 500 or response.status_code == requests.codes.too_many_requests:
-            raise UnreachableError(f"{answered}.")
+            with closing(Http("oauth_token_url", str(settings.oauth_token_url), settings.oauth_ca_file)) as http:
+                content = http.request(
+                    "POST", "", form, {"Authorization": f"Basic {b64encode(client.encode()).decode()}"}
+                )
+        except UntrustedError as error:
+            raise GpuvigilError(f"{failure}: {error}. Set oauth_ca_file.") from None
+        except HttpError as error:
+            if not error.status or error.status >= 500 or error.status == HTTPStatus.TOO_MANY_REQUESTS:
+                raise UnreachableError(f"{failure}: {error}.") from None
+            raise GpuvigilError(f"{failure}: {error}. {remedy}.") from None
         try:
-            answer = response.json()
+            answer = json.loads(content)
             return Token(answer["access_token"], time.time() + float(answer.get("expires_in") or USUAL_LIFE_S))
         except (ValueError, KeyError, TypeError):
-            raise GpuvigilError(
-                f"{answered}, with no token. Check sasl_username, its password and oauth_scope."
-            ) from None
+            raise GpuvigilError(f"{failure}: its answer has no token. {remedy}.") from None
 
 
 _shared: dict[str, Tokens] = {}

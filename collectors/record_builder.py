@@ -110,7 +110,7 @@ def _if_all_plausible(values: Mapping[str, list[Any]], metrics: Mapping[str, Met
         if (free := columns.pop(MEMORY_FREE, None)) and "memory_used_bytes" in columns:
             columns["memory_total_bytes"] = list(map(add, columns["memory_used_bytes"], free))
         for name, column in columns.items():
-            _, low, high, _ = metrics[name]
+            low, high = metrics[name].low, metrics[name].high
             if min(column) < low or max(column) > high:
                 return None
     except (TypeError, KeyError):  # a value is missing, or is not yet a metric

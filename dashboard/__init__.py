@@ -1,1 +1,1 @@
-"""History in DuckDB, and the pages, API, metrics and reports that are built from it."""
+"""The web server of `serve`: its API, its metrics and its pages."""

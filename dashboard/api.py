@@ -7,9 +7,11 @@ from fastapi import APIRouter, Query, Security
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel
 
+from gpuvigil.analysis.forecasts import Predictor, predictor_of
+from gpuvigil.analysis.gpus import FreeGpu, GpuStatus, list_free_gpus, list_gpus
+from gpuvigil.analysis.report import report
+from gpuvigil.analysis.survival.groups import survival_of
 from gpuvigil.dashboard.errors import Error
-from gpuvigil.dashboard.forecasts import Predictor, predictor_of
-from gpuvigil.dashboard.gpus import FreeGpu, GpuStatus, list_free_gpus, list_gpus
 from gpuvigil.dashboard.parameters import (
     Cluster,
     History,
@@ -22,11 +24,11 @@ from gpuvigil.dashboard.parameters import (
     Until,
     clusters_of,
 )
-from gpuvigil.dashboard.report import Figure, report
-from gpuvigil.dashboard.rows import DAY_S
-from gpuvigil.dashboard.survival.results import Survival
 from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.answers import Figure
 from gpuvigil.schemas.selection import AlertFilter, Filter
+from gpuvigil.schemas.survival import Survival
+from gpuvigil.schemas.units import DAY_S
 
 # This only documents the token. The middleware checks it, for every route.
 BEARER = Security(HTTPBearer(auto_error=False, description="Needed only if the server has a token."))
@@ -118,4 +120,4 @@ def get_predictors(store: History, cluster: Cluster = None) -> Predictors:
 @router.get("/survival", summary="Report survival curves, failure rates and spares")
 def get_survival(store: History, cluster: Cluster = None) -> SurvivalReport:
     """From the whole history and any imported repair log, by model, slot and label. It may be 30 s old."""
-    return SurvivalReport(survival=[each for name in clusters_of(store, cluster) for each in store.survival.of(name)])
+    return SurvivalReport(survival=[each for name in clusters_of(store, cluster) for each in survival_of(store, name)])

@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from gpuvigil.dashboard.database import Query, mean
-from gpuvigil.dashboard.rows import HOUR_S, Row
-from gpuvigil.dashboard.store import Store
-from gpuvigil.schemas.metrics import GIB
+from gpuvigil.history.database import Query, mean
+from gpuvigil.history.rows import Row
+from gpuvigil.history.store import Store
+from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.schemas.timeline import WINDOW_S
+from gpuvigil.schemas.units import HOUR_S
 
 POINTS = 360
 # A query that would pass either limit reads the hourly roll-ups instead.
@@ -26,20 +27,17 @@ class Signal(NamedTuple):
     bounds: tuple[float, float | None] | None = None
 
 
-SIGNALS = {
-    "utilization": Signal("Utilisation", "%", "utilization_pct", bounds=(0, 100)),
-    "memory": Signal("Memory used", "GiB", f"memory_used_bytes / {GIB}"),
-    "temperature": Signal("Temperature", "°C", "temperature_c", "expected_temperature_c"),
-    "memory_temperature": Signal("Memory temperature", "°C", "memory_temperature_c"),
-    "power": Signal("Power", "W", "power_w"),
-    "clock": Signal("Clock under load", "MHz", "clock_mhz", "expected_clock_mhz"),
-    "swing": Signal("Swing of power", "W", "power_spread_w"),
-    "fan": Signal("Fan", "%", "fan_pct"),
-    "errors": Signal("Corrected memory errors", "per hour", "corrected_errors_per_s * 3600"),
-    "lanes": Signal("PCIe lanes", "", "pcie_width"),
-    "generation": Signal("PCIe generation", "", "pcie_generation"),
-    "nvlinks": Signal("NVLinks up", "", "nvlinks_up"),
-}
+def signal_of(store: Store, column: str) -> Signal:
+    """How a stored reading is charted."""
+    reading, expected = store.readings[column], f"expected_{column}"
+    unit, metric = reading.unit, METRICS.get(reading.metric)
+    return Signal(
+        reading.title,
+        unit.symbol,
+        f"{column} / {unit.size}",
+        f"{expected} / {unit.size}" if expected in store.readings else None,
+        (0, 100) if unit.symbol == "%" and metric and metric.high == 100 else None,
+    )
 
 
 class Grid:
@@ -109,9 +107,9 @@ class Grid:
         return [about | {"times": times, "lines": drawn, "marks": marks}] if has_subject else []
 
 
-def means_of(names: Sequence[str]) -> dict[str, str]:
+def means_of(store: Store, names: Sequence[str]) -> dict[str, str]:
     """SQL aggregates for the means of these signals, and of their expected values."""
-    signals = {name: SIGNALS[name] for name in names}
+    signals = {name: signal_of(store, name) for name in names}
     expected = {f"{name}.expected": each.expected_sql for name, each in signals.items() if each.expected_sql}
     return {name: mean(sql) for name, sql in ({name: each.sql for name, each in signals.items()} | expected).items()}
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from gpuvigil.dashboard.parameters import MAXIMA, OutOfRangeError
-from gpuvigil.dashboard.rows import NotFoundError
+from gpuvigil.history.rows import NotFoundError
 from gpuvigil.schemas.errors import GpuvigilError, InputError
 
 

@@ -1,24 +1,26 @@
 """Each GPU's health, scores and key readings, and the predictor's track record, for Prometheus."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gpuvigil.dashboard.store import Store
+from gpuvigil.history.readings import BUILT_IN
+from gpuvigil.history.store import Store
+from gpuvigil.schemas.alerts import gpu_key, key_of
 from gpuvigil.schemas.health import Ranking
+from gpuvigil.schemas.metrics import METRICS, Aggregate
 
 _LABELS = ("cluster", "node", "gpu", "model")
-# By metric: its help text, its column, and the factor that converts it to a base unit.
+# By exported name: its help text, and its column of the history.
 _READINGS = {
-    "utilization_ratio": ("Share of time in which a kernel ran.", "utilization_pct", 0.01),
-    "memory_used_bytes": ("Memory allocated.", "memory_used_bytes", 1),
-    "memory_capacity_bytes": ("Memory that can be allocated.", "memory_total_bytes", 1),
-    "temperature_celsius": ("Core temperature.", "temperature_c", 1),
-    "expected_temperature_celsius": ("The temperature expected at its power draw.", "expected_temperature_c", 1),
-    "power_watts": ("Power drawn.", "power_w", 1),
-    "clock_hertz": ("Core clock under load.", "clock_mhz", 1e6),
+    **{
+        name: (f"{METRICS[reading.metric].meaning}{' under load' * (reading.aggregate is Aggregate.BUSY)}.", column)
+        for column, reading in BUILT_IN.items()
+        if (name := METRICS[reading.metric].exported_as) and reading.aggregate is METRICS[reading.metric].history
+    },
+    "expected_temperature_celsius": ("The temperature expected at its power draw.", "expected_temperature_c"),
 }
 _SCORES = {
     "health": "The worst of its open alerts and unrepaired faults: 0 none, 1 info, 2 warning, 3 critical.",
@@ -52,7 +54,7 @@ class FleetMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         present = self._store.present
-        meanings = _SCORES | {name: meaning for name, (meaning, _, _) in _READINGS.items()}
+        meanings = _SCORES | {name: meaning for name, (meaning, _) in _READINGS.items()}
         gauges = {
             name: GaugeMetricFamily(f"gpuvigil_gpu_{name}", text, labels=_LABELS) for name, text in meanings.items()
         }
@@ -62,23 +64,19 @@ class FleetMetrics(Collector):
         clusters = [self._cluster] if self._cluster else self._store.clusters()
         for cluster in clusters:
             ranking = present.rankings.get(cluster)
-            risks = (
-                {(each.subject.node, each.subject.gpu, each.subject.uuid): each.score for each in ranking.gpus}
-                if ranking
-                else {}
-            )
+            risks = {key_of(risk.subject): risk.score for risk in ranking.gpus} if ranking else {}
             for now in present.gpus_of(cluster) if self._per_gpu else ():
                 node, index = now.summary.node, now.gpu.index
                 values = {
                     "health": now.health,
                     "stale": now.is_stale,
-                    "risk_score": risks.get((node, index, now.gpu.uuid)),
+                    "risk_score": risks.get(gpu_key(node, now.gpu.uuid, index)),
                 }
                 if not now.is_stale:
                     readings = now.readings
                     values["deviation_score"] = now.deviation
                     values["failure_probability"] = now.forecast.probability if now.forecast else None
-                    values |= {name: _scaled(readings[key], scale) for name, (_, key, scale) in _READINGS.items()}
+                    values |= {name: _in_base_unit(readings, column) for name, (_, column) in _READINGS.items()}
                 for name, known in values.items():
                     if known is not None:
                         gauges[name].add_metric([cluster, node, str(index), now.gpu.model or ""], known)
@@ -107,5 +105,6 @@ def _predictor_metrics(rankings: Sequence[Ranking]) -> Iterator[Metric]:
         yield gauge
 
 
-def _scaled(value: float | None, scale: float) -> float | None:
-    return value and value * scale
+def _in_base_unit(readings: Mapping[str, float | None], column: str) -> float | None:
+    value = readings[column]
+    return value and value * BUILT_IN[column].unit.to_base

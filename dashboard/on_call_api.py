@@ -7,14 +7,15 @@ from typing import Annotated, Literal
 from fastapi import Query, Request
 from pydantic import BaseModel, Field
 
+from gpuvigil.analysis import fitness, gpu_record, job_record
 from gpuvigil.broker.operations import Operator
-from gpuvigil.dashboard import fitness, gpu_record, job_record, operations
-from gpuvigil.dashboard.answers import AlertHistory, GpuRecord, JobRecord, NodeFitness, Status, UnderLoad
 from gpuvigil.dashboard.api import api_router
 from gpuvigil.dashboard.middleware import WRITE_PATH
 from gpuvigil.dashboard.pages.alert import find_alert
 from gpuvigil.dashboard.parameters import MAXIMA, Cluster, History, Until, clusters_of
-from gpuvigil.dashboard.rows import NotFoundError
+from gpuvigil.history import operations
+from gpuvigil.history.rows import NotFoundError
+from gpuvigil.schemas.answers import AlertHistory, GpuRecord, JobRecord, NodeFitness, Status, UnderLoad
 from gpuvigil.schemas.base import Name
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.node_names import NodeNames, as_node_names

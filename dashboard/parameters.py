@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Query, Request
 
-from gpuvigil.dashboard.rows import DAY_S
-from gpuvigil.dashboard.store import Store
+from gpuvigil.history.store import Store
 from gpuvigil.schemas.base import LATEST
+from gpuvigil.schemas.units import DAY_S
 
 _LATEST_S = LATEST.timestamp() - DAY_S
 _UNBOUNDED = 2**62

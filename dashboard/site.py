@@ -13,7 +13,7 @@ from gpuvigil.dashboard.assets import served_files
 from gpuvigil.dashboard.errors import add_error_handlers
 from gpuvigil.dashboard.middleware import CONTENT_SECURITY_POLICY, RequestRules
 from gpuvigil.dashboard.pages import routes as pages
-from gpuvigil.dashboard.store import Store
+from gpuvigil.history.store import Store
 
 COMPRESSED_FROM_BYTES = 4096
 

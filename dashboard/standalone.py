@@ -1,10 +1,10 @@
 """A replay's alerts with their charts, as one page that needs no server."""
 
 from gpuvigil.dashboard.assets import STATIC
-from gpuvigil.dashboard.database import as_json
 from gpuvigil.dashboard.pages.alert import alert_page
 from gpuvigil.dashboard.pages.common import View
-from gpuvigil.dashboard.store import Store
+from gpuvigil.history.database import as_json
+from gpuvigil.history.store import Store
 from gpuvigil.schemas.alerts import Alert
 
 MAX_ALERTS = 200

@@ -65,6 +65,15 @@ def name_of(subject: Subject) -> str:
     return subject.node if gpu is None else f"GPU {gpu} on {subject.node}"
 
 
+def gpu_key(node: str, uuid: str | None, index: int | None) -> str:
+    """Identifies a GPU across the fleet: by its UUID wherever it sits, or else by its slot."""
+    return uuid or f"{node}/{index}"
+
+
+def key_of(subject: Subject) -> str:
+    return gpu_key(subject.node, subject.uuid, subject.gpu)
+
+
 def place_of(subject: Subject) -> tuple[str, str | int | None]:
-    """The same for a GPU whose index has changed."""
+    """Where a fault is: a node and, whatever its index is now, a GPU on it. A kernel log gives only its PCI address."""
     return subject.node, subject.uuid or subject.pci or subject.gpu

@@ -16,6 +16,15 @@ _FAULT_IS_OVER = (
 _MENDED_BY_REPAIR = (Kind.XID, Kind.GPU_LOST, Kind.DRIVER_STALLED, Kind.MEMORY_ERRORS)
 
 
+# `is_hardware_fault` for the history's table of alerts.
+IS_HARDWARE_FAULT = f"category = 'hardware' AND kind != '{Kind.FAILURE_RISK}'"
+
+
+def is_hardware_fault(fault: Finding | Alert) -> bool:
+    """Something is wrong with the hardware now. A forecast is no fault. The other tests here narrow this one."""
+    return fault.category == "hardware" and fault.kind != Kind.FAILURE_RISK
+
+
 def is_hard_fault(fault: Finding | Alert) -> bool:
     """A hardware fault that takes a GPU out of service: it is critical, or the GPU has to be replaced.
 
@@ -27,18 +36,17 @@ def is_hard_fault(fault: Finding | Alert) -> bool:
         if is_excused or fault.resolution == Resolution.FALSE_ALARM:
             return False
     return (
-        fault.category == "hardware"
-        and fault.kind != Kind.FAILURE_RISK
+        is_hardware_fault(fault)
         and fault.evidence.get("status") != "api_mismatch"
         and (fault.severity is Severity.CRITICAL or fault.action == Action.REPLACE)
     )
 
 
 def makes_unfit(fault: Finding | Alert) -> bool:
-    """Whether a node with this fault is unfit for work. A forecast is no fault, and nor is a job's own mistake."""
-    if fault.category != "hardware":
-        return (fault.category, fault.severity) == (SITE_CATEGORY, Severity.CRITICAL)
-    return fault.severity is not Severity.INFO and fault.kind != Kind.FAILURE_RISK and fault.action != Action.CHECK_JOB
+    """Whether a node with this fault is unfit for work. A job's own mistake does not count."""
+    if fault.category == SITE_CATEGORY:
+        return fault.severity is Severity.CRITICAL
+    return is_hardware_fault(fault) and fault.severity is not Severity.INFO and fault.action != Action.CHECK_JOB
 
 
 def repair_for(fault: Finding | Alert) -> Action | None:

@@ -1,10 +1,13 @@
-"""The per-GPU metrics that gpuvigil knows. Each name carries its unit."""
+"""The catalogue of per-GPU metrics. Each name ends in its unit.
 
-from enum import Enum, IntFlag, auto
-from typing import NamedTuple
+An entry here, and a line in each source that has the metric, is all that a new one needs. `make schemas` documents it.
+"""
 
-MIB = 2**20
-GIB = 2**30
+import math
+from enum import Enum, IntFlag, StrEnum, auto
+from typing import Any, NamedTuple
+
+from gpuvigil.schemas.units import MB
 
 # The first and last of DCGM's 32-bit markers for "no value". They lie within the range of real counters.
 FIRST_BLANK, LAST_BLANK = 0x7FFFFFF0, 0x7FFFFFFF
@@ -19,6 +22,37 @@ class Shape(Enum):
     COUNTER = auto()  # only its growth counts
 
 
+class Aggregate(StrEnum):
+    """What a window's summary says of a metric. Its feature is named `<metric>.<aggregate>`."""
+
+    MEAN = "mean"
+    SPREAD = "spread"  # the standard deviation
+    SLOPE = "slope"  # per second
+    RATE = "rate"  # of a counter, per second
+    LATEST = "latest"
+    BUSY = "busy"  # the mean under load
+    EXPECTED = "expected"  # what its baseline predicts
+
+
+MEAN, SPREAD, SLOPE, RATE, LATEST, BUSY, EXPECTED = Aggregate
+
+
+class Noise(NamedTuple):
+    """How closely the healthy ranks of one job agree on a metric. `anomaly` judges the metrics that have this."""
+
+    signal: str  # its name in an alert's evidence
+    group: str  # the signals that one forest of trees sees together
+    floor: float  # the smallest standard deviation that is assumed, in the metric's unit
+    share: float  # and as a share of the level
+    gap_to: str | None = None  # a metric that is subtracted before levels are compared
+    # However long it has lasted, a difference from the other ranks is accepted only up to this many deviations.
+    below: float = math.inf
+    above: float = math.inf
+    is_physical: bool = False  # the hardware sets it, so a GPU with no other ranks is compared with its own past
+    can_swing: bool = False  # the size of its swings is compared too
+    can_stick: bool = False  # it follows every change of load, unless its sensor is stuck
+
+
 class Metric(NamedTuple):
     """A reading outside `low` to `high` is a sentinel or a glitch, and is treated as missing."""
 
@@ -26,79 +60,194 @@ class Metric(NamedTuple):
     low: float
     high: float
     meaning: str
+    title: str = ""  # as it reads in the middle of a sentence
+    history: Aggregate | None = None  # what `serve` stores and charts
+    features: tuple[Aggregate, ...] = ()  # what else summaries carry
+    exported_as: str = ""  # `serve` exports what it stores as gpuvigil_gpu_<this>
+    is_wear: bool = False  # part of a GPU's lifetime record
+    noise: Noise | None = None
 
 
-def _percent(meaning: str, high: float = 100) -> Metric:
-    return Metric(Shape.SERIES, 0, high, meaning)
+def _series(low: float, high: float, meaning: str, title: str = "", **uses: Any) -> Metric:
+    return Metric(Shape.SERIES, low, high, meaning, title, **uses)
 
 
-def _celsius(shape: Shape, meaning: str) -> Metric:
-    # Boards without the sensor report 0.
-    return Metric(shape, 1, 150, meaning)
+def _level(low: float, high: float, meaning: str, title: str = "", **uses: Any) -> Metric:
+    return Metric(Shape.LEVEL, low, high, meaning, title, **uses)
 
 
-def _activity(meaning: str) -> Metric:
-    return Metric(Shape.LEVEL, 0, 100, meaning)
+def _counter(meaning: str, title: str = "", **uses: Any) -> Metric:
+    return Metric(Shape.COUNTER, 0, 2**46, meaning, title, **uses)
 
 
-def _traffic(meaning: str) -> Metric:
-    return Metric(Shape.LEVEL, 0, 2**46, meaning)
-
-
-def _counter(meaning: str) -> Metric:
-    return Metric(Shape.COUNTER, 0, 2**46, meaning)
-
-
+# Boards without a temperature sensor report 0, so temperatures start at 1.
 METRICS = {
-    "utilization_pct": _percent("Share of time in which any kernel ran"),
-    "memory_utilization_pct": _percent("Share of time in which memory was read or written"),
-    "sm_active_pct": _activity("Share of time in which an SM had work, over all SMs"),
-    "sm_occupancy_pct": _activity("Warps resident, as a share of the most possible"),
-    "tensor_active_pct": _activity("Share of time in which the tensor cores worked"),
-    "dram_active_pct": _activity("Share of the memory bandwidth in use"),
-    "memory_used_bytes": Metric(Shape.SERIES, 0, 2**42, "Memory allocated"),
-    "memory_total_bytes": Metric(Shape.LEVEL, 1, 2**42, "Memory that can be allocated"),
-    "temperature_c": _celsius(Shape.SERIES, "Core temperature"),
-    "memory_temperature_c": _celsius(Shape.SERIES, "Memory temperature"),
-    "temperature_margin_c": Metric(Shape.SERIES, -50, 150, "Headroom to the operating limit (Ada and later)"),
-    "slowdown_margin_c": Metric(Shape.LEVEL, -50, 50, "The headroom at which hardware slows the clock"),
-    "max_operating_temperature_c": _celsius(Shape.LEVEL, "The core's operating limit"),
-    "slowdown_temperature_c": _celsius(Shape.LEVEL, "Where hardware slows the clock"),
-    "shutdown_temperature_c": _celsius(Shape.LEVEL, "Where the GPU shuts down"),
-    "max_memory_temperature_c": _celsius(Shape.LEVEL, "The memory's operating limit"),
-    "power_w": Metric(Shape.SERIES, 0.1, 5000, "Power drawn"),
-    "power_limit_w": Metric(Shape.LEVEL, 1, 5000, "The power limit in force"),
-    "default_power_limit_w": Metric(Shape.LEVEL, 1, 5000, "The board's default power limit"),
+    "utilization_pct": _series(
+        0,
+        100,
+        "Share of time in which any kernel ran",
+        "utilisation",
+        history=MEAN,
+        features=(SPREAD,),
+        exported_as="utilization_ratio",
+        noise=Noise("utilization", "load", 3, 0.06, can_swing=True),
+    ),
+    "memory_utilization_pct": _series(
+        0,
+        100,
+        "Share of time in which memory was read or written",
+        "memory activity",
+        features=(MEAN,),
+        noise=Noise("memory_activity", "traffic", 2, 0.07),
+    ),
+    "sm_active_pct": _level(
+        0,
+        100,
+        "Share of time in which an SM had work, over all SMs",
+        "SM activity",
+        features=(MEAN,),
+        noise=Noise("sm_activity", "cores", 1, 0.05, below=4, can_swing=True),
+    ),
+    "sm_occupancy_pct": _level(
+        0,
+        100,
+        "Warps resident, as a share of the most possible",
+        "SM occupancy",
+        features=(MEAN,),
+        noise=Noise("sm_occupancy", "cores", 1, 0.06, below=4),
+    ),
+    "tensor_active_pct": _level(
+        0,
+        100,
+        "Share of time in which the tensor cores worked",
+        "tensor core activity",
+        features=(MEAN,),
+        noise=Noise("tensor_activity", "cores", 1, 0.06, below=4, can_swing=True),
+    ),
+    "dram_active_pct": _level(
+        0,
+        100,
+        "Share of the memory bandwidth in use",
+        "DRAM activity",
+        noise=Noise("dram_activity", "traffic", 1, 0.06),
+    ),
+    "memory_used_bytes": _series(
+        0, 2**42, "Memory allocated", "memory used", history=MEAN, features=(SLOPE,), exported_as="memory_used_bytes"
+    ),
+    "memory_total_bytes": _level(
+        1, 2**42, "Memory that can be allocated", "all memory", history=LATEST, exported_as="memory_capacity_bytes"
+    ),
+    "temperature_c": _series(
+        1,
+        150,
+        "Core temperature",
+        "temperature",
+        history=MEAN,
+        features=(SPREAD, SLOPE, EXPECTED),
+        exported_as="temperature_celsius",
+        noise=Noise("temperature", "heat", 2, 0.02, can_swing=True, can_stick=True),
+    ),
+    "memory_temperature_c": _series(
+        1,
+        150,
+        "Memory temperature",
+        "memory temperature",
+        history=MEAN,
+        noise=Noise(
+            "memory_temperature",
+            "memory_heat",
+            1.2,
+            0,
+            "temperature_c",
+            above=4,
+            is_physical=True,
+            can_swing=True,
+            can_stick=True,
+        ),
+    ),
+    "temperature_margin_c": _series(-50, 150, "Headroom to the operating limit (Ada and later)"),
+    "slowdown_margin_c": _level(-50, 50, "The headroom at which hardware slows the clock"),
+    "max_operating_temperature_c": _level(1, 150, "The core's operating limit"),
+    "slowdown_temperature_c": _level(1, 150, "Where hardware slows the clock"),
+    "shutdown_temperature_c": _level(1, 150, "Where the GPU shuts down"),
+    "max_memory_temperature_c": _level(1, 150, "The memory's operating limit"),
+    "power_w": _series(
+        0.1,
+        5000,
+        "Power drawn",
+        "power",
+        history=MEAN,
+        features=(SPREAD, SLOPE, BUSY),
+        exported_as="power_watts",
+        noise=Noise("power", "load", 2, 0.04, below=3, can_swing=True, can_stick=True),
+    ),
+    "power_limit_w": _level(1, 5000, "The power limit in force", features=(LATEST,)),
+    "default_power_limit_w": _level(1, 5000, "The board's default power limit"),
     "energy_j": _counter("Energy used since the driver loaded"),
-    "sm_clock_mhz": Metric(Shape.SERIES, 1, 10_000, "Core clock"),
-    "max_sm_clock_mhz": Metric(Shape.LEVEL, 1, 10_000, "Highest core clock"),
-    "memory_clock_mhz": Metric(Shape.LEVEL, 1, 50_000, "Memory clock"),
-    "clock_event_reasons": Metric(Shape.SERIES, 0, 2**24, "NVML's bit mask of why the clock is held down"),
-    "fan_pct": _percent("Fan speed", high=200),
-    "ecc_corrected_total": _counter("Corrected memory errors since the driver loaded"),
+    "sm_clock_mhz": _series(
+        1,
+        10_000,
+        "Core clock",
+        "core clock",
+        history=BUSY,
+        features=(MEAN, SPREAD, EXPECTED),
+        exported_as="clock_hertz",
+        noise=Noise("core_clock", "clocks", 10, 0.03, can_swing=True),
+    ),
+    "max_sm_clock_mhz": _level(1, 10_000, "Highest core clock"),
+    "memory_clock_mhz": _level(
+        1,
+        50_000,
+        "Memory clock",
+        "memory clock",
+        features=(MEAN,),
+        noise=Noise("memory_clock", "clocks", 5, 0.015, below=2, is_physical=True),
+    ),
+    "clock_event_reasons": _series(0, 2**24, "NVML's bit mask of why the clock is held down"),
+    "fan_pct": _series(
+        0, 200, "Fan speed", "fan speed", history=MEAN, noise=Noise("fan", "cooling", 4, 0.05, can_swing=True)
+    ),
+    "ecc_corrected_total": _counter(
+        "Corrected memory errors since the driver loaded", "corrected memory errors", history=RATE
+    ),
     "ecc_uncorrected_total": _counter("Uncorrectable memory errors since the driver loaded"),
-    "ecc_corrected_lifetime_total": _counter("Corrected memory errors in the GPU's life"),
-    "ecc_uncorrected_lifetime_total": _counter("Uncorrectable memory errors in the GPU's life"),
-    "remapped_rows_corrected_total": _counter("Memory rows remapped after corrected errors"),
-    "remapped_rows_uncorrected_total": _counter("Memory rows remapped after uncorrectable errors"),
-    "remap_pending": Metric(Shape.LEVEL, 0, 1, "1 while a row remap waits for a GPU reset"),
-    "remap_failed": Metric(Shape.LEVEL, 0, 1, "1 once a row remap has failed"),
-    "retired_pages": Metric(Shape.LEVEL, 0, 2**16, "Memory pages retired for any cause (before Ampere)"),
-    "retirement_pending": Metric(Shape.LEVEL, 0, 1, "1 while a page's retirement waits for a GPU reset"),
-    "sram_threshold_exceeded": Metric(Shape.LEVEL, 0, 1, "1 once SRAM errors have passed NVIDIA's limit for a return"),
-    "pcie_link_generation": Metric(Shape.LEVEL, 1, 16, "The PCIe link's present generation"),
-    "pcie_link_width": Metric(Shape.LEVEL, 1, 64, "The PCIe link's present lanes"),
-    "pcie_replays_total": _counter("PCIe packets sent again"),
-    "pcie_tx_bytes_per_s": _traffic("PCIe traffic from the GPU"),
-    "pcie_rx_bytes_per_s": _traffic("PCIe traffic to the GPU"),
-    "nvlink_links_up": Metric(Shape.LEVEL, 0, 256, "NVLinks that are up"),
+    "ecc_corrected_lifetime_total": _counter("Corrected memory errors in the GPU's life", is_wear=True),
+    "ecc_uncorrected_lifetime_total": _counter("Uncorrectable memory errors in the GPU's life", is_wear=True),
+    "remapped_rows_corrected_total": _counter("Memory rows remapped after corrected errors", is_wear=True),
+    "remapped_rows_uncorrected_total": _counter(
+        "Memory rows remapped after uncorrectable errors", features=(LATEST,), is_wear=True
+    ),
+    "remap_pending": _level(0, 1, "1 while a row remap waits for a GPU reset"),
+    "remap_failed": _level(0, 1, "1 once a row remap has failed"),
+    "retired_pages": _level(0, 2**16, "Memory pages retired for any cause (before Ampere)", is_wear=True),
+    "retirement_pending": _level(0, 1, "1 while a page's retirement waits for a GPU reset"),
+    "sram_threshold_exceeded": _level(0, 1, "1 once SRAM errors have passed NVIDIA's limit for a return"),
+    "nvlink_links_up": _level(0, 256, "NVLinks that are up", "NVLinks up", history=LATEST),
     "nvlink_crc_errors_total": _counter("NVLink packets that arrived damaged, over all links"),
     "nvlink_replays_total": _counter("NVLink packets sent again, over all links"),
     "nvlink_recoveries_total": _counter("NVLink recoveries, over all links"),
-    "nvlink_bytes_per_s": _traffic("NVLink traffic, in both directions"),
-    "fabric_ready": Metric(Shape.LEVEL, 0, 1, "1 if the GPU has joined its NVSwitch fabric and is healthy there"),
-    "recovery_action": Metric(Shape.LEVEL, 0, 255, "NVML's code for the recovery that the driver asks for; 0 is none"),
+    "nvlink_bytes_per_s": _level(
+        0,
+        2**46,
+        "NVLink traffic, in both directions",
+        "NVLink traffic",
+        features=(MEAN,),
+        noise=Noise("nvlink", "links", 100 * MB, 0.08, below=4, can_swing=True),
+    ),
+    "pcie_link_generation": _level(1, 16, "The PCIe link's present generation", "PCIe generation", history=LATEST),
+    "pcie_link_width": _level(1, 64, "The PCIe link's present lanes", "PCIe lanes", history=LATEST),
+    "pcie_replays_total": _counter("PCIe packets sent again"),
+    "pcie_tx_bytes_per_s": _level(
+        0, 2**46, "PCIe traffic from the GPU", "outgoing PCIe traffic", noise=Noise("pcie_tx", "links", 200 * MB, 0.15)
+    ),
+    "pcie_rx_bytes_per_s": _level(
+        0, 2**46, "PCIe traffic to the GPU", "incoming PCIe traffic", noise=Noise("pcie_rx", "links", 200 * MB, 0.15)
+    ),
+    "fabric_ready": _level(0, 1, "1 if the GPU has joined its NVSwitch fabric and is healthy there"),
+    "recovery_action": _level(0, 255, "NVML's code for the recovery that the driver asks for; 0 is none"),
 }
+
+WEAR = tuple(name for name, metric in METRICS.items() if metric.is_wear)
 
 
 def names_of(shape: Shape) -> tuple[str, ...]:

@@ -9,8 +9,9 @@ from pydantic import Field
 from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.base import Label, Name, Record, Time
 from gpuvigil.schemas.node_names import NodeNames, node_set
+from gpuvigil.schemas.units import DAY_S
 
-MAX_SILENCE_S = 365 * 86_400
+MAX_SILENCE_S = 365 * DAY_S
 
 Reason = Annotated[str, Field(max_length=2000)]
 

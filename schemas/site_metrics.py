@@ -1,15 +1,17 @@
 """A site's own per-GPU metrics, which it declares in the config file."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from gpuvigil.schemas.metrics import METRICS, Metric, Shape
+from gpuvigil.schemas.metrics import MEAN, METRICS, Metric, Noise, Shape
 
 MAX_SITE_METRICS = 64
 
+_NAME = re.compile(r"[a-z][a-z0-9_]{0,62}")
 _SERIES = re.compile(r'[A-Za-z_:][\w:]*(\{(\s*\w+\s*=\s*"([^"\\]|\\.)*"\s*,?)*\})?', re.ASCII)
 
 
@@ -39,7 +41,7 @@ def _check_names(metrics: dict[str, SiteMetric]) -> dict[str, SiteMetric]:
     for name in metrics:
         if name in METRICS:
             raise ValueError(f"{name} is built in, and needs no declaration")
-        if not re.fullmatch(r"[a-z][a-z0-9_]{0,62}", name):
+        if not is_site_name(name):
             raise ValueError(f"{name[:63]} is no metric name: use lower-case letters, digits and underscores")
     return metrics
 
@@ -54,4 +56,14 @@ class MetricSettings(BaseModel):
 
 
 def all_metrics(site: Mapping[str, SiteMetric]) -> dict[str, Metric]:
-    return METRICS | {name: Metric(Shape.SERIES, each.low, each.high, name) for name, each in site.items()}
+    return METRICS | {name: site_metric(name, each.low, each.high) for name, each in site.items()}
+
+
+def site_metric(name: str, low: float = -math.inf, high: float = math.inf) -> Metric:
+    """Its scale is unknown, so its noise is assumed to be a share of its level."""
+    noise = Noise(f"site.{name}", f"site.{name}", 1e-9, 0.02, can_swing=True)
+    return Metric(Shape.SERIES, low, high, name, name, history=MEAN, noise=noise)
+
+
+def is_site_name(name: str) -> bool:
+    return name not in METRICS and bool(_NAME.fullmatch(name))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 
 from gpuvigil.schemas.telemetry import Telemetry, Tick
+from gpuvigil.schemas.units import DAY_S, HOUR_S
 
 WINDOW_S = 30.0
 
@@ -13,10 +14,10 @@ WINDOW_S = 30.0
 FLEET_SHIFT_S = 5.0
 
 # Workers send each open alert again this often.
-RESEND_S = 3600.0
+RESEND_S = HOUR_S
 
 # A recording whose publisher died sends no end marker.
-ABANDONED_RECORDING_S = 86_400.0
+ABANDONED_RECORDING_S = DAY_S
 
 
 def node_window(time: float) -> int:

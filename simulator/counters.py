@@ -3,8 +3,9 @@
 import numpy as np
 
 from gpuvigil.schemas.surroundings import Port
+from gpuvigil.schemas.units import HOUR_S
 from gpuvigil.simulator.condition import Condition
-from gpuvigil.simulator.hardware import HOUR, Floats, Hardware
+from gpuvigil.simulator.hardware import Floats, Hardware
 
 _NAMES = ("ecc_corrected_total", "pcie_replays_total", "nvlink_crc_errors_total")
 
@@ -14,7 +15,7 @@ class Counters:
         self._hardware, self._rng, self._step_s = hardware, rng, step_s
         shape = (len(_NAMES), *hardware.shape)
         is_noisy = rng.random(shape) < 0.1
-        self._background_rate = is_noisy * rng.uniform(0, 10 / HOUR, shape)
+        self._background_rate = is_noisy * rng.uniform(0, 10 / HOUR_S, shape)
         self._totals = is_noisy * rng.integers(0, 5000, shape).astype(float)
         # A desktop card has neither ECC nor NVLink. Adding NaN leaves those readings out.
         self._servers_only = np.where(hardware.is_desktop, np.nan, 0)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gpuvigil.simulator.hardware import MINUTE, Floats, Hardware
+from gpuvigil.schemas.units import MINUTE_S
+from gpuvigil.simulator.hardware import Floats, Hardware
 
 # How much worse a heat sink cools in still air.
 PASSIVE_RESISTANCE = 3.0
@@ -13,7 +14,7 @@ class Fans:
         self._hardware = hardware
         self._start_c = rng.uniform(52, 60, hardware.shape)
         self._stop_c = self._start_c - rng.uniform(8, 15, hardware.shape)
-        self._run_on_s = rng.uniform(1, 4, hardware.shape) * MINUTE
+        self._run_on_s = rng.uniform(1, 4, hardware.shape) * MINUTE_S
         self._runs_until_s = np.zeros(hardware.shape)
         self._stopped = hardware.is_desktop.copy()
 

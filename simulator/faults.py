@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gpuvigil.schemas.kinds import Kind
+from gpuvigil.schemas.units import HOUR_S, MINUTE_S
 from gpuvigil.simulator.condition import Condition
-from gpuvigil.simulator.hardware import GPUS_PER_NODE, HOUR, MINUTE
+from gpuvigil.simulator.hardware import GPUS_PER_NODE
 from gpuvigil.simulator.scenarios import SCENARIOS, FaultStep
 from gpuvigil.simulator.workloads import Span
 
@@ -21,7 +22,7 @@ class Fault:
     node: int
     gpus: list[int] = field(default_factory=lambda: [0])
     start_s: float = 0.0
-    seconds: float = HOUR
+    seconds: float = HOUR_S
     size: float = 0.5
 
     @property
@@ -35,7 +36,7 @@ class Fault:
     @property
     def training_span(self) -> Span:
         """The node trains before the fault, so that a baseline is learned, and after it, to show the recovery."""
-        return self.start_s - 30 * MINUTE, self.end_s + 30 * MINUTE
+        return self.start_s - 30 * MINUTE_S, self.end_s + 30 * MINUTE_S
 
     def apply(self, condition: Condition, now_s: float, step_s: float) -> None:
         age_s = now_s - self.start_s
@@ -63,7 +64,7 @@ def random_faults(gpus: int, seconds: float, seed: int) -> list[Fault]:
     for number, node in enumerate(rng.permutation(nodes)[:count].tolist()):
         name = names[number % len(names)]
         # Even in a long run, the first faults start within its first minutes.
-        horizon_s = min(seconds, max(20 * MINUTE * (number + 1), SCENARIOS[name].shows_within_s / 0.6))
+        horizon_s = min(seconds, max(20 * MINUTE_S * (number + 1), SCENARIOS[name].shows_within_s / 0.6))
         on_the_node = min(GPUS_PER_NODE, gpus - node * GPUS_PER_NODE)
         faults.append(draw_fault(name, node, rng.uniform(0.25, 0.4) * horizon_s, rng, on_the_node))
     return sorted(faults, key=lambda fault: fault.start_s)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from gpuvigil.schemas.units import MINUTE_S
 
-MINUTE, HOUR = 60.0, 3600.0
+Floats = NDArray[np.float64]
 
 
 class Board(NamedTuple):
@@ -90,5 +90,5 @@ class Hardware:
         # A cooling unit or a chassis fan that switches on and off moves the whole node, by this much from low to high.
         cycles = site_rng.random((nodes, 1)) < CYCLING_AIR_SHARE
         self.air_swing_c: Floats = cycles * site_rng.uniform(4, 10, (nodes, 1))
-        self.air_period_s: Floats = site_rng.uniform(5, 12, (nodes, 1)) * MINUTE
+        self.air_period_s: Floats = site_rng.uniform(5, 12, (nodes, 1)) * MINUTE_S
         self.air_phase: Floats = site_rng.uniform(0, 2 * np.pi, (nodes, 1))

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from gpuvigil.schemas.metrics import MIB, ClockEvent
+from gpuvigil.schemas.metrics import ClockEvent
+from gpuvigil.schemas.units import DAY_S, MIB
 from gpuvigil.simulator.allocator import Allocator
 from gpuvigil.simulator.condition import Condition
 from gpuvigil.simulator.fans import Fans
@@ -19,7 +20,6 @@ POWER_EXPONENT = 1.3
 CLOCK_STEP_MHZ = 15
 CORE_LAG_S = 1.5
 CHASSIS_LAG_S = 150.0
-DAY_S = 86_400.0
 # A ripple in power is mostly over before the core has warmed.
 RIPPLE_HEAT_SHARE = 0.4
 

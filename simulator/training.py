@@ -5,8 +5,9 @@ from itertools import chain
 
 import numpy as np
 
+from gpuvigil.schemas.units import MINUTE_S
 from gpuvigil.simulator.allocator import cache_that_overflows
-from gpuvigil.simulator.hardware import GPUS_PER_NODE, MINUTE
+from gpuvigil.simulator.hardware import GPUS_PER_NODE
 from gpuvigil.simulator.load import Phase, limited
 from gpuvigil.simulator.transients import RIPPLE_MEAN
 
@@ -23,7 +24,7 @@ def any_training(rng: np.random.Generator, job: str, seconds: float, *, already_
     if rng.random() > STEADY_SHARE:
         steps = _with_any_power(rng, steps)
         steps = _with_allocator(rng, steps) if rng.random() < 0.6 else steps
-        save_s = rng.uniform(2, 12) * MINUTE if rng.random() < 0.5 else None
+        save_s = rng.uniform(2, 12) * MINUTE_S if rng.random() < 0.5 else None
     phases = limited(_phases(rng, steps, save_s, already_running=already_running), seconds)
     return chain(_ending_with_steps(phases), _save(rng, steps, save_s)) if save_s else phases
 
@@ -53,7 +54,7 @@ def _with_allocator(rng: np.random.Generator, steps: Phase) -> Phase:
             cache = rng.uniform(0.6, 1) * (1 - memory)
         case "is released":
             memory = rng.uniform(0.6, 0.88)
-            cache = cache_that_overflows(memory, steps.batch_s / (rng.uniform(10, 60) * MINUTE))
+            cache = cache_that_overflows(memory, steps.batch_s / (rng.uniform(10, 60) * MINUTE_S))
         case _:
             memory = rng.uniform(0.82, 0.9)
             cache = cache_that_overflows(memory, steps.batch_s / rng.uniform(20, 90))
@@ -66,7 +67,7 @@ def _phases(rng: np.random.Generator, steps: Phase, save_s: float | None, *, alr
         for share in (0.05, 0.6, 0.9):
             yield Phase(rng.uniform(20, 150), 0.08, 0.4, share * steps.memory, jobs=steps.jobs)
     # A job whose saves are slow makes fewer of them.
-    between_s = (20 * MINUTE, 90 * MINUTE) if save_s else (10 * MINUTE, 40 * MINUTE)
+    between_s = (20 * MINUTE_S, 90 * MINUTE_S) if save_s else (10 * MINUTE_S, 40 * MINUTE_S)
     while True:
         yield steps._replace(seconds=rng.uniform(*between_s), demand=steps.demand * rng.normal(1, 0.01))
         if save_s:
@@ -76,7 +77,7 @@ def _phases(rng: np.random.Generator, steps: Phase, save_s: float | None, *, alr
         if rng.random() < 0.4:  # evaluating
             peak = np.minimum(steps.memory * rng.uniform(1, 1.4), 0.99)
             yield steps._replace(
-                seconds=rng.uniform(1, 5) * MINUTE,
+                seconds=rng.uniform(1, 5) * MINUTE_S,
                 duty=rng.uniform(0.6, 0.9),
                 demand=steps.demand * 0.8,
                 memory=steps.memory if steps.cache else peak,
@@ -106,4 +107,4 @@ def _save(rng: np.random.Generator, steps: Phase, usual_s: float) -> Iterator[Ph
             yield waiting._replace(seconds=rng.uniform(15, 35), waiting_pct=np.maximum(spinning, rng.uniform(5, 15)))
             yield waiting._replace(seconds=rng.uniform(45, 130), constant_power=rng.random() < 0.2)
 
-    yield from limited(shards(), float(np.clip(usual_s * rng.normal(1, 0.1), 2 * MINUTE, 12 * MINUTE)))
+    yield from limited(shards(), float(np.clip(usual_s * rng.normal(1, 0.1), 2 * MINUTE_S, 12 * MINUTE_S)))

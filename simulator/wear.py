@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuvigil.schemas.units import DAY_S, HOUR_S
 from gpuvigil.simulator.condition import Condition
-from gpuvigil.simulator.hardware import GPUS_PER_NODE, HOUR, Hardware
+from gpuvigil.simulator.hardware import GPUS_PER_NODE, Hardware
 
-DAY = 24 * HOUR
 MEAN_ERRORS_TO_FAILURE = 20_000
-REPAIR_S = 6 * HOUR
+REPAIR_S = 6 * HOUR_S
 # For each failure, of any kind. There are as many signs that lead nowhere as signs that end in a failure.
 SHARES = {"decay": 0.4, "cooling": 0.2, "sudden": 0.4, "weak_cell": 0.25, "burst": 0.15, "dust": 0.2}
 
@@ -57,7 +57,7 @@ class Defect:
         at, course = (self.node, self.gpus), self.course
         if self.start_s <= now_s < self.end_s:
             age_s = max(now_s - self.start_s - step_s / 2, 0)
-            condition.corrected_errors[at] += course.errors(age_s) / HOUR
+            condition.corrected_errors[at] += course.errors(age_s) / HOUR_S
             condition.resistance[at] *= course.resistance(age_s)
         elif course.xid and 0 <= (after_s := now_s - self.end_s) < REPAIR_S + step_s:
             if after_s < step_s:
@@ -73,7 +73,7 @@ def draw_defects(hardware: Hardware, seconds: float, gpu_days_per_failure: float
     """They fall on servers at random, and a GPU has one at a time."""
     rng = np.random.default_rng([seed, 7])
     servers = np.flatnonzero(~hardware.is_desktop[:, 0])
-    rate = len(servers) * GPUS_PER_NODE / (gpu_days_per_failure * DAY) * sum(SHARES.values())
+    rate = len(servers) * GPUS_PER_NODE / (gpu_days_per_failure * DAY_S) * sum(SHARES.values())
     free_from, defects = np.zeros(hardware.shape), []
     for start_s in np.sort(rng.uniform(0, seconds, rng.poisson(rate * seconds))).tolist():
         name = str(rng.choice(list(SHARES), p=np.array(list(SHARES.values())) / sum(SHARES.values())))
@@ -87,22 +87,22 @@ def draw_defects(hardware: Hardware, seconds: float, gpu_days_per_failure: float
 
 
 def _course(name: str, rng: np.random.Generator) -> Course:
-    growth_s = rng.uniform(4, 12) * HOUR / np.log(2)
+    growth_s = rng.uniform(4, 12) * HOUR_S / np.log(2)
     level = rng.lognormal(np.log(30), 1.2)
-    climb_s, worst = rng.uniform(2, 5) * DAY, rng.uniform(0.5, 0.9)
+    climb_s, worst = rng.uniform(2, 5) * DAY_S, rng.uniform(0.5, 0.9)
     match name:
         case "decay":
-            seconds = growth_s * np.log1p(rng.exponential(MEAN_ERRORS_TO_FAILURE) * HOUR / growth_s)
+            seconds = growth_s * np.log1p(rng.exponential(MEAN_ERRORS_TO_FAILURE) * HOUR_S / growth_s)
             return Course(seconds, errors=lambda age_s: np.exp(age_s / growth_s), xid=48)
         case "weak_cell":
-            seconds = growth_s * np.log1p(level) + rng.uniform(0.5, 3) * DAY
+            seconds = growth_s * np.log1p(level) + rng.uniform(0.5, 3) * DAY_S
             return Course(seconds, errors=lambda age_s: min(np.exp(age_s / growth_s), level))
         case "burst":
-            return Course(rng.uniform(1, 8) * HOUR, errors=lambda _: level)
+            return Course(rng.uniform(1, 8) * HOUR_S, errors=lambda _: level)
         case "cooling":
             return Course(climb_s, resistance=lambda age_s: 1 + worst * age_s / climb_s, xid=79)
         case "dust":
             most = rng.uniform(0.1, 0.35)
-            return Course(rng.uniform(3, 7) * DAY, resistance=lambda age_s: 1 + min(worst * age_s / climb_s, most))
+            return Course(rng.uniform(3, 7) * DAY_S, resistance=lambda age_s: 1 + min(worst * age_s / climb_s, most))
         case _:
             return Course(0, xid=79)

@@ -6,13 +6,12 @@ from itertools import count
 
 import numpy as np
 
-from gpuvigil.simulator.hardware import GPUS_PER_NODE, HOUR, MINUTE
+from gpuvigil.schemas.units import HOUR_S, MINUTE_S
+from gpuvigil.simulator.hardware import GPUS_PER_NODE
 from gpuvigil.simulator.load import Phase, limited
 from gpuvigil.simulator.training import any_training, steady_training
 
-__all__ = ["HOUR", "MINUTE", "Span", "desktop_schedule", "schedule"]
-
-LONGEST_JOB_S = 10 * HOUR
+LONGEST_JOB_S = 10 * HOUR_S
 
 Span = tuple[float, float]
 
@@ -36,7 +35,7 @@ def schedule(
             yield phase._replace(seconds=min(phase.seconds, until - now), hot_spot=hot_spot * phase.hot_spot)
             now = min(now + phase.seconds, until)
         if not (spans and spans[0][0] <= now):
-            gap = min(rng.uniform(0.5, 10) * MINUTE, spans[0][0] - now if spans else math.inf)
+            gap = min(rng.uniform(0.5, 10) * MINUTE_S, spans[0][0] - now if spans else math.inf)
             yield Phase(gap)
             now += gap
 
@@ -44,13 +43,13 @@ def schedule(
 def _any_job(rng: np.random.Generator, job: str, *, already_running: bool) -> Iterator[Phase]:
     match rng.choice(["training", "inference", "odd jobs", "idle"], p=[0.5, 0.15, 0.15, 0.2]):
         case "training":
-            return any_training(rng, job, rng.uniform(0.5, 10) * HOUR, already_running=already_running)
+            return any_training(rng, job, rng.uniform(0.5, 10) * HOUR_S, already_running=already_running)
         case "inference":
-            return limited(_inference(rng, job), rng.uniform(4, 20) * HOUR)
+            return limited(_inference(rng, job), rng.uniform(4, 20) * HOUR_S)
         case "odd jobs":
-            return limited(_single_gpu_jobs(rng, job), rng.uniform(1, 5) * HOUR)
+            return limited(_single_gpu_jobs(rng, job), rng.uniform(1, 5) * HOUR_S)
         case _:
-            return iter([Phase(rng.uniform(0.1, 5) * HOUR)])
+            return iter([Phase(rng.uniform(0.1, 5) * HOUR_S)])
 
 
 def _inference(rng: np.random.Generator, job: str) -> Iterator[Phase]:
@@ -59,10 +58,10 @@ def _inference(rng: np.random.Generator, job: str) -> Iterator[Phase]:
     demand, memory, traffic = rng.uniform(0.5, 0.95), rng.uniform(0.6, 0.95), rng.uniform(0, 0.8)
     while True:
         duty = np.clip(traffic * rng.normal(1, 0.1, GPUS_PER_NODE), 0, 1)
-        yield Phase(rng.uniform(1, 6) * MINUTE, duty, demand, memory, jobs=jobs)
+        yield Phase(rng.uniform(1, 6) * MINUTE_S, duty, demand, memory, jobs=jobs)
         traffic = float(np.clip(traffic + rng.normal(0, 0.1), 0.02, 1))
         if rng.random() < 0.01:
-            yield Phase(rng.uniform(0.5, 6) * HOUR, 0, 0, memory, jobs=jobs)
+            yield Phase(rng.uniform(0.5, 6) * HOUR_S, 0, 0, memory, jobs=jobs)
 
 
 def _single_gpu_jobs(rng: np.random.Generator, job: str) -> Iterator[Phase]:
@@ -77,7 +76,7 @@ def _single_gpu_jobs(rng: np.random.Generator, job: str) -> Iterator[Phase]:
             heat[gpu] = rng.uniform(0.92, 1.08)
             jobs[gpu] = f"{job}.{turn}{gpu}" if taken else None
         yield Phase(
-            rng.uniform(5, 40) * MINUTE, duty.copy(), demand.copy(), memory.copy(), False, tuple(jobs), heat.copy()
+            rng.uniform(5, 40) * MINUTE_S, duty.copy(), demand.copy(), memory.copy(), False, tuple(jobs), heat.copy()
         )
 
 

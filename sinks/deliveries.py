@@ -12,13 +12,14 @@ from gpuvigil.schemas.alerts import UNREPAIRED, Alert
 from gpuvigil.schemas.base import Record
 from gpuvigil.schemas.deliveries import DELIVERY_ENTRY, Delivery, Progress
 from gpuvigil.schemas.errors import GpuvigilError, UnreachableError
+from gpuvigil.schemas.units import DAY_S
 from gpuvigil.sinks.context import NotifyContext
 from gpuvigil.sinks.receivers.base import Receiver
 
 log = logging.getLogger(__name__)
 
 # A receiver that has been unused for longer starts afresh. Until then, an ended alert is kept so as not to repeat it.
-REMEMBERED_S = 7 * 86_400.0
+REMEMBERED_S = 7 * DAY_S
 
 
 def warn_of_no_log(error: GpuvigilError) -> None:

@@ -13,17 +13,18 @@ from typing import NamedTuple
 from gpuvigil.broker.connection import StoppedError
 from gpuvigil.broker.reader import Offsets, Position, Stored, TopicReader
 from gpuvigil.broker.topics import Topics
+from gpuvigil.net.http import RefusedError, UnavailableError
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.dead_letters import DeadLetter
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.timeline import RESEND_S
+from gpuvigil.schemas.units import DAY_S
 from gpuvigil.sinks.alert_records import read_alert
 from gpuvigil.sinks.context import NotifyContext
 from gpuvigil.sinks.deliveries import REMEMBERED_S, DeliveryLog
 from gpuvigil.sinks.heartbeats import Heartbeats
-from gpuvigil.sinks.http import RefusedError, UnavailableError
 from gpuvigil.sinks.receivers.base import Receiver
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 # A new receiver gets every record of this last period. Of older alerts it gets only those that are still open.
 BACKFILL_S = 600.0
 # An open alert that is not resent for this long belongs to a recording that has ended.
-ABANDONED_S = 86_400.0
+ABANDONED_S = DAY_S
 # Workers that have run for this long would have resent an alert that is still open.
 RESENT_WITHIN_S = RESEND_S + 300
 FIRST_BACKOFF_S, MAX_BACKOFF_S = 0.5, 60.0

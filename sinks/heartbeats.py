@@ -10,9 +10,9 @@ from pydantic import ValidationError
 from gpuvigil.broker.connection import StoppedError
 from gpuvigil.broker.reader import TopicReader
 from gpuvigil.broker.topics import Topics
+from gpuvigil.net.http import RefusedError, UnavailableError
 from gpuvigil.schemas.health import Heartbeat, slowest
 from gpuvigil.sinks.context import NotifyContext
-from gpuvigil.sinks.http import RefusedError, UnavailableError
 from gpuvigil.sinks.receivers.webhook import DeadMan
 
 log = logging.getLogger(__name__)

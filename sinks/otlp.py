@@ -12,7 +12,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from pydantic import SecretStr
 
-from gpuvigil.sinks.http import Http, RefusedError, UnavailableError
+from gpuvigil.net.http import Http, RefusedError, UnavailableError
 
 log = logging.getLogger(__name__)
 

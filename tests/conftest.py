@@ -1,6 +1,7 @@
 import os
 import secrets
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,10 @@ settings.register_profile("long", settings.get_profile("seeded"), max_examples=1
 settings.load_profile("seeded")
 collect_garbage_rarely()
 
+# The variable that tells the processes of one run where their shared files are.
+RUN_FOLDER = "TEST_RUN_FOLDER"
+# A test that uses one of these belongs to `make test-system`.
+SYSTEM_FIXTURES = {"kafka", "shared_kafka", "browser", "traces", "slurm", "wheel"}
 SLOWEST = (
     "tests/chaos",
     "tests/pipeline",
@@ -34,9 +39,21 @@ def pytest_addoption(parser):
     parser.addoption("--full-chaos", action="store_true", help="At length and on three brokers, as `make chaos` does.")
 
 
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        folder = Path(tempfile.mkdtemp(prefix="gpuvigil-tests-"))
+        os.environ[RUN_FOLDER] = str(folder)
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+        config.add_cleanup(lambda: real_kafka.stop_shared(folder))
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The files that take longest go first, so that no process is left with one at the end."""
     items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
+    for item in items:
+        if SYSTEM_FIXTURES.intersection(item.fixturenames) and not item.get_closest_marker("quick"):
+            item.add_marker("system")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -72,16 +89,29 @@ def read(tmp_path):
     return read
 
 
-@pytest.fixture(scope="session")
-def kafka(tmp_path_factory, request):
+def _brokers(config):
     if missing := real_kafka.missing_tools():
         pytest.skip(f"the broker tests need Java 17, Maven and OpenSSL; missing: {', '.join(missing)}")
-    broker = real_kafka.Kafka(tmp_path_factory.mktemp("kafka"), 3 if request.config.getoption("--full-chaos") else 1)
+    return 3 if config.getoption("--full-chaos") else 1
+
+
+@pytest.fixture(scope="session")
+def shared_kafka(pytestconfig):
+    return real_kafka.shared(Path(os.environ[RUN_FOLDER]), _brokers(pytestconfig))
+
+
+@pytest.fixture
+def kafka(request, tmp_path_factory):
+    """A test that is marked `stops_kafka` gets one of its own."""
+    if not request.node.get_closest_marker("stops_kafka"):
+        yield request.getfixturevalue("shared_kafka")
+        return
+    own = real_kafka.Kafka(tmp_path_factory.mktemp("kafka"), _brokers(request.config))
     try:
-        broker.start()
-        yield broker
+        own.start()
+        yield own
     finally:
-        broker.kill()
+        own.kill()
 
 
 @pytest.fixture

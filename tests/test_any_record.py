@@ -10,11 +10,11 @@ from typing import NamedTuple
 import pytest
 
 from gpuvigil.broker.topics import Topics
-from gpuvigil.dashboard.database import Database
-from gpuvigil.dashboard.present import ReceivedSummary
-from gpuvigil.dashboard.settings import DashboardSettings
 from gpuvigil.dashboard.standalone import standalone_page
-from gpuvigil.dashboard.store import Store
+from gpuvigil.history.database import Database
+from gpuvigil.history.present import ReceivedSummary
+from gpuvigil.history.settings import DashboardSettings
+from gpuvigil.history.store import Store
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.health import HEALTH_ENTRY

@@ -1,12 +1,11 @@
 import re
-import sys
 import time
 
 import pytest
 import requests
 
 from gpuvigil.config import load_settings
-from tests.support.commands import PATIENCE_S, error_of, json_lines, run, with_constants
+from tests.support.commands import PATIENCE_S, error_of, json_lines, run
 from tests.support.scenes import family, scene
 
 
@@ -111,9 +110,9 @@ def test_the_demo_shows_three_kinds_says_that_it_is_simulated_and_ends_cleanly(s
 
 
 def test_the_demo_waits_for_a_worker_that_falls_behind(start):
-    eight_minutes_in_a_second = with_constants("gpuvigil.commands.demo", SECONDS=1, SPEED=480, PAST_S=3600)
+    eight_minutes_in_a_second = {"gpuvigil.demo": {"SECONDS": 1, "SPEED": 480, "PAST_S": 3600}}
 
-    demo = start(*eight_minutes_in_a_second, "demo", "--json", program=sys.executable)
+    demo = start("demo", "--json", constants=eight_minutes_in_a_second)
 
     assert demo.process.wait(PATIENCE_S) == 0
     assert {alert["kind"] for alert in demo.records()} == {"slow_gpu", "xid", "overheating"}

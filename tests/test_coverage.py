@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from gpuvigil.collectors.recordings.column_names import normalize_name
-from gpuvigil.collectors.recordings.smi_fields import FIELDS
-from gpuvigil.coverage import QUERY_FIELDS
+from gpuvigil.collectors.recordings.smi.fields import FIELDS
+from gpuvigil.collectors.recordings.tables.column_names import normalize_name
+from gpuvigil.replay.coverage import QUERY_FIELDS
 from tests.support.commands import run
 
 

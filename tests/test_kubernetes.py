@@ -10,8 +10,8 @@ import pytest
 import requests
 import yaml
 
-from gpuvigil.collectors.dcgm import pods
-from gpuvigil.collectors.dcgm.targets import Target
+from gpuvigil.collectors.prometheus import pods
+from gpuvigil.collectors.prometheus.targets import Target
 from gpuvigil.collectors.settings import PodSettings
 from tests.support.commands import error_of, eventually
 from tests.support.kubernetes import kubernetes

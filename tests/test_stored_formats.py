@@ -1,30 +1,48 @@
 """What a release stored must open in every later one. The files in `stored/` are never regenerated."""
 
-import base64
 import json
 import lzma
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 from gpuvigil import Alert
+from gpuvigil.analysis.report import report
 from gpuvigil.collectors.spool import Spool
-from gpuvigil.dashboard.database import Database
-from gpuvigil.dashboard.report import report
-from gpuvigil.dashboard.settings import DashboardSettings
-from gpuvigil.dashboard.store import Store
+from gpuvigil.history.database import Database
+from gpuvigil.history.settings import DashboardSettings
+from gpuvigil.history.store import Store
 from gpuvigil.models.fleet.stage import FleetStage
 from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.schemas.actions import ActionRecord
 from gpuvigil.schemas.summaries import SUMMARY_ENTRY
 from gpuvigil.schemas.telemetry import decode_telemetry
 from gpuvigil.schemas.timeline import as_recording
-from gpuvigil.streams.checkpoints import restore_latest
 from tests.support import busy_cluster
-from tests.support.scenes import HOUR, at, between, heated, scene, story, with_reboots
+from tests.support.scenes import HOUR, at, scene, with_reboots
 
 STORED = Path(__file__).with_name("stored")
 V1 = STORED / "v1"
+
+
+@cache
+def unbroken_run(name):
+    """The alerts that follow the checkpoints of `busy_cluster`, and the offset at which those were taken."""
+    before, after = busy_cluster.before_and_after(live=name == "live")
+    stages = NodeStage(), FleetStage()
+    _, offset = busy_cluster.run(before, *stages)
+    return busy_cluster.run(after, *stages, offset)[0], offset
+
+
+def run_from_checkpoint(version, name, offset):
+    node, fleet = ((STORED / version / f"{name}.{stage}.snapshot").read_bytes() for stage in ("node", "fleet"))
+    _, after = busy_cluster.before_and_after(live=name == "live")
+    return busy_cluster.run(after, NodeStage(snapshot=node), FleetStage(fleet), offset)[0]
+
+
+def xid_revisions(alerts):
+    return [(alert.time, alert.severity, alert.action) for alert in alerts if alert.kind == "xid"]
 
 
 @pytest.mark.parametrize(
@@ -44,20 +62,14 @@ def test_records_of_version_1_lose_nothing(topic, decode):
         assert json.loads(decode(line).encode()).items() >= json.loads(line).items()
 
 
-def test_a_checkpoint_of_version_1_keeps_its_open_alerts_and_its_baselines():
-    """It holds ten minutes of two GPUs: GPU 0 logged an Xid, and GPU 1 was slow."""
-    stored = json.loads((V1 / "checkpoints.json").read_text())
-    records = {key.encode(): base64.b64decode(value) for key, value in stored.items()}
-    node, fleet = (restore_latest(name, records, lambda checkpoint: checkpoint) for name in ("node/0", "fleet/0"))
-    # GPU 0 is warm from the first new sample, which only its stored past can show.
-    later = with_reboots(scene(1.1 * HOUR, between(0, 1200, [0], heated(600, 1.3)), gpus=2, step=10, start=610), HOUR)
-    log = (Logged(*each) for each in enumerate(as_recording(later, "stored"), node.next_offset))
+@pytest.mark.parametrize("name", ["live", "recording"])
+def test_a_run_that_goes_on_from_a_checkpoint_of_version_4_gives_the_alerts_of_an_unbroken_run(name):
+    expected, offset = unbroken_run(name)
 
-    alerts = FleetStage(fleet.snapshot).process(NodeStage(snapshot=node.snapshot).process(log))
+    alerts = run_from_checkpoint("v4", name, offset)
 
-    opened_before = {json.loads(line)["id"] for line in (V1 / "alerts.jsonl").read_text("utf-8").splitlines()}
-    assert opened_before == {alert.id for alert in alerts if alert.kind != "cooling_degraded" and alert.resolution}
-    assert ("cooling_degraded", "warning", [0]) in story(alerts)
+    assert alerts == expected
+    assert len({alert.kind for alert in alerts}) >= 9
 
 
 def test_a_checkpoint_of_version_2_keeps_its_open_alert_and_its_open_window():
@@ -74,28 +86,23 @@ def test_a_checkpoint_of_version_2_keeps_its_open_alert_and_its_open_window():
     assert (alert.kind, alert.revision, alert.resolution) == ("xid", 1, "recovered")
 
 
-@pytest.mark.parametrize("name", ["live", pytest.param("recording", marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", ["live", "recording"])
 def test_a_run_that_goes_on_from_a_checkpoint_of_version_2_gives_the_alerts_of_an_unbroken_run(name):
-    before, after = busy_cluster.before_and_after(live=name == "live")
-    unbroken = NodeStage(), FleetStage()
-    _, offset = busy_cluster.run(before, *unbroken)
-    node, fleet = ((STORED / "v2" / f"{name}.{stage}.snapshot").read_bytes() for stage in ("node", "fleet"))
+    unbroken, offset = unbroken_run(name)
 
-    alerts, _ = busy_cluster.run(after, NodeStage(snapshot=node), FleetStage(fleet), offset)
+    alerts = run_from_checkpoint("v2", name, offset)
 
     # Version 2 had other anomaly models, so its alert has another onset. It must still end under its own id.
     assert [(each.revision, each.resolution) for each in alerts if "unlike its cohort" in each.summary] == [
         (1, "recovered")
     ]
     # It also made one alert of all the Xids on a node, and that alert must go on.
-    (xids,) = (each for each in FleetStage(fleet).open_alerts() if each.kind == "xid")
+    stored = FleetStage((STORED / "v2" / f"{name}.fleet.snapshot").read_bytes())
+    (xids,) = (each for each in stored.open_alerts() if each.kind == "xid")
     assert {each.id for each in alerts if each.kind == "xid"} == {xids.id}
+    assert xid_revisions(alerts) == xid_revisions(unbroken) != []
     alerts = [each for each in alerts if each.kind not in ("anomaly", "xid")]
-    expected = {
-        (each.id, each.revision): each
-        for each in busy_cluster.run(after, *unbroken, offset)[0]
-        if each.kind not in ("anomaly", "xid")
-    }
+    expected = {(each.id, each.revision): each for each in unbroken if each.kind not in ("anomaly", "xid")}
     assert {(each.id, each.revision) for each in alerts} == expected.keys()
     for alert in alerts:
         other = expected[alert.id, alert.revision]
@@ -126,3 +133,18 @@ def test_a_history_of_version_1_keeps_its_windows_and_alerts(tmp_path):
     }
     assert figures["cost", "", "gpu_hours"] == pytest.approx(2 * 60 / HOUR, abs=1e-4)
     assert [(each.gpu.index, each.health) for each in store.present.gpus_of("default")] == [(0, 3), (1, 0)]
+
+
+def test_a_history_of_version_4_keeps_its_readings_under_their_new_names(tmp_path):
+    """It holds two hours of four GPUs with one job, of which GPU 0 logged an Xid and GPU 1 has 8 PCIe lanes."""
+    (tmp_path / "history").write_bytes(lzma.decompress((STORED / "v4/history.duckdb.xz").read_bytes()))
+
+    store = Store(Database.open(tmp_path / "history"), DashboardSettings())
+
+    for table in ("windows", "hours"):
+        query = f"""SELECT gpu, round(sum(seconds), -2) AS seconds, max(sm_clock_mhz) AS clock,
+            max(pcie_link_width) AS lanes FROM {table} GROUP BY gpu ORDER BY gpu"""
+        found = [tuple(row.values()) for row in store.db.rows(query)]
+        assert found == [(gpu, 2 * HOUR, 1980, 8 if gpu == 1 else 16) for gpu in range(4)]
+    assert "xid" in [alert.kind for alert in store.present.alerts_of("default")]
+    assert {each.name for each in report(store, None, 0, at(3 * HOUR).timestamp()) if each.section == "job"} == {"7"}

@@ -11,7 +11,7 @@ from msgspec import msgpack
 from gpuvigil.models.detectors.registry import NODE_DETECTORS
 from gpuvigil.models.fleet.stage import FleetStage, FleetStageState
 from gpuvigil.models.node.stage import NodeStage
-from gpuvigil.models.node.stage_state import NodeStageState
+from gpuvigil.models.node.state import NodeStageState
 from gpuvigil.models.node.window_state import Rows
 from gpuvigil.schemas.errors import GpuvigilError
 

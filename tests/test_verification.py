@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from gpuvigil.dashboard.answers import NodeFitness, UnderLoad
 from gpuvigil.models.detectors.registry import Registry
+from gpuvigil.schemas.answers import NodeFitness, UnderLoad
 from gpuvigil.verify.load_output import outcome_of
 from gpuvigil.verify.trial import Trial
 from gpuvigil.verify.under_load import shortfalls, under_load

@@ -3,9 +3,10 @@ from typing import Annotated
 from typer import Argument
 
 from gpuvigil.commands import options
-from gpuvigil.commands.on_call import alerts_so_far, as_input_error, find_alert, operator, print_json, require_prefix
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import say
+from gpuvigil.flags import as_input_error
+from gpuvigil.on_call import alerts_so_far, find_alert, operator, print_json, require_prefix
 
 AlertId = Annotated[str, Argument(metavar="ALERT", help="The alert's id, or the start of it.")]
 

@@ -6,16 +6,16 @@ from typer import Option
 
 from gpuvigil.broker.subscriber import follow
 from gpuvigil.commands import options
-from gpuvigil.commands.on_call import alerts_so_far, as_input_error
-from gpuvigil.commands.recorded import period, read_options
-from gpuvigil.commands.running import listen, new_monitor, stop_on_signal, until
-from gpuvigil.commands.server import Server
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import AlertPrinter, say
+from gpuvigil.flags import as_input_error, period, read_options
+from gpuvigil.on_call import alerts_so_far
+from gpuvigil.running import listen, new_monitor, stop_on_signal, until
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Severity
 from gpuvigil.schemas.selection import AlertFilter, gravest_first
+from gpuvigil.serve.client import Server
 
 
 def alerts(

@@ -1,21 +1,18 @@
-import logging
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from gpuvigil.commands import options
-from gpuvigil.commands.on_call import show
-from gpuvigil.commands.server import Server
-from gpuvigil.config import Settings, load_settings, settings_from
-from gpuvigil.dashboard.answers import NodeFitness
+from gpuvigil.config import Settings, load_settings
+from gpuvigil.on_call import show
+from gpuvigil.schemas.answers import NodeFitness
 from gpuvigil.schemas.errors import GpuvigilError, InputError
+from gpuvigil.serve.client import Server
 
 if TYPE_CHECKING:
-    from gpuvigil.models.detectors.registry import Registry
+    pass
 
-log = logging.getLogger(__name__)
 
 UNFIT, UNKNOWN, NO_GPUS, STARTING = 1, 3, 4, 5
 
@@ -45,31 +42,16 @@ def check(
             raise InputError("--repaired is for this machine. For another, see `gpuvigil resolve --repaired`.")
         answers = _ask(load_settings(config, **flags), nodes, cluster)
     else:
+        from gpuvigil.verify.broken_config import usable_config
         from gpuvigil.verify.this_machine import check_this_machine
 
-        checked = check_this_machine(*_usable_config(config, flags), vouches=repaired)
+        checked = check_this_machine(*usable_config(config, flags), vouches=repaired)
         answers = [checked.node]
         if detailed:
             status = NO_GPUS if checked.needs_no_gpus and not needs_gpus else STARTING if checked.is_starting else None
     show(answers, _lines(answers), as_json=as_json)
     found = {each.fitness for each in answers}
     raise Exit(status or (UNFIT if "unfit" in found else UNKNOWN if "unknown" in found else 0))
-
-
-def _usable_config(config: Path | None, flags: dict[str, object]) -> tuple[Settings, "Registry"]:
-    from gpuvigil.plugins import load_detectors
-    from gpuvigil.verify.broken_config import usable_part
-
-    try:
-        settings = load_settings(config, **flags)
-        return settings, load_detectors(settings)
-    except InputError as error:
-        if not config:
-            raise
-        part = usable_part(config, lambda table: load_detectors(settings_from(table, config, flags)))
-        settings = settings_from(part, config, flags)
-        log.warning("%s Checking with the rest of the config.", error)
-        return settings, load_detectors(settings)
 
 
 def _ask(settings: Settings, nodes: str, cluster: str | None) -> list[NodeFitness]:

@@ -6,14 +6,14 @@ from typing import Annotated, NamedTuple
 import typer
 
 from gpuvigil.commands import options
-from gpuvigil.commands.local_engine import check_html_path
-from gpuvigil.commands.on_call import minute, show
-from gpuvigil.commands.server import Server
 from gpuvigil.config import load_settings
-from gpuvigil.dashboard.answers import AlertHistory, GpuRecord, JobRecord, Step
 from gpuvigil.display import say
+from gpuvigil.flags import check_html_path
+from gpuvigil.on_call import minute, show
 from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.answers import AlertHistory, GpuRecord, JobRecord, Step
 from gpuvigil.schemas.metrics import METRICS
+from gpuvigil.serve.client import Server
 from gpuvigil.sinks.text import shortened_list
 
 explain = typer.Typer(help="Tell the story of a GPU, a job or an alert.", rich_markup_mode=None)

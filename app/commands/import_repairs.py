@@ -7,14 +7,14 @@ from typer import Argument, Option
 
 from gpuvigil.broker.publisher import Publisher
 from gpuvigil.commands import options
-from gpuvigil.commands.recorded import read_options
-from gpuvigil.commands.running import prepare_topics
-from gpuvigil.commands.survival_tables import print_survival
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import plural, say
+from gpuvigil.flags import read_options
+from gpuvigil.running import prepare_topics
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.repairs import RepairLog, paginate
+from gpuvigil.survival_tables import print_survival
 
 if TYPE_CHECKING:
     from gpuvigil.collectors.repairs.log import Log
@@ -77,13 +77,14 @@ def _describe(log: "Log") -> None:
 
 
 def _preview(pages: Sequence[RepairLog], settings: Settings) -> None:
-    from gpuvigil.dashboard.database import Database
-    from gpuvigil.dashboard.store import Store
+    from gpuvigil.analysis.survival.groups import survival_of
+    from gpuvigil.history.database import Database
+    from gpuvigil.history.store import Store
 
     with closing(Database.open(None)) as database:
         store = Store(database, settings)
         store.add(repair_logs=pages)
-        print_survival(store.survival.of(settings.cluster))
+        print_survival(survival_of(store, settings.cluster))
 
 
 def _publish(pages: Sequence[RepairLog], settings: Settings) -> None:

@@ -1,10 +1,10 @@
 from functools import partial
 
 from gpuvigil.commands import options
-from gpuvigil.commands.running import listen, new_monitor, prepare_topics, stop_on_signal
 from gpuvigil.config import load_settings
 from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.reloading import Reloading
+from gpuvigil.running import listen, new_monitor, prepare_topics, stop_on_signal
 
 PROCESS_PORT = 9641
 
@@ -23,7 +23,7 @@ def process(
     settings = load()
     stop, monitor = stop_on_signal(), new_monitor("process", settings)
 
-    from gpuvigil.models.online.river_model import check_model
+    from gpuvigil.models.anomaly.river_model import check_model
     from gpuvigil.plugins import load_detectors
     from gpuvigil.streams.service import run_worker
     from gpuvigil.streams.worker import WorkerOptions

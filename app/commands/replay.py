@@ -4,9 +4,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from gpuvigil.commands import options
-from gpuvigil.commands.local_engine import LocalRun, check_html_path
-from gpuvigil.commands.recorded import open_recording, period, read_history, read_options
 from gpuvigil.config import load_settings
+from gpuvigil.flags import check_html_path, period, read_options
+from gpuvigil.replay.local_run import LocalRun
+from gpuvigil.replay.recorded import open_recording, read_history
 from gpuvigil.schemas.errors import InputError
 
 _FILES = "Output of nvidia-smi or DCGM, kernel logs, bug reports, other CSV or JSON Lines, or archives of these."
@@ -64,7 +65,7 @@ def replay(
     if (files and (since or until)) or (selector and not prometheus):
         raise InputError("--since and --until go with --prometheus or --brokers, and --selector with --prometheus.")
     if from_kafka:
-        from gpuvigil.commands.backtest import back_test
+        from gpuvigil.replay.backtest import back_test
 
         start_s, end_s = period(since or "1d", until, reading)
         back_test(settings, start_s, end_s + (not until), as_json=as_json, html=html)

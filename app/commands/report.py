@@ -7,18 +7,18 @@ from rich.table import Column, Table
 from rich.text import Text
 from typer import Option
 
-from gpuvigil.commands import options, survival_tables
-from gpuvigil.commands.recorded import period, read_options
+from gpuvigil import survival_tables
+from gpuvigil.commands import options
 from gpuvigil.config import load_settings
-from gpuvigil.dashboard.spreadsheet import write_csv
-from gpuvigil.dashboard.survival.results import Survival
 from gpuvigil.display import say, stdout_console
+from gpuvigil.flags import period, read_options
 from gpuvigil.schemas.base import Record
-from gpuvigil.schemas.errors import GpuvigilError, InputError
-from gpuvigil.schemas.text import printable
+from gpuvigil.schemas.errors import InputError
+from gpuvigil.schemas.survival import Survival
+from gpuvigil.schemas.text import printable, write_csv
 
 if TYPE_CHECKING:
-    from gpuvigil.dashboard.report import Figure
+    from gpuvigil.schemas.answers import Figure
 
 COST_ROWS_SHOWN = 10
 _CSV_FIELDS = ("cluster", "start", "end", "section", "name", "measure", "value", "previous")
@@ -42,7 +42,7 @@ def report(
     config: options.Config = None,
 ) -> None:
     """Print health, cost and alerts for a period, and then survival, from the history that `serve` keeps."""
-    from gpuvigil.commands.history import open_history
+    from gpuvigil.serve.history import open_history
 
     if as_csv and as_json:
         raise InputError("Pass --csv or --json, not both.")
@@ -67,10 +67,7 @@ def report(
             _print_csv(_CSV_FIELDS, ([each[name] for name in _CSV_FIELDS] for each in plain))
         else:
             _print_tables(figures)
-            try:
-                _print_survival(source.survival(), as_csv=False, as_json=False)
-            except GpuvigilError as error:  # a server of the first release has none
-                say(f"Survival is left out. {error}")
+            survival_tables.print_survival(source.survival())
 
 
 def _print_survival(survival: Sequence[Survival], *, as_csv: bool, as_json: bool) -> None:
@@ -94,7 +91,7 @@ def _print_tables(figures: Sequence["Figure"]) -> None:
     console = stdout_console()
     for cluster, grouped in groupby(figures, lambda figure: figure.cluster):
         own = list(grouped)
-        # Prices are those of the server that was asked, and so is the currency. The first release did not send it.
+        # Prices are those of the server that was asked, and so is the currency.
         currency = next((each.currency for each in own if each.currency), None)
         span = f"{own[0].start:%Y-%m-%d %H:%M} to {own[0].end:%Y-%m-%d %H:%M} UTC"
         console.print(Text(printable(f"Cluster {cluster}, {span}. In brackets: the period before."), "bold"))

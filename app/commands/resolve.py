@@ -6,9 +6,10 @@ from typer import Argument, Option
 
 from gpuvigil.broker.admin import TopicAdmin
 from gpuvigil.commands import options
-from gpuvigil.commands.on_call import alerts_so_far, as_input_error, find_alert, operator, require_prefix
 from gpuvigil.config import load_settings
 from gpuvigil.display import AlertPrinter, say
+from gpuvigil.flags import as_input_error
+from gpuvigil.on_call import alerts_so_far, find_alert, operator, require_prefix
 from gpuvigil.schemas.alerts import UNREPAIRED, Alert
 from gpuvigil.schemas.errors import GpuvigilError
 

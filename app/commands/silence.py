@@ -4,14 +4,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 from gpuvigil.commands import options
-from gpuvigil.commands.on_call import as_input_error, minute, operator, print_json, show
-from gpuvigil.commands.recorded import duration_s
-from gpuvigil.commands.server import Server
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import say
+from gpuvigil.flags import as_input_error, duration_s
+from gpuvigil.on_call import describe_silence, minute, operator, print_json, show
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.kinds import CATEGORIES
 from gpuvigil.schemas.operations import MAX_SILENCE_S, Silence
+from gpuvigil.serve.client import Server
 
 
 def silence(
@@ -53,15 +53,11 @@ def silence(
     say(f"Silenced {made.scope()} until {minute(made.until)} UTC. To end it: gpuvigil silence --end {made.id}")
 
 
-def describe(silence: Silence) -> str:
-    return f"{silence.id}  {silence.scope()} until {minute(silence.until)} UTC, by {silence.by}: {silence.reason}"
-
-
 def _list(settings: Settings, cluster: str | None, *, as_json: bool) -> None:
     found = [each for each in _in_force(settings) if not cluster or each.cluster in (None, cluster)]
     if not found:
         say("No silence is in force.")
-    show(found, map(describe, found), as_json=as_json)
+    show(found, map(describe_silence, found), as_json=as_json)
 
 
 def _in_force(settings: Settings) -> list[Silence]:

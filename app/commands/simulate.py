@@ -1,33 +1,19 @@
-import bz2
-import gzip
 import json
-import lzma
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import zstandard
 from typer import Option
 
+from gpuvigil.collect.publishing import publish_recording
 from gpuvigil.commands import options
-from gpuvigil.commands.collect import publish_recording
-from gpuvigil.commands.recorded import RecordCounts
-from gpuvigil.commands.running import stop_on_signal, until
 from gpuvigil.config import load_settings
 from gpuvigil.display import progress_bar, say
+from gpuvigil.replay.recorded import RecordCounts
+from gpuvigil.running import stop_on_signal, until
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import Telemetry
-
-_OPENERS: dict[str, Callable[..., Any]] = {
-    ".gz": partial(gzip.GzipFile, compresslevel=5, mtime=0),
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": zstandard.open,
-}
 
 
 def simulate(
@@ -81,10 +67,10 @@ def simulate(
 
 
 def _create(path: Path) -> Any:
-    if str(path) == "-":
-        return nullcontext(sys.stdout.buffer)
+    from xopen import xopen
+
     try:
-        return _OPENERS.get(path.suffix, open)(path, "wb")
+        return xopen(str(path), "wb", threads=0)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Check the folder and its permissions.") from None
 

@@ -2,12 +2,11 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from gpuvigil.commands import options
-from gpuvigil.commands.on_call import show
-from gpuvigil.commands.server import Server
-from gpuvigil.commands.silence import describe
 from gpuvigil.config import load_settings
-from gpuvigil.dashboard.answers import ClusterStatus, Status
 from gpuvigil.display import plural
+from gpuvigil.on_call import describe_silence, show
+from gpuvigil.schemas.answers import ClusterStatus, Status
+from gpuvigil.serve.client import Server
 from gpuvigil.sinks.text import shortened_list
 
 SILENCES_SHOWN = 3
@@ -56,7 +55,7 @@ def _cluster_lines(status: ClusterStatus) -> Iterator[str]:
     for kind, nodes in status.blind.items():
         yield from _nodes(f"Blind to {kind}", nodes)
     for silence in status.silences[:SILENCES_SHOWN]:
-        yield f"  Silence {describe(silence)}"
+        yield f"  Silence {describe_silence(silence)}"
     if status.silences[SILENCES_SHOWN:]:
         yield "  and more: gpuvigil silence --list"
 

@@ -4,9 +4,9 @@ from typing import Annotated
 from typer import Option
 
 from gpuvigil.commands import options
-from gpuvigil.commands.running import prepare_topics
 from gpuvigil.config import Settings, load_settings
 from gpuvigil.display import say
+from gpuvigil.running import prepare_topics
 
 
 def topics(

@@ -1,11 +1,11 @@
 from itertools import chain, islice
 
+from gpuvigil.collect.sources import Targets, counted, exporters, this_node
 from gpuvigil.commands import options
-from gpuvigil.commands.live import Targets, counted, exporters, this_node
-from gpuvigil.commands.local_engine import LocalRun
-from gpuvigil.commands.running import listen, new_monitor, stop_on_signal
 from gpuvigil.config import load_settings
 from gpuvigil.display import plural, say
+from gpuvigil.replay.local_run import LocalRun
+from gpuvigil.running import listen, new_monitor, stop_on_signal
 
 
 def watch(

@@ -20,6 +20,7 @@ from gpuvigil.schemas.faults import repair_for
 from gpuvigil.schemas.kinds import REPAIRS, Action, Kind
 from gpuvigil.schemas.summaries import Finding
 from gpuvigil.schemas.telemetry import Event, EventType, Gpu, Telemetry, without_repeats
+from gpuvigil.schemas.units import DAY_S
 from gpuvigil.verify.findings import faults_in
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 # On average a GPU has drawn at least this share of what it now draws at idle.
 LEAST_SHARE_OF_IDLE = 0.5
 # A GPU's first check cannot see a reset of long ago. One that still needed it would show that in its readings by now.
-UNSEEN_RESET_S = 86_400.0
+UNSEEN_RESET_S = DAY_S
 
 
 class Slot(Model):

@@ -1,6 +1,7 @@
 """Finds the part of a config that is usable. A mistake in one place must not stop `check` from finding a lost GPU."""
 
 import difflib
+import logging
 import re
 import tomllib
 from collections.abc import Callable, Iterator
@@ -9,8 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from gpuvigil.broker.config_file import read_toml
+from gpuvigil.config import Settings, load_settings, settings_from
+from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.settings import Expectation
+from gpuvigil.plugins import load_detectors
 from gpuvigil.schemas.errors import InputError
+
+log = logging.getLogger(__name__)
 
 MAX_BROKEN_LINES = 100
 _SELECTORS = {"clusters", "nodes", "labels"}
@@ -81,3 +87,17 @@ def _parsed(path: Path) -> Table:
         is_heading = re.match(r"\s*\[[^=]*$", lines[place])
         lines[place] = f'["{word} {place}"]' if is_heading else f'"{word} {place}" = 0'
     return {}
+
+
+def usable_config(config: Path | None, flags: dict[str, object]) -> tuple[Settings, Registry]:
+
+    try:
+        settings = load_settings(config, **flags)
+        return settings, load_detectors(settings)
+    except InputError as error:
+        if not config:
+            raise
+        part = usable_part(config, lambda table: load_detectors(settings_from(table, config, flags)))
+        settings = settings_from(part, config, flags)
+        log.warning("%s Checking with the rest of the config.", error)
+        return settings, load_detectors(settings)

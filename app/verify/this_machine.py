@@ -10,10 +10,10 @@ from gpuvigil.collectors.live import LiveNode
 from gpuvigil.collectors.settings import SourceName
 from gpuvigil.collectors.source import SourceError
 from gpuvigil.config import Settings
-from gpuvigil.coverage import Coverage
-from gpuvigil.dashboard.answers import Fitness, NodeFitness
 from gpuvigil.models.detectors.facts.unexpected_hardware import compare
 from gpuvigil.models.detectors.registry import Registry
+from gpuvigil.replay.coverage import Coverage
+from gpuvigil.schemas.answers import Fitness, NodeFitness
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.kinds import VITAL, Kind
 from gpuvigil.verify.boot_log import logged_faults

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median_low
 
-from gpuvigil.dashboard.answers import UnderLoad
 from gpuvigil.models.core.samples import BUSY_PCT
 from gpuvigil.models.features.baselines.hot_spot import ROOM_C
+from gpuvigil.schemas.answers import UNDER_LOAD_METRICS, UnderLoad
 from gpuvigil.schemas.metrics import is_plausible
 from gpuvigil.schemas.telemetry import Gpu, Telemetry
 
@@ -16,14 +16,6 @@ SLOWER = 0.87
 WEAKER, DRAWS_LESS = 0.75, 0.97
 LONGEST_INTERVAL_S = 60.0
 
-_METRICS = {
-    "temperature_c": "temperature_c",
-    "power_w": "power_w",
-    "clock_mhz": "sm_clock_mhz",
-    "pcie_generation": "pcie_link_generation",
-    "pcie_width": "pcie_link_width",
-    "nvlinks_up": "nvlink_links_up",
-}
 _LINKS = {
     "pcie_generation": "its PCIe generation is",
     "pcie_width": "its PCIe width is",
@@ -42,7 +34,7 @@ def under_load(records: Sequence[Telemetry], gpu: Gpu) -> tuple[UnderLoad, float
     loaded = [pair for pair in pairwise(records) if (reading(pair[1], "utilization_pct") or 0) >= BUSY_PCT]
     seconds = sum(min((now.time - before.time).total_seconds(), LONGEST_INTERVAL_S) for before, now in loaded)
     later = [now for _, now in loaded[len(loaded) // 2 :]]
-    medians = {name: _middle([reading(each, metric) for each in later]) for name, metric in _METRICS.items()}
+    medians = {name: _middle([reading(each, metric) for each in later]) for name, metric in UNDER_LOAD_METRICS.items()}
     return UnderLoad(gpu=gpu.index, model=gpu.model, **medians), seconds
 
 
@@ -56,7 +48,9 @@ def shortfalls(own: UnderLoad, on_node: Sequence[UnderLoad], sound: Sequence[Und
     peers = [each for each in on_node if each.model == own.model and each.gpu != own.gpu]
     if peers:
         typical = UnderLoad(
-            gpu=None, model=own.model, **{name: _middle([getattr(each, name) for each in peers]) for name in _METRICS}
+            gpu=None,
+            model=own.model,
+            **{name: _middle([getattr(each, name) for each in peers]) for name in UNDER_LOAD_METRICS},
         )
         # A slot may be narrower than its neighbours by design, which only its past can show.
         yield from _against(own, typical, "its peers have", HOTTER_THAN_PEERS_C, has_links=not past and len(peers) > 1)

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from gpuvigil.dashboard.answers import NodeFitness, UnderLoad
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.answers import NodeFitness, UnderLoad
 from gpuvigil.schemas.faults import is_only_logged, repair_for
 from gpuvigil.schemas.kinds import Action, Kind
 from gpuvigil.schemas.summaries import Finding

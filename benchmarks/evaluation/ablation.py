@@ -5,10 +5,10 @@ from itertools import chain
 from unittest.mock import patch
 
 from benchmarks.evaluation.added_metrics import SITE_METRICS
+from gpuvigil.models.anomaly import ensemble
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.fleet.stage import FleetStage
 from gpuvigil.models.node.stage import Logged, NodeStage
-from gpuvigil.models.online import ensemble
 from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.telemetry import Telemetry

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from benchmarks.evaluation.report import row
-from gpuvigil.models.online.scorecard import EDGES
+from gpuvigil.models.forecast.scorecard import EDGES
 
 
 def calibration(probabilities: np.ndarray, outcomes: np.ndarray) -> Iterator[str]:

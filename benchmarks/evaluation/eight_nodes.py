@@ -14,18 +14,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.evaluation import injected
-from benchmarks.evaluation.injected import CONTEXT_W, MINUTE, Readings, Victim
+from benchmarks.evaluation.injected import CONTEXT_W, Readings, Victim
 from gpuvigil.models.engine import Engine
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.telemetry import Telemetry, by_metric
 from gpuvigil.schemas.timeline import as_recording
+from gpuvigil.schemas.units import MINUTE_S
 from gpuvigil.simulator.faults import Fault
 from gpuvigil.simulator.fleet import START, Fleet, node_name
 
 RUNS = ("019b", "021d", "021e", "021h")
 NODES = 8
-LOAD_AT_S, ONSET_S, SECONDS = 5 * MINUTE, 11 * MINUTE, 24 * MINUTE
+LOAD_AT_S, ONSET_S, SECONDS = 5 * MINUTE_S, 11 * MINUTE_S, 24 * MINUTE_S
 SOURCES = ("real, job named", "real, no job names", "simulated")
 
 Effect = Callable[[Victim, Readings], Readings | None]
@@ -39,7 +40,7 @@ def _slow(victim: Victim, now: Readings) -> Readings:
 
 
 def _warms(victim: Victim, now: Readings) -> Readings:
-    return now | {"temperature_c": round(now["temperature_c"] + 14 * min(victim.age_s / (3 * MINUTE), 1))}
+    return now | {"temperature_c": round(now["temperature_c"] + 14 * min(victim.age_s / (3 * MINUTE_S), 1))}
 
 
 def _hot(_: Victim, now: Readings) -> Readings:

@@ -3,9 +3,10 @@
 import numpy as np
 
 from benchmarks.evaluation.cases import Call
+from gpuvigil.schemas.units import HOUR_S
 
 # A rule that fires again within this long is the same alert. That is kinder than Alertmanager's defaults.
-SAME_ALERT_S = 3600.0
+SAME_ALERT_S = HOUR_S
 
 
 def group(rule: str, node: str, times: np.ndarray, firing: np.ndarray, *, loud: bool) -> list[Call]:

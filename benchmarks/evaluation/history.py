@@ -34,7 +34,7 @@ class NodeHistory:
         records, self._pending = self._pending, []
         if not records:
             return
-        for name, (_, low, high, _) in METRICS.items():
+        for name, (_, low, high, *_) in METRICS.items():
             values = self._table(records, [record.metrics.get(name) for record in records])
             values = np.where((values >= low) & (values <= high), values, np.nan)
             self._chunks[name].append(values.astype(np.float32) if high < 2**24 else values)

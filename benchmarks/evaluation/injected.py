@@ -16,11 +16,10 @@ from typing import NamedTuple
 from benchmarks.evaluation import real
 from benchmarks.evaluation.cases import Case, Label
 from gpuvigil.schemas.kinds import Kind
-from gpuvigil.schemas.metrics import MIB
 from gpuvigil.schemas.telemetry import Telemetry, by_metric
+from gpuvigil.schemas.units import MIB, MINUTE_S
 
-MINUTE = 60
-FAULT_S = 25 * MINUTE
+FAULT_S = 25 * MINUTE_S
 # The logs have no such columns. These are an H100's.
 TOTAL_BYTES, LIMIT_W = 81_559 * MIB, 700.0
 CONTEXT_W = 118.0
@@ -84,14 +83,14 @@ class Injection(NamedTuple):
 
 
 INJECTIONS = {
-    "thermal resistance +30 %": Injection(Kind.COOLING_DEGRADED, 5 * MINUTE, _thermal_resistance),
-    "clock held 18 % low": Injection(Kind.SLOW_GPU, 5 * MINUTE, _clock_held_low),
-    "frozen readings": Injection(Kind.GPU_LOST, 3 * MINUTE, lambda victim, _: victim.first),
-    "vanished GPU": Injection(Kind.GPU_LOST, MINUTE, lambda *_: None),
-    "power noise, 10 % of the limit": Injection(Kind.POWER_UNSTABLE, 10 * MINUTE, _power_noise),
-    "hang": Injection(Kind.JOB_HUNG, 10 * MINUTE, _hang, whole_job=True),
-    "starved job": Injection(Kind.INPUT_BOUND, 20 * MINUTE, _starved, whole_job=True),
-    "leak, full in 25 min": Injection(Kind.OOM_RISK, FAULT_S - 10 * MINUTE, _leak),
+    "thermal resistance +30 %": Injection(Kind.COOLING_DEGRADED, 5 * MINUTE_S, _thermal_resistance),
+    "clock held 18 % low": Injection(Kind.SLOW_GPU, 5 * MINUTE_S, _clock_held_low),
+    "frozen readings": Injection(Kind.GPU_LOST, 3 * MINUTE_S, lambda victim, _: victim.first),
+    "vanished GPU": Injection(Kind.GPU_LOST, MINUTE_S, lambda *_: None),
+    "power noise, 10 % of the limit": Injection(Kind.POWER_UNSTABLE, 10 * MINUTE_S, _power_noise),
+    "hang": Injection(Kind.JOB_HUNG, 10 * MINUTE_S, _hang, whole_job=True),
+    "starved job": Injection(Kind.INPUT_BOUND, 20 * MINUTE_S, _starved, whole_job=True),
+    "leak, full in 25 min": Injection(Kind.OOM_RISK, FAULT_S - 10 * MINUTE_S, _leak),
 }
 
 
@@ -115,8 +114,8 @@ def lengthened(traces: Path, run: str) -> tuple[list[Telemetry], int]:
         if all(max(each.metrics["power_w"]) < 300 for each in records[at : at + 8])
     )
     stop = next(pauses) - 5
-    steady = records[start + 2 * MINUTE : stop]
-    more = islice(cycle(steady[-2:0:-1] + steady), FAULT_S + 10 * MINUTE)
+    steady = records[start + 2 * MINUTE_S : stop]
+    more = islice(cycle(steady[-2:0:-1] + steady), FAULT_S + 10 * MINUTE_S)
     last = records[stop - 1].time
     return records[:stop] + [
         each.model_copy(update={"time": last + timedelta(seconds=n)}) for n, each in enumerate(more, 1)
@@ -124,7 +123,7 @@ def lengthened(traces: Path, run: str) -> tuple[list[Telemetry], int]:
 
 
 def victims_of(records: list[Telemetry], gpus: Iterable[int], onset: int, seed: str) -> dict[int, Victim]:
-    idle, first, before = per_gpu(records[0]), per_gpu(records[onset]), records[onset - MINUTE : onset]
+    idle, first, before = per_gpu(records[0]), per_gpu(records[onset]), records[onset - MINUTE_S : onset]
     return {
         gpu: Victim(
             first[gpu] | {name: fmean(each.metrics[of][gpu] for each in before) for name, of in _USUAL.items()},
@@ -138,7 +137,7 @@ def victims_of(records: list[Telemetry], gpus: Iterable[int], onset: int, seed: 
 def load(traces: Path, run: str, name: str, variant: int) -> tuple[Iterator[Telemetry], list[Label]]:
     records, training = lengthened(traces, run)
     injection, rng = INJECTIONS[name], random.Random(f"{run} {name} {variant}")
-    onset = training + rng.randrange(3 * MINUTE, 7 * MINUTE)
+    onset = training + rng.randrange(3 * MINUTE_S, 7 * MINUTE_S)
     gpus = range(len(records[0].gpus))
     victims = victims_of(records, gpus if injection.whole_job else [rng.choice(gpus)], onset, f"{run} {name} {variant}")
 

@@ -13,12 +13,11 @@ import numpy as np
 from benchmarks.evaluation.cases import Label
 from benchmarks.evaluation.workloads import Run
 from gpuvigil.schemas.kinds import Kind
-from gpuvigil.schemas.metrics import MIB
 from gpuvigil.schemas.telemetry import Telemetry
+from gpuvigil.schemas.units import MIB, MINUTE_S
 
-MINUTE = 60
 # A GPU must be at work for this long before its fault, and then until the deadline.
-LEAD_S = 10 * MINUTE
+LEAD_S = 10 * MINUTE_S
 WORKING_PCT, WORKING_SHARE = 30, 0.9
 COOLANT_C, THERMAL_LAG_S = 28.0, 60.0
 # A leak needs this share of the memory to be free.
@@ -86,7 +85,7 @@ def _hang(onset: Onset, *, one_is_dead: bool = False) -> list[int]:
 def _leak(onset: Onset) -> list[int]:
     """On top of what the job does with its memory, which is full ten minutes after the deadline."""
     used, total = onset.after["memory_used_bytes"][:, onset.gpu], onset.usual("memory_total_bytes", onset.gpu)
-    leaked = (total - np.nanmax(used)) * onset.age_s / (onset.within_s + 10 * MINUTE)
+    leaked = (total - np.nanmax(used)) * onset.age_s / (onset.within_s + 10 * MINUTE_S)
     used += leaked // (2 * MIB) * 2 * MIB
     return [onset.gpu]
 
@@ -125,7 +124,7 @@ def lay_over(
 ) -> tuple[list[Telemetry], Label] | None:
     """The run up to the deadline, with the fault at a random place that suits it. None if it has no such place."""
     fault, rng = faults[name], random.Random(f"{run.name} {name} {seed}")
-    within_s = rng.uniform(*fault.within_min) * MINUTE
+    within_s = rng.uniform(*fault.within_min) * MINUTE_S
     times = np.array([record.time.timestamp() for record in run.records])
     series = series_of(run.records)
     if run.faults or run.unclear or not series.keys() >= {*fault.needs}:

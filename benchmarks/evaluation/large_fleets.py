@@ -14,10 +14,10 @@ from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.summaries import NodeReport
 from gpuvigil.schemas.timeline import as_recording
+from gpuvigil.schemas.units import MINUTE_S
 from gpuvigil.simulator.faults import Fault, draw_fault
 from gpuvigil.simulator.fleet import NODES_PER_RACK, START, Fleet, node_name
 from gpuvigil.simulator.scenarios import SCENARIOS
-from gpuvigil.simulator.workloads import MINUTE
 
 NODES = 128
 WHOLE_NODE = list(range(8))
@@ -25,8 +25,8 @@ GANG_SIZES = (16, 8, 8, 8, *[4] * 16)
 # Seconds between samples, for each fleet with single faults.
 STEPS_S = (1, 5, 5, 5)
 # Each job has a fault in each of these, so that no two on one job overlap.
-SLOTS, SLOT_S, FAULT_S = 2, 50 * MINUTE, 25 * MINUTE
-GRACE_S = 5 * MINUTE
+SLOTS, SLOT_S, FAULT_S = 2, 50 * MINUTE_S, 25 * MINUTE_S
+GRACE_S = 5 * MINUTE_S
 
 # What blames a node, as against a job.
 BLAMING = {kind for kind in Kind if kind.category == "hardware"} | {Kind.STRAGGLER, Kind.NODE_SILENT}
@@ -65,7 +65,7 @@ def single_faults(seed: int, step_s: int) -> Blame:
     for slot in range(SLOTS):
         for gang in gangs:
             name = next(name for name in names if not (slot and SCENARIOS[name].from_the_start))
-            start_s = slot * SLOT_S + rng.uniform(8 * MINUTE, 15 * MINUTE)
+            start_s = slot * SLOT_S + rng.uniform(8 * MINUTE_S, 15 * MINUTE_S)
             drawn = draw_fault(name, int(rng.choice(gang)), start_s, rng)
             faults.append(Fault(name, drawn.node, drawn.gpus, drawn.start_s, min(drawn.seconds, FAULT_S), drawn.size))
     alerts, _ = _run(Fleet(8 * NODES, seed, faults, step_s, gangs=gangs), SLOTS * SLOT_S)
@@ -88,17 +88,17 @@ def single_faults(seed: int, step_s: int) -> Blame:
 
 
 def _together(name: str, nodes: Sequence[int], rng: np.random.Generator, gpus: list[int] = WHOLE_NODE) -> list[Fault]:
-    return [Fault(name, node, gpus, 12 * MINUTE + round(rng.uniform(0, 45)), 30 * MINUTE, 0.2) for node in nodes]
+    return [Fault(name, node, gpus, 12 * MINUTE_S + round(rng.uniform(0, 45)), 30 * MINUTE_S, 0.2) for node in nodes]
 
 
 def _rolling_upgrade(_: list[int], rng: np.random.Generator) -> list[Fault]:
     starts = {
-        node: 5 * MINUTE + 2 * MINUTE * (place // 12) for place, node in enumerate(rng.permutation(NODES).tolist())
+        node: 5 * MINUTE_S + 2 * MINUTE_S * (place // 12) for place, node in enumerate(rng.permutation(NODES).tolist())
     }
     return [
         Fault(name, node, WHOLE_NODE, start_s, seconds)
         for node, start_s in starts.items()
-        for name, seconds in (("reboot", 100), ("other_driver", 100 * MINUTE))
+        for name, seconds in (("reboot", 100), ("other_driver", 100 * MINUTE_S))
     ]
 
 
@@ -125,7 +125,7 @@ def shared_cause(name: str, seed: int) -> Incident:
     """Every alert of the run counts, of whatever severity, those that were later merged included."""
     rng = np.random.default_rng([seed, 5])
     gangs = _gangs((64, *[8] * 8), rng)
-    alerts, findings = _run(Fleet(8 * NODES, seed, INCIDENTS[name](gangs[0], rng), 5, gangs=gangs), 32 * MINUTE)
+    alerts, findings = _run(Fleet(8 * NODES, seed, INCIDENTS[name](gangs[0], rng), 5, gangs=gangs), 32 * MINUTE_S)
     kinds = list({alert.id: alert.kind for alert in alerts}.values())
     return Incident(name, len(findings), len({(kind, subject.node) for kind, subject in findings}), kinds)
 

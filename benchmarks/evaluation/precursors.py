@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 from benchmarks.evaluation.report import row
 from gpuvigil.models.engine import Engine
-from gpuvigil.models.online.hazard import DAY_S, HORIZON_S, HOUR_S
-from gpuvigil.models.online.scorecard import wilson_interval
+from gpuvigil.models.forecast.hazard import HORIZON_S
+from gpuvigil.models.forecast.scorecard import wilson_interval
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import collect_garbage_rarely
 from gpuvigil.schemas.health import TrackRecord
 from gpuvigil.schemas.kinds import Kind, Severity
 from gpuvigil.schemas.timeline import as_recording
+from gpuvigil.schemas.units import DAY_S, HOUR_S
 from gpuvigil.simulator.fleet import START, Fleet, node_name
 from gpuvigil.simulator.wear import Defect, draw_defects
 

@@ -10,11 +10,11 @@ from benchmarks.evaluation import real
 from benchmarks.evaluation.cases import Label
 from benchmarks.evaluation.report import row
 from gpuvigil.models.engine import Engine
-from gpuvigil.models.online.hazard import HOUR_S
-from gpuvigil.models.online.reasons import percent
+from gpuvigil.models.forecast.reasons import percent
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.telemetry import Telemetry
 from gpuvigil.schemas.timeline import as_recording
+from gpuvigil.schemas.units import HOUR_S
 
 
 def _signs(records: list[Telemetry], failure: Label) -> tuple[str, ...]:

@@ -16,10 +16,11 @@ from scipy.optimize import minimize
 
 from benchmarks.evaluation.calibration import calibration, log_loss
 from benchmarks.evaluation.report import row
-from gpuvigil.models.online.hazard import DAY_S, HORIZON_S, Hazard
-from gpuvigil.models.online.predictor import Predictor
+from gpuvigil.models.forecast.hazard import HORIZON_S, Hazard
+from gpuvigil.models.forecast.predictor import Predictor
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.telemetry import Gpu
+from gpuvigil.schemas.units import DAY_S
 
 NODES = 400  # the file names only those that had a fault
 TOP = NODES // 20

@@ -12,9 +12,9 @@ from benchmarks.evaluation.report import row
 from benchmarks.evaluation.scoring import Result, score
 from benchmarks.evaluation.workload_report import RunAll
 from gpuvigil.models.core.diagnosis import duration
+from gpuvigil.schemas.units import HOUR_S
 from gpuvigil.simulator.faults import Fault, draw_fault
 from gpuvigil.simulator.fleet import START, Fleet, node_name
-from gpuvigil.simulator.hardware import HOUR
 
 INTERVALS_S = (5, 15, 30, 60, 300)
 SCENARIOS = (
@@ -34,7 +34,7 @@ SCENARIOS = (
     "memory_clock_sticks",
 )
 EACH = 4
-ONSET_S, LASTS_S = 1.5 * HOUR, 4 * HOUR
+ONSET_S, LASTS_S = 1.5 * HOUR_S, 4 * HOUR_S
 
 
 def _results(seed: int, step_s: int) -> list[Result]:

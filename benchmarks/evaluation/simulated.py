@@ -9,10 +9,10 @@ import numpy as np
 from benchmarks.evaluation.cases import Case, Label
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.telemetry import Telemetry
+from gpuvigil.schemas.units import HOUR_S
 from gpuvigil.simulator.faults import Fault, draw_fault
 from gpuvigil.simulator.fleet import START, Fleet, node_name
 from gpuvigil.simulator.scenarios import SCENARIOS
-from gpuvigil.simulator.workloads import HOUR
 
 # Seeds below this are for tuning. docs/evaluation.md names what was changed in answer to those from here up.
 HELD_OUT_SEED = 1000
@@ -21,7 +21,7 @@ NODES = 24
 # Seconds between samples, hours, and how many such fleets.
 FLEETS = ((1, 5, 2), (10, 24, 2), (30, 48, 2))
 # Between one fault's end and the next one's start on a node, so that each alert has one possible cause.
-APART_S = 4 * HOUR
+APART_S = 4 * HOUR_S
 # A reboot should raise nothing but this.
 _DISTURBING = (None, Kind.NODE_SILENT)
 
@@ -29,7 +29,7 @@ _DISTURBING = (None, Kind.NODE_SILENT)
 def plan(seed: int, seconds: float) -> list[Fault]:
     """Each scenario that fits comes in turn. A third of the nodes have no fault, only disturbances."""
     rng = np.random.default_rng([seed, 2])
-    fitting = [name for name, each in SCENARIOS.items() if each.lasts_s[1] + 1.5 * HOUR <= seconds]
+    fitting = [name for name, each in SCENARIOS.items() if each.lasts_s[1] + 1.5 * HOUR_S <= seconds]
     fitting = [name for name in fitting if not SCENARIOS[name].needs_gang]
     faults = [name for name in rng.permutation(fitting).tolist() if SCENARIOS[name].kind not in _DISTURBING]
     disturbances = cycle(name for name in fitting if SCENARIOS[name].kind in _DISTURBING)
@@ -37,7 +37,7 @@ def plan(seed: int, seconds: float) -> list[Fault]:
 
     def place(name: str, node: int) -> bool:
         scenario = SCENARIOS[name]
-        earliest, latest = free_from[node] + HOUR, seconds - scenario.lasts_s[1] - 0.5 * HOUR
+        earliest, latest = free_from[node] + HOUR_S, seconds - scenario.lasts_s[1] - 0.5 * HOUR_S
         if earliest > latest or (scenario.from_the_start and free_from[node]):
             return False
         planned.append(draw_fault(name, node, rng.uniform(earliest, min(latest, earliest + seconds / 3)), rng))
@@ -52,7 +52,7 @@ def plan(seed: int, seconds: float) -> list[Fault]:
 
 
 def load(seed: int, step_s: int, hours: int) -> tuple[Iterator[Telemetry], list[Label]]:
-    faults, zero = plan(seed, hours * HOUR), START.timestamp()
+    faults, zero = plan(seed, hours * HOUR_S), START.timestamp()
     labels = [
         Label(
             fault.kind,
@@ -65,7 +65,7 @@ def load(seed: int, step_s: int, hours: int) -> tuple[Iterator[Telemetry], list[
         for fault in faults
         if fault.kind
     ]
-    return Fleet(8 * NODES, seed, faults, step_s).records(hours * HOUR), labels
+    return Fleet(8 * NODES, seed, faults, step_s).records(hours * HOUR_S), labels
 
 
 def cases(first_seed: int) -> list[Case]:

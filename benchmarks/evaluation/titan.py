@@ -16,8 +16,8 @@ from lifelines import CoxTimeVaryingFitter
 from lifelines.utils import concordance_index
 
 from benchmarks.evaluation.report import row
-from gpuvigil.models.online.predictor import Predictor
-from gpuvigil.models.online.repair_log import RepairLogs, StayTable
+from gpuvigil.models.forecast.predictor import Predictor
+from gpuvigil.models.forecast.repair_log import RepairLogs, StayTable
 from gpuvigil.schemas.repairs import Stay, paginate
 
 PLACES = ["column", "row", "cage", "blade", "slot"]

@@ -11,16 +11,17 @@ from benchmarks.evaluation import injected, real, workloads
 from benchmarks.evaluation.ablation import SHIPPED, VARIANTS, replay_variants
 from benchmarks.evaluation.added_metrics import with_added_metrics
 from benchmarks.evaluation.cases import Label
-from benchmarks.evaluation.laid_over import MINUTE, lay_over
+from benchmarks.evaluation.laid_over import lay_over
 from benchmarks.evaluation.unnamed_faults import FIRST, SECOND, THIRD
 from benchmarks.evaluation.workloads import Run
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Kind
+from gpuvigil.schemas.units import MINUTE_S
 
 FAULTS = FIRST | SECOND | THIRD
 # So that the repositories with many runs do not decide the figure.
 RUNS_PER_REPOSITORY = 4
-LEAD_IN_S = 60 * MINUTE
+LEAD_IN_S = 60 * MINUTE_S
 
 
 class Trial(NamedTuple):
@@ -130,7 +131,7 @@ def _fault_row(name: str, trials: list[Trial]) -> str:
     cells = (
         name,
         *(_found([each for each in trials if each.is_unseen == is_unseen]) for is_unseen in (True, False)),
-        f"{median(delays) / MINUTE:.0f} min" if delays else "",
+        f"{median(delays) / MINUTE_S:.0f} min" if delays else "",
         sum(each.is_named for each in trials),
         sum(each.has_bystander for each in trials),
     )

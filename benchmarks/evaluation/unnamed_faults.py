@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks.evaluation.laid_over import MINUTE, WORKING_PCT, Fault, Onset, Series
+from benchmarks.evaluation.laid_over import WORKING_PCT, Fault, Onset, Series
 from gpuvigil.schemas.kinds import Kind
+from gpuvigil.schemas.units import MINUTE_S
 
 
 def _fault(effect: Callable[[Onset], None], *needs: str, fits=lambda after, gpu: True) -> Fault:
@@ -39,7 +40,7 @@ def _scale(onset: Onset, metric: str, low: float, high: float) -> float:
 
 
 def _memory_runs_hot(onset: Onset) -> None:
-    _own(onset, "memory_temperature_c")[:] += np.round(onset.rng.uniform(8, 18) * (1 - np.exp(-onset.age_s / MINUTE)))
+    _own(onset, "memory_temperature_c")[:] += np.round(onset.rng.uniform(8, 18) * (1 - np.exp(-onset.age_s / MINUTE_S)))
 
 
 def _tensor_cores_stop(onset: Onset) -> None:
@@ -55,7 +56,7 @@ def _talks_over_pcie(onset: Onset) -> None:
 
 
 def _temperature_oscillates(onset: Onset) -> None:
-    wave = onset.rng.uniform(4, 8) * np.sin(2 * np.pi * onset.age_s / onset.rng.uniform(40, 5 * MINUTE))
+    wave = onset.rng.uniform(4, 8) * np.sin(2 * np.pi * onset.age_s / onset.rng.uniform(40, 5 * MINUTE_S))
     for metric in ("temperature_c", "memory_temperature_c"):
         _own(onset, metric)[:] += np.round(wave)
 
@@ -85,7 +86,7 @@ def _fan_runs_away(onset: Onset) -> None:
 
 
 def _voltage_sags(onset: Onset) -> None:
-    _own(onset, "core_voltage_mv")[:] *= 1 - onset.rng.uniform(0.1, 0.2) * np.minimum(onset.age_s / (5 * MINUTE), 1)
+    _own(onset, "core_voltage_mv")[:] *= 1 - onset.rng.uniform(0.1, 0.2) * np.minimum(onset.age_s / (5 * MINUTE_S), 1)
 
 
 def _loses_multiprocessors(onset: Onset) -> None:
@@ -107,7 +108,7 @@ def _stray_copies(onset: Onset) -> None:
 
 
 def _nvlink_flaps(onset: Onset) -> None:
-    _own(onset, "nvlink_bytes_per_s")[onset.age_s / onset.rng.uniform(MINUTE, 3 * MINUTE) % 1 < 0.6] = 0
+    _own(onset, "nvlink_bytes_per_s")[onset.age_s / onset.rng.uniform(MINUTE_S, 3 * MINUTE_S) % 1 < 0.6] = 0
 
 
 def _temperature_reads_low(onset: Onset) -> None:

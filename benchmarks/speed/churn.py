@@ -14,6 +14,7 @@ from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Severity
 from gpuvigil.schemas.telemetry import Telemetry
+from gpuvigil.schemas.units import DAY_S
 from gpuvigil.simulator.faults import Fault, random_faults
 from gpuvigil.simulator.fleet import START, Fleet, owners_of
 from gpuvigil.streams.stages import LOG_APPEND_TIME, Place, SummariesToAlerts, TelemetryToSummaries
@@ -22,7 +23,7 @@ GPUS = 240
 STEP_S = 30
 DAYS = 7
 BATCH = 2048
-LIFE_S, BOOT_S = 10 * 86_400, 600
+LIFE_S, BOOT_S = 10 * DAY_S, 600
 RULES = [{"nodes": ["spot-*"], "kinds": ["node_silent"], "ephemeral": True}]
 
 

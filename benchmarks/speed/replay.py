@@ -6,12 +6,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from gpuvigil.schemas.metrics import MIB
+from gpuvigil.schemas.units import DAY_S, MIB
 from gpuvigil.simulator.faults import random_faults
 from gpuvigil.simulator.fleet import Fleet
 from tests.support.commands import GPUVIGIL, run
 
-SAMPLES = 8 * 86_400
+SAMPLES = 8 * DAY_S
 HOURS = (6, 24, 72)
 _HEADER = (
     "timestamp, index, name, uuid, temperature.gpu, utilization.gpu [%], utilization.memory [%], "

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gpuvigil.broker.topics import DEFAULT_PARTITIONS, Topics
-from tests.support.commands import Background, run
+from tests.support.commands import GPUVIGIL, Background, run
 from tests.support.kafka import Kafka
 
 PARTITIONS = DEFAULT_PARTITIONS
@@ -30,7 +30,7 @@ class Pipeline:
     def start(self, *arguments: object, **settings: object) -> Background:
         folder = Path(tempfile.mkdtemp(dir=self._kafka.folder))
         env = self._env | {f"GPUVIGIL_{name.upper()}": value for name, value in settings.items()}
-        self._started.append(Background(folder, arguments, env | {"GPUVIGIL_STATE_DIR": folder}))
+        self._started.append(Background(folder, arguments, env | {"GPUVIGIL_STATE_DIR": folder}, GPUVIGIL))
         return self._started[-1]
 
     def __enter__(self) -> "Pipeline":

@@ -3,14 +3,15 @@
 import time
 
 from gpuvigil.collectors.assemble import assemble
-from gpuvigil.collectors.dcgm.endpoint import Endpoint, EndpointError
-from gpuvigil.collectors.dcgm.exposition import read_sample
 from gpuvigil.collectors.dcgm.series import SeriesReader
-from gpuvigil.collectors.dcgm.targets import PORT
 from gpuvigil.collectors.dcgm.xid_store import XidStore
 from gpuvigil.collectors.dcgm.xids import XidTracker
+from gpuvigil.collectors.prometheus.endpoint import Endpoint
+from gpuvigil.collectors.prometheus.exposition import read_sample
+from gpuvigil.collectors.prometheus.targets import PORT
 from gpuvigil.collectors.record_builder import RecordBuilder
 from gpuvigil.collectors.site_values import SiteValues
+from gpuvigil.net.http import HttpError
 from gpuvigil.schemas.telemetry import Telemetry
 
 TIMEOUT_S = 5.0
@@ -50,7 +51,7 @@ class Exporter:
             own for each in samples for own in self._series.site.samples(now, each.name, each.labels, each.value)
         ]
         if not records and not site_samples:
-            raise EndpointError("it serves no DCGM metrics of a GPU")
+            raise HttpError("it serves no DCGM metrics of a GPU")
         for sample in site_samples:
             self._site_values.update(sample)
         return list(map(self._site_values.add_to, records))

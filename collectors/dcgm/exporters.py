@@ -13,7 +13,7 @@ from typing import Any
 
 from gpuvigil.collectors.dcgm.exporter import Exporter
 from gpuvigil.collectors.dcgm.repeats import RepeatedScrapeFilter
-from gpuvigil.collectors.dcgm.targets import Target
+from gpuvigil.collectors.prometheus.targets import Target
 from gpuvigil.schemas.errors import GpuvigilError
 from gpuvigil.schemas.telemetry import MAX_LABELS, Telemetry
 

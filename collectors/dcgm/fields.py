@@ -5,7 +5,8 @@ from typing import NamedTuple
 from gpuvigil.collectors.dcgm import derived
 from gpuvigil.collectors.dcgm.xids import XID_TOTAL
 from gpuvigil.collectors.rows import MEMORY_FREE, XID_COUNT, XID_GAUGE
-from gpuvigil.schemas.metrics import METRICS, MIB, Shape
+from gpuvigil.schemas.metrics import METRICS, Shape
+from gpuvigil.schemas.units import MIB
 
 RATIO = 100
 

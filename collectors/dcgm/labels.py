@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
+from gpuvigil.collectors.prometheus.exposition import Labels
 from gpuvigil.schemas.telemetry import short_pci
-
-Labels = tuple[tuple[str, str], ...]
 
 # Label names, without case or punctuation.
 NODE = ("node", "kubernetesnode", "nodename", "hostname", "host", "instance")

@@ -6,9 +6,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpuvigil.collectors.dcgm.fields import FIELDS, PER_INSTANCE_METRICS, RATIO
-from gpuvigil.collectors.dcgm.labels import INDEX, Labels, first_of, host_names, normalized, small_number
+from gpuvigil.collectors.dcgm.labels import INDEX, first_of, host_names, normalized, small_number
 from gpuvigil.collectors.dcgm.site_series import SiteSeriesReader
 from gpuvigil.collectors.dcgm.xids import XID_TOTAL
+from gpuvigil.collectors.prometheus.exposition import Labels
 from gpuvigil.collectors.rows import INSTANCE, XID_COUNT, GpuIndices, Parts, Row
 from gpuvigil.schemas.metrics import is_blank_marker
 from gpuvigil.schemas.site_metrics import SiteMetric

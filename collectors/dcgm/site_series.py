@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
 
-from gpuvigil.collectors.dcgm.exposition import read_labels
-from gpuvigil.collectors.dcgm.labels import Labels, gpu_label, host_names, normalized
+from gpuvigil.collectors.dcgm.labels import gpu_label, host_names, normalized
+from gpuvigil.collectors.prometheus.exposition import Labels, read_labels
 from gpuvigil.collectors.rows import SiteSample
 from gpuvigil.schemas.metrics import is_blank_marker
 from gpuvigil.schemas.site_metrics import SiteMetric

@@ -12,12 +12,13 @@ from gpuvigil.collectors.host.kernel_messages import KernelMessages, read_kmsg_r
 from gpuvigil.collectors.source import AbsentError, SourceError
 from gpuvigil.schemas.base import Model
 from gpuvigil.schemas.telemetry import Event, EventType
+from gpuvigil.schemas.units import HOUR_S
 
 log = logging.getLogger(__name__)
 
 CURSOR_VERSION = 1
 # Missed messages that are older keep their own time, so that those which need no repair end at once.
-CATCH_UP_S = 3600.0
+CATCH_UP_S = HOUR_S
 # Starting NVML makes the driver log these again, just before the log is opened, so they count on a first run too.
 STANDING_FAULTS = (EventType.INIT_FAILED, EventType.API_MISMATCH)
 STARTING_S = 300.0

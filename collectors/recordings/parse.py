@@ -6,22 +6,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, repeat
 
 from gpuvigil.collectors.recordings.cells import BadLineError
-from gpuvigil.collectors.recordings.dcgm_csv import DcgmCsv
-from gpuvigil.collectors.recordings.dcgmi_dmon import DcgmiDmon
-from gpuvigil.collectors.recordings.dmon import Dmon
+from gpuvigil.collectors.recordings.dcgm.dmon import DcgmiDmon
+from gpuvigil.collectors.recordings.dcgm.long_csv import DcgmCsv
+from gpuvigil.collectors.recordings.dcgm.scrapes import Scrapes
 from gpuvigil.collectors.recordings.json_lines import JsonLines
-from gpuvigil.collectors.recordings.json_rows import JsonRows
-from gpuvigil.collectors.recordings.kernel_log import KernelLog
-from gpuvigil.collectors.recordings.scrapes import Scrapes
+from gpuvigil.collectors.recordings.logs.kernel_log import KernelLog
 from gpuvigil.collectors.recordings.section import File, Section
-from gpuvigil.collectors.recordings.smi_csv import SmiCsv
-from gpuvigil.collectors.recordings.smi_mismatch import SmiMismatch
-from gpuvigil.collectors.recordings.smi_query import SmiQueryText, SmiQueryXml
-from gpuvigil.collectors.recordings.smi_table import SmiTable
-from gpuvigil.collectors.recordings.table import Table
+from gpuvigil.collectors.recordings.smi.dmon import Dmon
+from gpuvigil.collectors.recordings.smi.mismatch import SmiMismatch
+from gpuvigil.collectors.recordings.smi.query import SmiQueryText, SmiQueryXml
+from gpuvigil.collectors.recordings.smi.table import SmiTable
+from gpuvigil.collectors.recordings.smi.unreachable import UnreachableGpus
+from gpuvigil.collectors.recordings.tables.json_rows import JsonRows
+from gpuvigil.collectors.recordings.tables.smi_csv import SmiCsv
+from gpuvigil.collectors.recordings.tables.table import Table
+from gpuvigil.collectors.recordings.tables.wide_csv import WideCsv
 from gpuvigil.collectors.recordings.text import Line, UnusableFileError
-from gpuvigil.collectors.recordings.unreachable import UnreachableGpus
-from gpuvigil.collectors.recordings.wide_csv import WideCsv
 from gpuvigil.collectors.rows import NodeRows, Parsed, Row, SiteSample, too_many_gpus
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.telemetry import MAX_GPUS_PER_NODE

@@ -9,13 +9,13 @@ from tempfile import TemporaryDirectory
 
 from gpuvigil.collectors.record_builder import RecordBuilder
 from gpuvigil.collectors.recordings.archives import Member, node_names, unpack
-from gpuvigil.collectors.recordings.bug_report import OPENING_LINES, BugReport, is_bug_report
-from gpuvigil.collectors.recordings.column_names import check_renames
 from gpuvigil.collectors.recordings.file_names import as_label, stem_of
+from gpuvigil.collectors.recordings.logs.bug_report import OPENING_LINES, BugReport, is_bug_report
 from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.ordering import SortedByTime
 from gpuvigil.collectors.recordings.parse import FileParser
 from gpuvigil.collectors.recordings.section import File
+from gpuvigil.collectors.recordings.tables.column_names import check_renames
 from gpuvigil.collectors.recordings.text import Line, UnusableFileError, read_lines
 from gpuvigil.collectors.rows import GpuIndices, LogLine, Parsed, Row, SiteSample, WholeRecord
 from gpuvigil.collectors.site_values import SiteValues, assemble_with_site_values

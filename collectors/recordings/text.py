@@ -18,7 +18,7 @@ from gpuvigil.schemas.errors import InputError
 log = logging.getLogger(__name__)
 
 MAX_LINE = 1 << 20
-ENCODING_SAMPLE_BYTES = 1 << 16
+BUFFER_BYTES = 1 << 16
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _PROGRESS_LINES = 4096
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -84,50 +84,37 @@ def _only_member(archive: zipfile.ZipFile) -> Any:
 
 
 def _decoded(stream: io.BufferedIOBase) -> io.TextIOWrapper:
-    sampled = _Sampled(stream)
-    found = chardet.detect(_unpadded(sampled.sample), include_encodings=_ENCODINGS)
-    if found["mime_type"] == "application/zip":
+    buffered = io.BufferedReader(_UntilDamage(stream), BUFFER_BYTES)
+    # A crash leaves NULs at the end of a log.
+    start = buffered.peek().rstrip(b"\0")
+    if start.startswith(b"PK\3\4"):
         raise UnusableFileError("it is a zip file that is cut short, nested or piped. Copy it again, or unpack it.")
-    # What follows an ASCII sample may be any text.
-    encoding = "utf-8" if found["encoding"] in (None, "ascii") else found["encoding"]
-    return io.TextIOWrapper(io.BufferedReader(sampled), encoding, "replace")
-
-
-def _unpadded(sample: bytearray) -> bytearray:
-    """NULs that a crash left at the end of a log would make it look binary. A UTF-32 character keeps its 4 bytes."""
-    length = len(sample.rstrip(b"\0"))
-    return sample[: length + -length % 4]
+    encoding = chardet.detect(start, include_encodings=_ENCODINGS)["encoding"]
+    return io.TextIOWrapper(buffered, "utf-8" if encoding in (None, "ascii") else encoding, "replace")
 
 
 class _DamageError(Exception):
     """The file could not be read or decompressed to its end."""
 
 
-class _Sampled(io.RawIOBase):
-    """A stream whose start has been read ahead, since a pipe cannot be rewound."""
+class _UntilDamage(io.RawIOBase):
+    """Gives all the bytes before a damaged place, and only then raises. A decompressor would drop the last of them."""
 
     def __init__(self, stream: io.BufferedIOBase) -> None:
         self._stream = stream
         self._damage: _DamageError | None = None
-        self.sample = bytearray()
-        while len(self.sample) < ENCODING_SAMPLE_BYTES and (chunk := self._next_chunk(io.DEFAULT_BUFFER_SIZE)):
-            self.sample += chunk
-        self._unread = io.BytesIO(self.sample)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        chunk = self._unread.read(len(buffer)) or self._next_chunk(len(buffer))
-        if self._damage and not chunk:
-            raise self._damage
-        buffer[: len(chunk)] = chunk
-        return len(chunk)
-
-    def _next_chunk(self, size: int) -> bytes:
-        """An error is held back until the bytes before it have been used."""
+        size = 0
         try:
-            return b"" if self._damage else self._stream.read1(size)
+            while not self._damage and (chunk := self._stream.read1(min(len(buffer) - size, io.DEFAULT_BUFFER_SIZE))):
+                buffer[size : size + len(chunk)] = chunk
+                size += len(chunk)
         except Exception as error:  # each decompressor has error classes of its own
             self._damage = _DamageError(error)
-            return b""
+        if self._damage and not size:
+            raise self._damage
+        return size

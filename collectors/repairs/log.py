@@ -14,11 +14,12 @@ from gpuvigil.collectors.recordings.cells import BadLineError
 from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.times import TimeReader
 from gpuvigil.collectors.repairs.columns import Split
-from gpuvigil.collectors.repairs.rows import DAY_S, Fault, Row, RowReader
+from gpuvigil.collectors.repairs.rows import Fault, Row, RowReader
 from gpuvigil.collectors.repairs.table import BadRows, read_table
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.repairs import Stay
+from gpuvigil.schemas.units import DAY_S
 
 KINDS_LISTED = 8
 

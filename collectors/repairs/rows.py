@@ -14,8 +14,8 @@ from gpuvigil.collectors.recordings.times import TimeReader
 from gpuvigil.collectors.repairs.columns import Columns
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.repairs import UUID
+from gpuvigil.schemas.units import DAY_S
 
-DAY_S = 86_400
 UNNAMED_FAULT = "failure"
 
 _YES = {"yes", "y", "true", "t", "1", "1.0", "x", "wahr", "vrai", "ja", "oui"}

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from gpuvigil.collectors.recordings.cells import BadLineError
-from gpuvigil.collectors.recordings.table import DELIMITERS, MAX_COLUMNS, split
+from gpuvigil.collectors.recordings.tables.table import DELIMITERS, MAX_COLUMNS, split
 from gpuvigil.collectors.recordings.text import Line, read_lines
 from gpuvigil.collectors.repairs.columns import Columns, Split, known_headings
 from gpuvigil.schemas.errors import InputError

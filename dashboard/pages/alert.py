@@ -2,50 +2,50 @@
 
 import math
 
-from gpuvigil.dashboard.charts import SIGNALS, Grid, Role, Signal, Values, means_of
-from gpuvigil.dashboard.operations import history_of
+from gpuvigil.dashboard.charts import Grid, Role, Signal, Values, means_of, signal_of
 from gpuvigil.dashboard.pages.common import ALERTS, View
 from gpuvigil.dashboard.pages.evidence import in_words
 from gpuvigil.dashboard.pages.lists import TERMS, natural
-from gpuvigil.dashboard.rows import NotFoundError, Row, subject_key
-from gpuvigil.dashboard.store import Store
+from gpuvigil.history.operations import history_of
+from gpuvigil.history.rows import NotFoundError, Row, subject_key
+from gpuvigil.history.store import Store
 from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.jobs import numbered, workload_of
 from gpuvigil.schemas.kinds import Kind
-from gpuvigil.schemas.metrics import GIB
+from gpuvigil.schemas.units import GIB
 
 LEAD_IN_S = 1800.0
 PEER_NODES = 8
 
 _SUBJECT = {"node": "TEXT", "gpu": "BIGINT", "uuid": "TEXT", "pci": "TEXT", "is_main": "BOOLEAN"}
-_DEFAULT_SIGNALS = ("power", "temperature")
+_DEFAULT_SIGNALS = ("power_w", "temperature_c")
 # The signal that shows the fault comes first, then those that could give a harmless explanation.
 _SIGNALS_BY_KIND: dict[str, tuple[str, ...]] = {
-    Kind.OVERHEATING: ("temperature", "power", "clock"),
-    Kind.COOLING_DEGRADED: ("temperature", "power"),
-    Kind.SLOW_GPU: ("clock", "power"),
-    Kind.POWER_UNSTABLE: ("swing", "power"),
-    Kind.FAN_UNSTABLE: ("fan", "power"),
-    Kind.MEMORY_ERRORS: ("errors", "temperature"),
-    Kind.LINK_DEGRADED: ("lanes", "generation", "nvlinks", "utilization"),
-    Kind.FAILURE_RISK: ("temperature", "errors"),
-    Kind.OOM_RISK: ("memory", "utilization"),
-    Kind.JOB_HUNG: ("power", "utilization"),
-    Kind.STRAGGLER: ("utilization", "clock", "power"),
-    Kind.THROUGHPUT_DROP: ("utilization", "power"),
-    Kind.IDLE_ALLOCATED: ("utilization", "memory"),
-    Kind.INPUT_BOUND: ("utilization", "power"),
-    Kind.LOAD_IMBALANCE: ("utilization", "power"),
-    Kind.ANOMALY: ("temperature", "clock", "power", "swing"),
+    Kind.OVERHEATING: ("temperature_c", "power_w", "sm_clock_mhz"),
+    Kind.COOLING_DEGRADED: ("temperature_c", "power_w"),
+    Kind.SLOW_GPU: ("sm_clock_mhz", "power_w"),
+    Kind.POWER_UNSTABLE: ("power_spread_w", "power_w"),
+    Kind.FAN_UNSTABLE: ("fan_pct", "power_w"),
+    Kind.MEMORY_ERRORS: ("ecc_corrected_per_s", "temperature_c"),
+    Kind.LINK_DEGRADED: ("pcie_link_width", "pcie_link_generation", "nvlink_links_up", "utilization_pct"),
+    Kind.FAILURE_RISK: ("temperature_c", "ecc_corrected_per_s"),
+    Kind.OOM_RISK: ("memory_used_bytes", "utilization_pct"),
+    Kind.JOB_HUNG: ("power_w", "utilization_pct"),
+    Kind.STRAGGLER: ("utilization_pct", "sm_clock_mhz", "power_w"),
+    Kind.THROUGHPUT_DROP: ("utilization_pct", "power_w"),
+    Kind.IDLE_ALLOCATED: ("utilization_pct", "memory_used_bytes"),
+    Kind.INPUT_BOUND: ("utilization_pct", "power_w"),
+    Kind.LOAD_IMBALANCE: ("utilization_pct", "power_w"),
+    Kind.ANOMALY: ("temperature_c", "sm_clock_mhz", "power_w", "power_spread_w"),
 }
 # Values from an alert's evidence that are drawn as reference lines: evidence key, label, role and divisor.
 _LEVELS: dict[str, tuple[tuple[str, str, Role, float], ...]] = {
-    "temperature": (("limit_c", "Limit", "limit", 1), ("expected_c", "Expected at first", "expected", 1)),
-    "memory_temperature": (("memory_limit_c", "Limit", "limit", 1),),
-    "clock": (("expected_clock_mhz", "Expected at first", "expected", 1),),
-    "power": (("working_power_w", "When it worked", "expected", 1),),
-    "memory": (("memory_total_bytes", "All memory", "limit", GIB),),
-    "errors": (("usual_corrected_per_hour", "Usual", "expected", 1),),
+    "temperature_c": (("limit_c", "Limit", "limit", 1), ("expected_c", "Expected at first", "expected", 1)),
+    "memory_temperature_c": (("memory_limit_c", "Limit", "limit", 1),),
+    "sm_clock_mhz": (("expected_clock_mhz", "Expected at first", "expected", 1),),
+    "power_w": (("working_power_w", "When it worked", "expected", 1),),
+    "memory_used_bytes": (("memory_total_bytes", "All memory", "limit", GIB),),
+    "ecc_corrected_per_s": (("usual_corrected_per_hour", "Usual", "expected", 1),),
 }
 
 
@@ -93,17 +93,21 @@ def _main_subject(alert: Alert) -> Subject:
 
 def _signal_charts(store: Store, grid: Grid, alert: Alert, main: Subject, marks: list[Row]) -> list[Row]:
     names = _SIGNALS_BY_KIND.get(alert.kind, _DEFAULT_SIGNALS)
-    if "memory_limit_c" in alert.evidence or alert.evidence.get("metric") == "memory_temperature_c":
-        names = ("memory_temperature", *names)
-    own = grid.lines(means_of(names), "node = $node AND ($gpu IS NULL OR gpu = $gpu)", node=main.node, gpu=main.gpu)
+    # An anomaly and a site's threshold say which metric they are about.
+    metric = "memory_temperature_c" if "memory_limit_c" in alert.evidence else alert.evidence.get("metric")
+    stored = [column for column, reading in store.readings.items() if reading.metric == metric]
+    names = tuple(dict.fromkeys((*stored[:1], *names)))
+    own = grid.lines(
+        means_of(store, names), "node = $node AND ($gpu IS NULL OR gpu = $gpu)", node=main.node, gpu=main.gpu
+    )
     whose, nodes = _peer_nodes(store, alert, main)
-    peers = _peer_quantiles(grid, names, nodes, alert) if nodes else {}
+    peers = _peer_quantiles(store, grid, names, nodes, alert) if nodes else {}
     label = f"{main.node}, all GPUs" if main.gpu is None else f"GPU {main.gpu}"
     return [
         chart
         for name in names
         for chart in grid.chart(
-            SIGNALS[name],
+            signal_of(store, name),
             [
                 (label, "subject", own[name]),
                 *_references(name, own, alert, grid),
@@ -116,9 +120,11 @@ def _signal_charts(store: Store, grid: Grid, alert: Alert, main: Subject, marks:
     ]
 
 
-def _peer_quantiles(grid: Grid, names: tuple[str, ...], nodes: list[str], alert: Alert) -> dict[str, Values]:
+def _peer_quantiles(
+    store: Store, grid: Grid, names: tuple[str, ...], nodes: list[str], alert: Alert
+) -> dict[str, Values]:
     quantiles = {
-        f"{name}.{part}": f"quantile_cont({SIGNALS[name].sql}, {share})"
+        f"{name}.{part}": f"quantile_cont({signal_of(store, name).sql}, {share})"
         for name in names
         for part, share in (("low", 0.1), ("median", 0.5), ("high", 0.9))
     }

@@ -3,14 +3,16 @@
 from collections import Counter, defaultdict
 from statistics import linear_regression
 
+from gpuvigil.analysis.costs import Books
+from gpuvigil.analysis.gpus import healthy_gpus
 from gpuvigil.dashboard.charts import Grid, Signal
-from gpuvigil.dashboard.costs import Books
-from gpuvigil.dashboard.database import mean
-from gpuvigil.dashboard.gpus import healthy_gpus
 from gpuvigil.dashboard.pages.common import View
 from gpuvigil.dashboard.pages.lists import natural
 from gpuvigil.dashboard.pages.spending import LISTED, USUAL_RANGE_S, spending
-from gpuvigil.dashboard.rows import DAY_S, Row, subject_key
+from gpuvigil.history.database import mean
+from gpuvigil.history.rows import Row, subject_key
+from gpuvigil.schemas.faults import IS_HARDWARE_FAULT
+from gpuvigil.schemas.units import DAY_S
 
 # Less than a week would mistake the weekend for a trend.
 MIN_DAYS, FITTED_DAYS, PROJECTED_DAYS = 7, 56, 28
@@ -94,8 +96,8 @@ def _faults_by_model(view: View, books: Books) -> list[Row]:
         model["gpus"] += 1
         model["gpu_days"] += each["seconds"] / DAY_S
     faults = view.store.db.rows(
-        """SELECT kind, subjects FROM alerts WHERE cluster = $cluster AND started_at >= $start AND started_at < $stop
-        AND category = 'hardware' AND kind != 'failure_risk'
+        f"""SELECT kind, subjects FROM alerts WHERE cluster = $cluster AND started_at >= $start AND started_at < $stop
+        AND {IS_HARDWARE_FAULT}
         AND coalesce(resolution, '') NOT IN ('merged', 'false_alarm')""",
         **within,
     )

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gpuvigil.dashboard.database import Query
 from gpuvigil.dashboard.pages.lists import TERMS, Lists
-from gpuvigil.dashboard.rows import Row
-from gpuvigil.dashboard.store import Store
+from gpuvigil.history.database import Query
+from gpuvigil.history.rows import Row
+from gpuvigil.history.store import Store
 from gpuvigil.schemas.errors import InputError
 
 LISTED_ALERTS = 10

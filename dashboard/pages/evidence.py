@@ -1,25 +1,14 @@
 """An alert's evidence in words, with units. A key that is not known here gets both from its name."""
 
-from gpuvigil.dashboard.rows import Row
+from gpuvigil.history.rows import Row
 from gpuvigil.schemas.alerts import BESIDE_LIVE, LATE, NODES_GONE, UNREPAIRED, Evidence
-from gpuvigil.schemas.metrics import GIB
+from gpuvigil.schemas.units import GIB, HOUR_S, UNITS, Unit, unit_ending, unit_of
 
-# By a key's ending: the unit, and the factor that converts to it. The first that fits holds.
-_UNITS: dict[str, tuple[str, float]] = {
-    "_bytes_per_s": ("GiB an hour", 3600 / GIB),
-    "_per_s": ("a second", 1),
-    "_per_minute": ("a minute", 1),
-    "_per_hour": ("an hour", 1),
-    "_bytes": ("GiB", 1 / GIB),
-    "_share": ("%", 100),
-    "_pct": ("%", 1),
-    "_mhz": ("MHz", 1),
-    "_c": ("°C", 1),
-    "_w": ("W", 1),
-    "_h": ("h", 1),
-    "_s": ("s", 1),
+_OWN_UNITS = {
+    **dict.fromkeys(("probability", "precision", "precision_low"), UNITS["_share"]),
+    "seconds_left": UNITS["_s"],
+    "growth_bytes_per_s": Unit("GiB an hour", GIB / HOUR_S),
 }
-_OWN_UNITS = dict.fromkeys(("probability", "precision", "precision_low"), ("%", 100.0)) | {"seconds_left": ("s", 1.0)}
 _LABELS = {
     "amplitude_pct": "Swing of the fan",
     "bursts_in_24h": "Bursts in 24 h",
@@ -72,17 +61,16 @@ def in_words(evidence: Evidence) -> list[Row]:
     """Each has a `label`, a list of `values`, and a `unit`."""
     # An anomaly gives the unit of its reading, and how far each of its signals departed.
     departed = features if isinstance(features := evidence.get("features"), list) else []
-    own_units = _OWN_UNITS | dict.fromkeys(("observed", "expected"), (str(evidence.get("unit", "")), 1.0))
-    own_units |= dict.fromkeys(map(str, departed), ("times the usual scatter", 1.0))
+    own_units = _OWN_UNITS | dict.fromkeys(("observed", "expected"), Unit(str(evidence.get("unit", ""))))
+    own_units |= dict.fromkeys(map(str, departed), Unit("standard deviations"))
     found = []
     for key, value in evidence.items():
         if departed and key in ("unit", "metric"):
             continue
-        ending = next((each for each in _UNITS if key.endswith(each) and key not in own_units), "")
-        unit, factor = own_units.get(key) or _UNITS.get(ending, ("", 1))
+        ending, unit = ("", own_units[key]) if key in own_units else (unit_ending(key), unit_of(key))
         label = _LABELS.get(key) or _words(key.removesuffix(ending))
-        values = [_shown(each, factor, key) for each in (value if isinstance(value, list) else [value])]
-        found.append({"label": label[:1].upper() + label[1:], "values": values, "unit": unit})
+        values = [_shown(each, 1 / unit.size, key) for each in (value if isinstance(value, list) else [value])]
+        found.append({"label": label[:1].upper() + label[1:], "values": values, "unit": unit.symbol})
     return found
 
 

@@ -1,8 +1,9 @@
 """The failures page: forecasts and their track record, spares, failure rates and survival curves."""
 
-from gpuvigil.dashboard.forecasts import predictor_of
+from gpuvigil.analysis.forecasts import predictor_of
+from gpuvigil.analysis.survival.groups import survival_of
 from gpuvigil.dashboard.pages.common import View
-from gpuvigil.dashboard.rows import Row
+from gpuvigil.history.rows import Row
 
 LISTED = 10
 
@@ -20,5 +21,5 @@ def failures_page(view: View) -> Row:
     return {
         "forecasts": view.lists.of_rows("forecasts", forecasts, _FORECAST, "probability DESC, node, gpu", LISTED),
         "predictor": predictor_of(cluster, present.rankings.get(cluster)),
-        "survival": view.store.survival.of(cluster),
+        "survival": survival_of(view.store, cluster),
     }

@@ -3,11 +3,12 @@
 from collections import Counter, defaultdict
 from statistics import fmean
 
-from gpuvigil.dashboard.forecasts import predictor_of
+from gpuvigil.analysis.forecasts import predictor_of
 from gpuvigil.dashboard.pages.common import View
 from gpuvigil.dashboard.pages.lists import TERMS, natural
-from gpuvigil.dashboard.present import HEALTH, LatestGpu
-from gpuvigil.dashboard.rows import DAY_S, Row, natural_sort_key
+from gpuvigil.history.present import HEALTH, LatestGpu
+from gpuvigil.history.rows import Row, natural_sort_key
+from gpuvigil.schemas.units import DAY_S
 
 LISTED = 10
 

@@ -2,13 +2,17 @@
 
 import math
 
-from gpuvigil.dashboard.charts import SIGNALS, Grid, means_of
-from gpuvigil.dashboard.forecasts import predictor_of
+from gpuvigil.analysis.forecasts import predictor_of
+from gpuvigil.dashboard.charts import Grid, means_of, signal_of
 from gpuvigil.dashboard.pages.common import View, onset_marks
-from gpuvigil.dashboard.present import HEALTH, LatestGpu
-from gpuvigil.dashboard.rows import HOUR_S, NotFoundError, Row, subject_key
+from gpuvigil.history.present import HEALTH, LatestGpu
+from gpuvigil.history.rows import NotFoundError, Row, subject_key
+from gpuvigil.schemas.alerts import gpu_key, key_of
+from gpuvigil.schemas.metrics import Aggregate
+from gpuvigil.schemas.units import HOUR_S
 
-_SHOWN = ("utilization", "memory", "temperature", "memory_temperature", "power", "clock", "fan", "errors")
+# The page states the latest values as text, and draws an expected value in the chart of its reading.
+_CHARTED = (Aggregate.MEAN, Aggregate.BUSY, Aggregate.RATE)
 
 
 def gpu_page(view: View, node: str, index: int, uuid: str | None) -> Row:
@@ -31,7 +35,8 @@ def gpu_page(view: View, node: str, index: int, uuid: str | None) -> Row:
     # With a UUID, what other GPUs read in this slot is left out.
     stay = (seen[-1]["first_at"], seen[0]["last_at"]) if uuid and seen else (0, math.inf)
     within = f"{own} AND time < $left_at AND coalesce(last_at, time + seconds) > $came_at"
-    lines = grid.lines(means_of(_SHOWN), within, node=node, gpu=index, came_at=stay[0], left_at=stay[1])
+    shown = {column: reading for column, reading in store.readings.items() if reading.aggregate in _CHARTED}
+    lines = grid.lines(means_of(store, [*shown]), within, node=node, gpu=index, came_at=stay[0], left_at=stay[1])
     alerts = view.alerts(
         "alerts",
         """(list_has_any(subjects, $places)
@@ -47,10 +52,10 @@ def gpu_page(view: View, node: str, index: int, uuid: str | None) -> Row:
         "alerts": alerts,
         "charts": [
             chart
-            for name in _SHOWN
-            if name != "errors" or any(lines[name])
+            for name, reading in shown.items()
+            if reading.aggregate is not Aggregate.RATE or any(lines[name])
             for chart in grid.chart(
-                SIGNALS[name],
+                signal_of(store, name),
                 [(f"GPU {index}", "subject", lines[name]), ("Expected", "expected", lines.get(f"{name}.expected", []))],
                 onset_marks(alerts, start, end),
             )
@@ -60,9 +65,8 @@ def gpu_page(view: View, node: str, index: int, uuid: str | None) -> Row:
 
 def _at_present(view: View, now: LatestGpu) -> Row:
     ranking, summary = view.store.present.rankings.get(view.cluster), now.summary
-    own = summary.node, now.gpu.index, now.gpu.uuid
-    ranked = ranking.gpus if ranking else ()
-    risks = (each for each in ranked if (each.subject.node, each.subject.gpu, each.subject.uuid) == own)
+    own = gpu_key(summary.node, now.gpu.uuid, now.gpu.index)
+    risks = (risk for risk in (ranking.gpus if ranking else ()) if key_of(risk.subject) == own)
     return now.gpu.model_dump() | {
         "jobs": now.gpu.jobs or [],
         "health": HEALTH[now.health],

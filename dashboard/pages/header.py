@@ -3,8 +3,8 @@
 import time
 
 from gpuvigil.dashboard.pages.common import View
-from gpuvigil.dashboard.present import Outage
-from gpuvigil.dashboard.rows import Row
+from gpuvigil.history.present import Outage
+from gpuvigil.history.rows import Row
 
 
 def header(view: View) -> Row:

@@ -3,14 +3,14 @@
 import math
 from statistics import median
 
+from gpuvigil.analysis.costs import Books
+from gpuvigil.analysis.job_record import alerts_naming
 from gpuvigil.dashboard.charts import Grid, Signal
-from gpuvigil.dashboard.costs import Books
-from gpuvigil.dashboard.database import mean
-from gpuvigil.dashboard.job_record import alerts_naming
-from gpuvigil.dashboard.jobs import jobs_named, nearest_job, rows_of_job
 from gpuvigil.dashboard.pages.common import View
 from gpuvigil.dashboard.pages.lists import natural
-from gpuvigil.dashboard.rows import Row
+from gpuvigil.history.database import mean
+from gpuvigil.history.jobs import jobs_named, nearest_job, rows_of_job
+from gpuvigil.history.rows import Row
 
 LISTED = 10
 SLOWER_BY = 0.05

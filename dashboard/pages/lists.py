@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from gpuvigil.dashboard.database import Database, Query, as_lines, select_rows
-from gpuvigil.dashboard.rows import Row
+from gpuvigil.history.database import Database, Query, as_lines, select_rows
+from gpuvigil.history.rows import Row
 
 PAGE_ROWS = 25
 MAX_WORDS = 8

@@ -2,18 +2,20 @@
 
 from collections import defaultdict
 
-from gpuvigil.dashboard.charts import SIGNALS, Grid, means_of
-from gpuvigil.dashboard.database import Query
-from gpuvigil.dashboard.fitness import fitness_of
-from gpuvigil.dashboard.jobs import jobs_sql
+from gpuvigil.analysis.fitness import fitness_of
+from gpuvigil.dashboard.charts import Grid, means_of, signal_of
 from gpuvigil.dashboard.pages.common import View, onset_marks
-from gpuvigil.dashboard.present import HEALTH
-from gpuvigil.dashboard.rows import HOUR_S, NotFoundError, Row
+from gpuvigil.history.database import Query
+from gpuvigil.history.jobs import jobs_sql
+from gpuvigil.history.present import HEALTH
+from gpuvigil.history.rows import NotFoundError, Row
+from gpuvigil.history.store import Store
 from gpuvigil.schemas.node_names import as_node_names
+from gpuvigil.schemas.units import HOUR_S
 
 LISTED_JOBS = 10
 
-_SHOWN = ("utilization", "memory", "temperature", "power", "clock")
+_SHOWN = ("utilization_pct", "memory_used_bytes", "temperature_c", "power_w", "sm_clock_mhz")
 _JOBS = f"""
     WITH own AS (
         SELECT job AS name, gpu, min(time) AS first_at, max(coalesce(last_at, time + seconds)) AS last_at FROM {{table}}
@@ -56,19 +58,19 @@ def node_page(view: View, node: str) -> Row:
         "former_gpus": [each for each in past if (each["gpu"], each["uuid"]) not in here],
         "jobs": view.lists.of_query("jobs", jobs, "seen_at DESC, job, started_at", LISTED_JOBS),
         "alerts": alerts,
-        "charts": _charts(grid, node, onset_marks(alerts, start, end)),
+        "charts": _charts(store, grid, node, onset_marks(alerts, start, end)),
     }
 
 
-def _charts(grid: Grid, node: str, marks: list[Row]) -> list[Row]:
+def _charts(store: Store, grid: Grid, node: str, marks: list[Row]) -> list[Row]:
     by_gpu: dict[int, list[Row]] = defaultdict(list)
-    for row in grid.points({"gpu": "gpu"} | means_of(_SHOWN), "node = $node", node=node):
+    for row in grid.points({"gpu": "gpu"} | means_of(store, _SHOWN), "node = $node", node=node):
         by_gpu[row["gpu"]].append(row)
     lines = {gpu: grid.align(by_gpu[gpu], _SHOWN) for gpu in sorted(by_gpu)}
     return [
         chart
         for name in _SHOWN
         for chart in grid.chart(
-            SIGNALS[name], [(f"GPU {gpu}", "member", own[name]) for gpu, own in lines.items()], marks
+            signal_of(store, name), [(f"GPU {gpu}", "member", own[name]) for gpu, own in lines.items()], marks
         )
     ]

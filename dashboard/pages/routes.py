@@ -5,8 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from gpuvigil.dashboard.costs import Grouping
-from gpuvigil.dashboard.database import as_json
+from gpuvigil.analysis.costs import Grouping
 from gpuvigil.dashboard.pages.alert import alert_page, find_alert
 from gpuvigil.dashboard.pages.capacity import capacity_page
 from gpuvigil.dashboard.pages.common import View
@@ -19,7 +18,8 @@ from gpuvigil.dashboard.pages.node import node_page
 from gpuvigil.dashboard.pages.search import search_page
 from gpuvigil.dashboard.pages.spending import costs_csv, user_page
 from gpuvigil.dashboard.parameters import Cluster, GpuIndex, History, Span
-from gpuvigil.dashboard.rows import Row
+from gpuvigil.history.database import as_json
+from gpuvigil.history.rows import Row
 from gpuvigil.schemas.base import EARLIEST, LATEST, Name
 
 router = APIRouter(prefix="/page", include_in_schema=False)

@@ -2,9 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from gpuvigil.dashboard.database import Query
 from gpuvigil.dashboard.pages.common import ALERTS, OPEN_FIRST, View
-from gpuvigil.dashboard.rows import Row
+from gpuvigil.history.database import Query
+from gpuvigil.history.rows import Row
 
 LISTED = 10
 # A digit or two is in the names of nearly all jobs that ever ran.

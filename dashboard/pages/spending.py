@@ -2,11 +2,12 @@
 
 from io import StringIO
 
-from gpuvigil.dashboard.costs import MEASURES, Books, Grouping
+from gpuvigil.analysis.costs import MEASURES, Books, Grouping
 from gpuvigil.dashboard.pages.common import View
-from gpuvigil.dashboard.rows import DAY_S, Row
-from gpuvigil.dashboard.spreadsheet import write_csv
+from gpuvigil.history.rows import Row
 from gpuvigil.schemas.base import utc
+from gpuvigil.schemas.text import write_csv
+from gpuvigil.schemas.units import DAY_S
 
 USUAL_RANGE_S = 7 * DAY_S
 LISTED = 10

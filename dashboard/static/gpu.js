@@ -23,7 +23,7 @@ function gpuPage(gpu) {
     historySection(gpu.charts),
     gpu.places.length > 1 && section("Where it has been", table(["Slot", "From", "To"], gpu.places.map(stay))),
     !gpu.has_left && [
-      section("Links", facts({ PCIe: pcieLink(gpu.readings), "NVLinks up": gpu.readings.nvlinks_up }), portTable(gpu.ports)),
+      section("Links", facts({ PCIe: pcieLink(gpu.readings), "NVLinks up": gpu.readings.nvlink_links_up }), portTable(gpu.ports)),
       section("Processes", table(["PID", "Name", "Job", "Memory"], gpu.processes.map(process), "None is reported.")),
     ],
   ];

@@ -3,7 +3,7 @@
 const FITNESS = { fit: ["ok", "fit for work"], unfit: ["critical", "unfit for work"], unknown: ["stale", "fitness unknown"] };
 
 const inGib = (bytes) => number(bytes && bytes / GIB, "GiB");
-const pcieLink = ({ pcie_generation: generation, pcie_width: lanes }) => [generation && `Gen\u00a0${generation}`, lanes && `x${lanes}`].filter(Boolean).join("\u00a0");
+const pcieLink = ({ pcie_link_generation: generation, pcie_link_width: lanes }) => [generation && `Gen\u00a0${generation}`, lanes && `x${lanes}`].filter(Boolean).join("\u00a0");
 const historySection = (specs) => section("History", specs.length ? [charts(specs), note("Drag across a chart to zoom.")] : note("There are no readings in this range."));
 
 function portTable(ports) {
@@ -20,9 +20,9 @@ function nodePage(node) {
     inGib(gpu.memory_used_bytes),
     number(gpu.temperature_c, "°C"),
     number(gpu.power_w, "W"),
-    number(gpu.clock_mhz, "MHz"),
+    number(gpu.sm_clock_mhz, "MHz"),
     pcieLink(gpu) || "–",
-    number(gpu.nvlinks_up),
+    number(gpu.nvlink_links_up),
     jobLinks(gpu.jobs ?? []),
   ];
   const jobs = [

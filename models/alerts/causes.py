@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gpuvigil.models.features.signals import NOT_EXPLAINED_BY
 from gpuvigil.schemas.kinds import Action, Kind
 from gpuvigil.schemas.summaries import Finding
+from gpuvigil.schemas.units import HOUR_S
 
 
 class Causes(NamedTuple):
@@ -49,7 +50,7 @@ _CAUSES: dict[str, Causes] = {
 
 
 # An Xid's alert waits for a repair, which may take days. By then the node may be running other jobs.
-XID_EXPLAINS_S = 3600.0
+XID_EXPLAINS_S = HOUR_S
 
 
 def still_explains(cause: Finding, action: str, time: float, *, on_its_gpu: bool) -> bool:

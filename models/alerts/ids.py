@@ -8,10 +8,11 @@ from typing import NamedTuple
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.kinds import Resolution
+from gpuvigil.schemas.units import DAY_S
 
-REMEMBERED_S = 2 * 86_400.0
+REMEMBERED_S = 2 * DAY_S
 # For an alert whose fault goes on with the same onset, as one does unseen while its kind is switched off.
-OUTLIVED_REMEMBERED_S = 365 * 86_400.0
+OUTLIVED_REMEMBERED_S = 365 * DAY_S
 
 
 class Ended(NamedTuple):

@@ -13,7 +13,7 @@ from gpuvigil.models.alerts.unrepaired import Unrepaired, UnrepairedAlerts
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.features.node_traits import NodeTraits
 from gpuvigil.models.policy import Policy, Tuning
-from gpuvigil.schemas.alerts import BESIDE_LIVE, LATE, NODES_GONE, UNREPAIRED, Alert, Subject
+from gpuvigil.schemas.alerts import BESIDE_LIVE, LATE, NODES_GONE, UNREPAIRED, Alert, Subject, place_of
 from gpuvigil.schemas.faults import covers_repair, repair_for
 from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.operations import Silence
@@ -324,6 +324,6 @@ def _is_worse(finding: Finding, before: Finding) -> bool:
     return finding.severity.rank > before.severity.rank or not covers_repair(before, finding)
 
 
-def _onset(finding: Finding) -> tuple[str, str | int | None, datetime]:
+def _onset(finding: Finding) -> tuple[object, ...]:
     """What stays the same while a finding lasts."""
-    return finding.kind, finding.subject.uuid or finding.subject.pci or finding.subject.gpu, finding.since
+    return finding.kind, place_of(finding.subject), finding.since

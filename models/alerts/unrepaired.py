@@ -14,9 +14,10 @@ from gpuvigil.schemas.faults import finding_of, repair_for
 from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.telemetry import Gpu
+from gpuvigil.schemas.units import DAY_S
 
 # A node that has been away for longer is taken to be gone for good.
-REMEMBERED_S = 365 * 86_400.0
+REMEMBERED_S = 365 * DAY_S
 
 
 @state

@@ -149,6 +149,6 @@ def _pairs_agree(places: Places) -> Mask:
 
 
 def _in_range(metric: Metric, values: Floats) -> Mask:
-    _, low, high, _ = metric
+    low, high = metric.low, metric.high
     in_range = (values >= low) & (values <= high)
     return in_range if high < FIRST_BLANK else in_range & ((values < FIRST_BLANK) | (values > LAST_BLANK))

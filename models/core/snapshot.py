@@ -1,6 +1,5 @@
 """A stage's state as bytes: plain data and arrays in compressed MessagePack, never a pickle."""
 
-import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -48,8 +47,8 @@ class SnapshotCodec(Generic[State]):
                 "Upgrade this worker."
             )
         try:
-            plain = msgpack.decode(zlib.decompress(compressed) if version == 1 else zstandard.decompress(compressed))
-        except (ValueError, zlib.error, zstandard.ZstdError) as error:
+            plain = msgpack.decode(zstandard.decompress(compressed))
+        except (ValueError, zstandard.ZstdError) as error:
             raise DamagedSnapshotError from error
         for older in range(version, SNAPSHOT_VERSION):
             if older in self._migrations:

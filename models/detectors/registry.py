@@ -5,6 +5,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
+from gpuvigil.models.anomaly.river_model import check_model
 from gpuvigil.models.core.metrics import Metrics
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.base import FactDetector, FleetDetector, NodeDetector
@@ -39,7 +40,6 @@ from gpuvigil.models.detectors.node.power_unstable import PowerUnstable
 from gpuvigil.models.detectors.node.slow_gpu import SlowGpu
 from gpuvigil.models.detectors.node.threshold import Thresholds
 from gpuvigil.models.features.readings import READINGS
-from gpuvigil.models.online.river_model import check_model
 from gpuvigil.models.policy import KindInfo, Policy
 from gpuvigil.models.settings import AnomalySettings, DetectionSettings, DetectorSettings
 from gpuvigil.schemas.errors import InputError

@@ -38,8 +38,8 @@ class Departures:
     def __init__(self, site_metrics: Sequence[str] = ()) -> None:
         readings, self._signals = all_readings(site_metrics), all_signals(tuple(site_metrics))
         self._levels = _Part("ranks", readings, lambda each: True)
-        self._swings = _Part("swings", readings, lambda each: each.can_swing)
-        self._stuck = _Part("stuck", readings, lambda each: each.is_restless)
+        self._swings = _Part("swings", readings, lambda each: each.noise.can_swing)
+        self._stuck = _Part("stuck", readings, lambda each: each.noise.can_stick)
         parts = (self._levels, ranks.COLUMNS), (self._swings, swings.COLUMNS), (self._stuck, stuck.COLUMNS)
         self.columns: dict[str, Columns] = {owner: columns for part, columns in parts for owner in part.owners}
         self.columns["departures"] = {"is_odd": Column(0), "signals": Column(0)}
@@ -87,7 +87,7 @@ class Departures:
         state.reset(baselines.job.is_new)
         levels = ranks.update(window, part.table, works, _same_job(window, baselines), is_odd, state)
         for reading, signal, observed, expected in zip(part.table.readings, *levels[:3], strict=True):
-            yield _Departure(reading.name, signal, observed / reading.per_unit, expected / reading.per_unit)
+            yield _Departure(reading.name, signal, observed / reading.unit.size, expected / reading.unit.size)
 
         part = self._swings
         found = swings.update(window, part.table, works, levels.ranks[part.places], stacked(part.owners))

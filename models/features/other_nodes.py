@@ -45,32 +45,32 @@ def _departures(reading: Reading, ranks: Ranks) -> Iterator[tuple[Summary, int, 
         return
     # Of two nodes, the one that reads on the harmless side is taken to be right.
     side, allowed, middle = (
-        (-1, reading.below, median_high) if reading.below < np.inf else (1, reading.above, median_low)
+        (-1, reading.noise.below, median_high) if reading.noise.below < np.inf else (1, reading.noise.above, median_low)
     )
     means = [fmean(own.values()) for _, own in nodes]
     typical = middle(means)
-    least = float(np.hypot(reading.floor, reading.share * typical))
+    least = float(np.hypot(reading.noise.floor, reading.noise.share * typical))
     scatter = max(least, 1.4826 * median_low(abs(each - typical) for each in means))
     watts = median_high(feature_of(summary, "power_w.mean", next(iter(own))) or 0 for summary, own in nodes)
     for summary, own in nodes:
         for place, level in own.items():
             if (beyond := side * (level - typical) - allowed * least) >= NOTABLE * scatter:
                 unlike = abs(1 - (feature_of(summary, "power_w.mean", place) or watts) / watts) if watts else 0
-                by_load = LOAD_ERROR * typical * unlike * (not reading.is_physical)
+                by_load = LOAD_ERROR * typical * unlike * (not reading.noise.is_physical)
                 size = side * min(beyond / float(np.hypot(scatter, by_load)), MOST_PER_WINDOW)
                 observed = feature_of(summary, f"{reading.metric}.mean", place) or 0
                 expected = observed - level + typical
                 yield (
                     summary,
                     place,
-                    {SIGNAL: size, OBSERVED: observed / reading.per_unit, EXPECTED: expected / reading.per_unit},
+                    {SIGNAL: size, OBSERVED: observed / reading.unit.size, EXPECTED: expected / reading.unit.size},
                 )
 
 
 def _levels(reading: Reading, summary: Summary, places: list[int]) -> dict[int, float]:
     """By place."""
     values = summary.features.get(f"{reading.metric}.mean")
-    bases = summary.features.get(f"{reading.gap_to}.mean") if reading.gap_to else [0.0] * len(summary.gpus)
+    bases = summary.features.get(f"{reading.noise.gap_to}.mean") if reading.noise.gap_to else [0.0] * len(summary.gpus)
     if not (values and bases):
         return {}
     return {at: value - base for at in places if (value := values[at]) is not None and (base := bases[at]) is not None}

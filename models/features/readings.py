@@ -1,77 +1,48 @@
-"""The readings that `anomaly` compares, and how closely sound ranks of one job agree on each.
-
-Nothing here describes a fault. These are the least scatters: each GPU learns how much more its own work scatters.
-"""
+"""The metrics that `anomaly` compares among the ranks of a job, in the order in which its models see them."""
 
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-MB, GB = 1e6, 1e9
+from gpuvigil.schemas.metrics import METRICS, Metric, Noise
+from gpuvigil.schemas.site_metrics import site_metric
+from gpuvigil.schemas.units import Unit, unit_of
+
+_GROUPS = ("load", "clocks", "heat", "cooling", "memory_heat", "cores", "traffic", "links")
 
 
 class Reading(NamedTuple):
-    name: str
     metric: str
-    words: str
-    unit: str
-    group: str  # the readings that one set of trees sees together
-    floor: float  # the least scatter, in the metric's unit
-    share: float  # and as a share of the level
-    per_unit: float = 1
-    gap_to: str | None = None  # a metric that is taken from it before its level is compared
-    # However long it has done so, a GPU may read only this many least scatters below or above its ranks.
-    below: float = math.inf
-    above: float = math.inf
-    # The hardware sets it, so under unchanged load a GPU with no ranks is held to its own past.
-    is_physical: bool = False
-    can_swing: bool = False  # its swings are compared too
-    is_restless: bool = False  # it changes whenever the load does, unless its sensor is stuck
-    is_site: bool = False
+    title: str
+    unit: Unit
+    noise: Noise
+
+    @property
+    def name(self) -> str:
+        return self.noise.signal
+
+    @property
+    def is_site(self) -> bool:
+        return self.metric not in METRICS
 
 
-READINGS = (
-    Reading("utilization", "utilization_pct", "utilisation", "%", "load", 3, 0.06, can_swing=True),
-    Reading("power", "power_w", "power", "W", "load", 2, 0.04, below=3, can_swing=True, is_restless=True),
-    Reading("core_clock", "sm_clock_mhz", "core clock", "MHz", "clocks", 10, 0.03, can_swing=True),
-    Reading("memory_clock", "memory_clock_mhz", "memory clock", "MHz", "clocks", 5, 0.015, below=2, is_physical=True),
-    Reading("temperature", "temperature_c", "temperature", "°C", "heat", 2, 0.02, can_swing=True, is_restless=True),
-    Reading("fan", "fan_pct", "fan speed", "%", "cooling", 4, 0.05, can_swing=True),
-    Reading(
-        "memory_temperature",
-        "memory_temperature_c",
-        "memory temperature",
-        "°C",
-        "memory_heat",
-        1.2,
-        0,
-        gap_to="temperature_c",
-        above=4,
-        is_physical=True,
-        can_swing=True,
-        is_restless=True,
-    ),
-    Reading("sm_activity", "sm_active_pct", "SM activity", "%", "cores", 1, 0.05, below=4, can_swing=True),
-    Reading("sm_occupancy", "sm_occupancy_pct", "SM occupancy", "%", "cores", 1, 0.06, below=4),
-    Reading(
-        "tensor_activity", "tensor_active_pct", "tensor core activity", "%", "cores", 1, 0.06, below=4, can_swing=True
-    ),
-    Reading("memory_activity", "memory_utilization_pct", "memory activity", "%", "traffic", 2, 0.07),
-    Reading("dram_activity", "dram_active_pct", "DRAM activity", "%", "traffic", 1, 0.06),
-    Reading(
-        "nvlink", "nvlink_bytes_per_s", "NVLink traffic", "GB/s", "links", 100 * MB, 0.08, GB, below=4, can_swing=True
-    ),
-    Reading("pcie_tx", "pcie_tx_bytes_per_s", "outgoing PCIe traffic", "GB/s", "links", 200 * MB, 0.15, GB),
-    Reading("pcie_rx", "pcie_rx_bytes_per_s", "incoming PCIe traffic", "GB/s", "links", 200 * MB, 0.15, GB),
-)
+def _readings(metrics: dict[str, Metric]) -> list[Reading]:
+    return [
+        Reading(name, metric.title, unit_of(name if name in METRICS else ""), metric.noise)
+        for name, metric in metrics.items()
+        if metric.noise
+    ]
+
+
+READINGS = tuple(sorted(_readings(METRICS), key=lambda reading: _GROUPS.index(reading.noise.group)))
 
 # Power is left out, since `straggler` and `load_imbalance` compare the nodes' loads.
-ACROSS_NODES = tuple(each for each in READINGS if min(each.below, each.above) < math.inf and each.group != "load")
+ACROSS_NODES = tuple(
+    reading
+    for reading in READINGS
+    if min(reading.noise.below, reading.noise.above) < math.inf and reading.noise.group != "load"
+)
 
 
 def all_readings(site_metrics: Iterable[str] = ()) -> tuple[Reading, ...]:
-    """Nothing is known of a site's metric, not even its scale, so its least scatter is a share of its level."""
-    return READINGS + tuple(
-        Reading(f"site.{name}", name, name, "", f"site.{name}", 1e-9, 0.02, can_swing=True, is_site=True)
-        for name in site_metrics
-    )
+    return (*READINGS, *_readings({name: site_metric(name) for name in site_metrics}))

@@ -1,60 +1,45 @@
 """The features that a window's summary carries."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from gpuvigil.models.core.arrays import Floats, only
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.features.baselines import Baselines
-from gpuvigil.models.features.readings import ACROSS_NODES
+from gpuvigil.schemas.metrics import METRICS, WEAR, Aggregate
 from gpuvigil.schemas.summaries import Summary
 
 # 1 for a GPU that a node detector suspects. The name is part of the summaries' format.
 IS_SUSPECT = "spoken_for"
 
-_MEANS = (
-    "utilization_pct",
-    "memory_utilization_pct",
-    "memory_used_bytes",
-    "temperature_c",
-    "power_w",
-    "sm_clock_mhz",
-    "fan_pct",
-    *(each.metric for each in ACROSS_NODES),
-)
-_SPREADS = ("utilization_pct", "temperature_c", "power_w", "sm_clock_mhz")
-_SLOPES = ("memory_used_bytes", "temperature_c", "power_w")
-_RATES = ("ecc_corrected_total",)
-_LATEST = (
-    "memory_total_bytes",
-    "power_limit_w",
-    "remapped_rows_uncorrected_total",
-    "pcie_link_generation",
-    "pcie_link_width",
-    "nvlink_links_up",
-)
-# These are for a GPU's record. They are zero on most, and are then left out.
-_WEAR = (
-    "ecc_corrected_lifetime_total",
-    "ecc_uncorrected_lifetime_total",
-    "remapped_rows_corrected_total",
-    "retired_pages",
-)
+_FEATURES = [
+    (name, aggregate)
+    for name, metric in METRICS.items()
+    for aggregate in (metric.history, *metric.features)
+    if aggregate
+]
+# The baselines give these.
+_OF_BASELINES: dict[str, Callable[[Baselines], Floats]] = {
+    "sm_clock_mhz.busy": lambda baselines: baselines.clock.actual,
+    "power_w.busy": lambda baselines: baselines.clock.draw,
+    "temperature_c.expected": lambda baselines: baselines.thermal.temperature,
+    "sm_clock_mhz.expected": lambda baselines: baselines.clock.expected,
+}
+_OF_SAMPLES: dict[Aggregate, Callable[[Window, str], Floats]] = {
+    Aggregate.MEAN: lambda window, metric: window.mean[metric],
+    Aggregate.SPREAD: lambda window, metric: window.spread[metric],
+    Aggregate.SLOPE: lambda window, metric: window.slope[metric],
+    Aggregate.RATE: lambda window, metric: window.growth[metric] / window.elapsed,
+    Aggregate.LATEST: lambda window, metric: window.latest[metric],
+}
 
 
 def rolling_features(window: Window, baselines: Baselines, site_metrics: Iterable[str]) -> dict[str, Floats]:
-    """Slopes and rates are per second."""
-    return {
-        **{f"{metric}.mean": window.mean[metric] for metric in (*_MEANS, *site_metrics)},
-        **{f"{metric}.spread": window.spread[metric] for metric in _SPREADS},
-        **{f"{metric}.slope": window.slope[metric] for metric in _SLOPES},
-        **{f"{metric}.rate": window.growth[metric] / window.elapsed for metric in _RATES},
-        **{f"{metric}.latest": window.latest[metric] for metric in _LATEST},
-        **{f"{metric}.latest": only(window.latest[metric] > 0, window.latest[metric]) for metric in _WEAR},
-        "sm_clock_mhz.busy": baselines.clock.actual,
-        "power_w.busy": baselines.clock.draw,
-        "temperature_c.expected": baselines.thermal.temperature,
-        "sm_clock_mhz.expected": baselines.clock.expected,
-    }
+    # Wear is zero on most GPUs, and is then left out.
+    features = {f"{metric}.latest": only(window.latest[metric] > 0, window.latest[metric]) for metric in WEAR}
+    for metric, aggregate in (*_FEATURES, *((name, Aggregate.MEAN) for name in site_metrics)):
+        name, compute = f"{metric}.{aggregate}", _OF_SAMPLES.get(aggregate)
+        features[name] = compute(window, metric) if compute else _OF_BASELINES[name](baselines)
+    return features
 
 
 def feature_of(summary: Summary, name: str, place: int) -> float | None:

@@ -55,11 +55,11 @@ def all_signals(site_metrics: tuple[str, ...] = ()) -> dict[str, Signal]:
 
 
 def _signals_of(reading: Reading) -> dict[str, Signal]:
-    level = Signal(reading.words, reading.unit, reading.group, reading.metric)
+    level = Signal(reading.title, reading.unit.symbol, reading.noise.group, reading.metric)
     signals = {reading.name: level}
-    if reading.can_swing:
-        signals[reading.name + SWING] = level._replace(title=f"swing of {reading.words}")
-    if reading.is_restless:
-        wording = f"its {reading.words} is stuck, though it should have moved by {{expected}} in all"
-        signals[reading.name + STUCK] = level._replace(title=f"movement of {reading.words}", wording=wording)
+    if reading.noise.can_swing:
+        signals[reading.name + SWING] = level._replace(title=f"swing of {reading.title}")
+    if reading.noise.can_stick:
+        wording = f"its {reading.title} is stuck, though it should have moved by {{expected}} in all"
+        signals[reading.name + STUCK] = level._replace(title=f"movement of {reading.title}", wording=wording)
     return signals

@@ -21,10 +21,11 @@ from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Kind, Severity
 from gpuvigil.schemas.summaries import Facts, Finding, NodeReport, Origin, Summary
 from gpuvigil.schemas.timeline import WINDOW_S, fleet_window, fleet_window_start
+from gpuvigil.schemas.units import HOUR_S
 
 # A report further ahead of its own partition than this has a time that cannot be trusted.
 AHEAD_WINDOWS = 2
-FURTHEST_AHEAD_S = 3600.0
+FURTHEST_AHEAD_S = HOUR_S
 # These come on many nodes at once and can wait, so they are decided with their window, as one alert.
 CAN_WAIT = (Kind.APP_FAULT, Kind.LINK_DEGRADED, Kind.NODE_SILENT)
 

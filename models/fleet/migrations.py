@@ -37,8 +37,14 @@ def _count_watch(watch: Any) -> Any:
 
 
 def _from_4(state: Any) -> None:
-    """An orphan's suppression now follows from the config, and a recording's alerts say what they are."""
+    """An orphan's suppression now follows from the config, and a recording's alerts say what they are.
+
+    `anomaly` keys a GPU with no UUID by its node as well as its index.
+    """
     for (_, recording), cluster in state["clusters"].items():
+        suspects = cluster["detectors"].get("anomaly", {}).get("suspects", {})
+        for node, own in suspects.items():
+            suspects[node] = {f"{node}/{key}" if key.isdecimal() else key: suspect for key, suspect in own.items()}
         lifecycle = cluster["lifecycle"]
         for orphan in lifecycle.get("orphans", {}).get("by_id", {}).values():
             orphan.pop("suppressed", None)

@@ -24,9 +24,10 @@ from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.summaries import NodeOutput, Published, Resolved, SummaryEntry, Watermark
 from gpuvigil.schemas.telemetry import Resolve
 from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, RESEND_S, WINDOW_S, fleet_window, fleet_window_start
+from gpuvigil.schemas.units import DAY_S
 
 RESEND_WINDOWS = round(RESEND_S / WINDOW_S)
-DAY_WINDOWS = round(86_400 / WINDOW_S)
+DAY_WINDOWS = round(DAY_S / WINDOW_S)
 ABANDONED_WINDOWS = round(ABANDONED_RECORDING_S / WINDOW_S)
 RANKING_WINDOWS = round(300 / WINDOW_S)
 ENDED = 2**62

@@ -1,9 +1,10 @@
 """Evaluates closed windows, many nodes at a time, so that they share the cost of each numpy call."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain, compress
+from statistics import median_high, median_low
 
 import numpy as np
 
@@ -11,23 +12,49 @@ from gpuvigil.models.core.arrays import Floats, any_of, known, only
 from gpuvigil.models.core.gpu_state import GpuState
 from gpuvigil.models.core.samples import Samples
 from gpuvigil.models.core.window import Window
+from gpuvigil.models.detectors.base import Verdict
 from gpuvigil.models.detectors.facts.gpu_lost import STUCK_SOURCE
 from gpuvigil.models.detectors.registry import NODE_DETECTORS, Registry
 from gpuvigil.models.features.baselines import update_baselines
 from gpuvigil.models.features.rolling import IS_SUSPECT, rolling_features
 from gpuvigil.models.features.signals import NOT_EXPLAINED_BY
 from gpuvigil.models.features.trends import update_trends
-from gpuvigil.models.node.blindness import Blindness
-from gpuvigil.models.node.findings import update_findings
 from gpuvigil.models.node.node import ClosedWindow
-from gpuvigil.models.node.scoring import Scorer
-from gpuvigil.models.node.steps import per_process
+from gpuvigil.models.node.scoring import Scorer, update_findings
 from gpuvigil.models.node.window_state import Rows
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.summaries import Summary
+from gpuvigil.schemas.surroundings import Steps
 from gpuvigil.schemas.telemetry import Readings
+
+
+class Blindness:
+    def __init__(self, registry: Registry) -> None:
+        self._kinds, self._broken = [detector.kind for detector in registry.node_detectors], dict(registry.broken)
+        self._needs = [(each.kind, choices) for each in registry.node_detectors for choices in each.choices()]
+
+    def by_node(self, window: Window, verdicts: Sequence[Verdict]) -> list[dict[str, str]]:
+        """A metric that is missing comes before any reason of the detector's own."""
+        spots: list[dict[str, str]] = [{} for _ in range(window.shape[0])]
+        for place, need in np.argwhere(window.derive(self._unmet_needs)).tolist():
+            kind, choices = self._needs[need]
+            spots[place].setdefault(kind, f"needs {choices[0]}{' or the like' * (len(choices) > 1)}")
+        for kind, verdict in zip(self._kinds, verdicts, strict=True):
+            for (place, _), error in sorted(verdict.errors.items()):
+                spots[place].setdefault(kind, error)
+            if verdict.blind:
+                unseen, reason = verdict.blind
+                for own, sees in zip(spots, any_of(~unseen).tolist(), strict=True):
+                    if not sees:
+                        own.setdefault(kind, reason)
+        return [{kind: own[kind] for kind in self._kinds if kind in own} | self._broken for own in spots]
+
+    def _unmet_needs(self, samples: Samples) -> Floats:
+        met = [np.any([samples.has[metric] for metric in choices], (0, 2)) for _, choices in self._needs]
+        return np.logical_not(met).T.astype(float)
+
 
 Shape = tuple[int, int]  # GPUs and samples
 
@@ -131,3 +158,20 @@ def _summarise(
     )
     standing = [each for each in closed.info.standing or () if policy.tuning_of(each, summary).enabled]
     return summary.model_copy(update={"standing": standing}) if standing else summary
+
+
+def per_process(reports: Iterable[Steps]) -> list[Steps]:
+    grouped: dict[tuple[object, ...], list[Steps]] = defaultdict(list)
+    for report in reports:
+        grouped[report.job, report.rank, *report.gpus].append(report)
+    return [_joined(own) for own in grouped.values()]
+
+
+def _joined(reports: list[Steps]) -> Steps:
+    """Where there are two medians it takes the quicker, since a pause can only make a step slower."""
+    joined: dict[str, float] = {"count": min(sum(report.count for report in reports), 2**31 - 1)}
+    for names, middle in ((("step_s", "collective_s"), median_low), (("samples_per_s", "tokens_per_s"), median_high)):
+        for name in names:
+            if values := [value for report in reports if (value := getattr(report, name)) is not None]:
+                joined[name] = middle(values)
+    return reports[-1].model_copy(update=joined)

@@ -1,11 +1,10 @@
 """Takes each telemetry record into the node that it belongs to."""
 
 from gpuvigil.models.detectors.registry import Registry
-from gpuvigil.models.node.activity import FIRST_RECORDS
-from gpuvigil.models.node.machines import Held, alias_for
 from gpuvigil.models.node.node import Node
 from gpuvigil.models.node.reporter import Reporter
-from gpuvigil.models.node.stage_state import NodeStageState
+from gpuvigil.models.node.sender import FIRST_RECORDS, Held, alias_for
+from gpuvigil.models.node.state import NodeStageState
 from gpuvigil.schemas.telemetry import Telemetry
 
 

@@ -5,17 +5,6 @@ from typing import Any
 from gpuvigil.models.core.window_buffer import pack
 
 
-def _from_1(state: Any) -> None:
-    """An open window was one mapping for each sample, and is now one packed series for each metric."""
-    for node in state["nodes"].values():
-        buffer = node["buffer"]
-        blank, samples = [None] * len(buffer["gpus"]), buffer["series"]
-        buffer["series"] = {
-            name: b"".join(pack(sample.get(name) or blank) for sample in samples)
-            for name in sorted({name for sample in samples for name in sample})
-        }
-
-
 def _from_2(state: Any) -> None:
     """The fact detectors move into one table, and some columns are renamed."""
     renamed = {
@@ -48,4 +37,4 @@ def _from_3(state: Any) -> None:
         buffer["rows"] = [b"".join(each[span] or missing for each in series.values()) for span in spans]
 
 
-MIGRATIONS = {1: _from_1, 2: _from_2, 3: _from_3}
+MIGRATIONS = {2: _from_2, 3: _from_3}

@@ -8,9 +8,7 @@ from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.core.window_buffer import WindowBuffer
 from gpuvigil.models.detectors.facts.node_silent import SILENT, is_ephemeral
 from gpuvigil.models.detectors.registry import FactDetectors
-from gpuvigil.models.node.activity import Activity
-from gpuvigil.models.node.clock import NodeClock
-from gpuvigil.models.node.machines import Namesakes
+from gpuvigil.models.node.sender import Activity, Namesakes, NodeClock
 from gpuvigil.models.node.standing import Standing
 from gpuvigil.models.node.window_state import Rows, WindowState
 from gpuvigil.models.policy import Policy
@@ -19,10 +17,11 @@ from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.summaries import Finding, Origin
 from gpuvigil.schemas.surroundings import Job
 from gpuvigil.schemas.telemetry import Resolve, Telemetry
+from gpuvigil.schemas.units import HOUR_S
 
 REMEMBERED_EVENT_RECORDS = 64
 # An ephemeral node that was missed is forgotten after this long.
-EPHEMERAL_FORGOTTEN_S = 3600.0
+EPHEMERAL_FORGOTTEN_S = HOUR_S
 
 NodeKey = tuple[str, str | None, str]  # cluster, recording and name
 

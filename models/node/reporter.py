@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpuvigil.models.core.window_buffer import WindowBuffer
 from gpuvigil.models.node.evaluation import Evaluator
 from gpuvigil.models.node.node import ClosedWindow, Node, NodeInfo
-from gpuvigil.models.node.stage_state import NodeStageState, Waiting
+from gpuvigil.models.node.state import NodeStageState, Waiting
 from gpuvigil.schemas.summaries import Facts, NodeOutput, Origin
 from gpuvigil.schemas.telemetry import Event, without_repeats
 

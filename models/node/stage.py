@@ -10,18 +10,17 @@ from typing import NamedTuple
 from gpuvigil.models.core.snapshot import SnapshotCodec
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.node.evaluation import Evaluator
-from gpuvigil.models.node.handover import joined, pack, unpack
 from gpuvigil.models.node.intake import Intake
 from gpuvigil.models.node.migrations import MIGRATIONS
 from gpuvigil.models.node.node import NodeKey
-from gpuvigil.models.node.node_table import Forwarding
 from gpuvigil.models.node.reporter import Reporter
-from gpuvigil.models.node.stage_state import NodeStageState
+from gpuvigil.models.node.state import Forwarding, NodeStageState, joined, pack, unpack
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.summaries import NodeOutput, Resolved, Watermark
 from gpuvigil.schemas.telemetry import Handover, Resolve, Telemetry, TelemetryEntry, Tick, routing_key
 from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, fleet_window
+from gpuvigil.schemas.units import HOUR_S
 
 # How long a live record may take from the GPU to the broker and still count for its fleet window.
 LATENESS_S = 5.0
@@ -33,7 +32,7 @@ SNAPSHOT_S, SNAPSHOT_RECORDS = 300.0, 12
 # More windows than this gain nothing from sharing arrays, which then no longer fit the cache.
 WINDOWS_AT_ONCE = 128
 # A node that was handed over has its records forwarded, until none has come for this long.
-FORWARDED_S = 3600.0
+FORWARDED_S = HOUR_S
 
 
 class Logged(NamedTuple):

@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from gpuvigil.broker.settings import read_secret
+from gpuvigil.net.credentials import read_secret
+from gpuvigil.net.http import Http, UnavailableError
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.sinks.actions.scheduler import Nodes, Scheduler
 from gpuvigil.sinks.actions.settings import KubernetesSettings
-from gpuvigil.sinks.http import Http, UnavailableError
 from gpuvigil.sinks.text import one_line
 
 CONDITION = "GPUFault"

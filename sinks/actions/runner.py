@@ -11,6 +11,7 @@ from functools import cache, partial
 
 from gpuvigil.broker.reader import TopicReader
 from gpuvigil.broker.topics import Topics
+from gpuvigil.net.http import RefusedError, UnavailableError
 from gpuvigil.schemas.actions import HOLD, RELEASE
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.faults import makes_unfit
@@ -28,7 +29,6 @@ from gpuvigil.sinks.actions.slurm import Slurm
 from gpuvigil.sinks.alert_records import read_alert
 from gpuvigil.sinks.context import NotifyContext, Work
 from gpuvigil.sinks.heartbeats import Heartbeats
-from gpuvigil.sinks.http import RefusedError, UnavailableError
 from gpuvigil.sinks.text import nodes_of
 
 log = logging.getLogger(__name__)

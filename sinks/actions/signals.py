@@ -2,11 +2,11 @@
 
 from functools import partial
 
+from gpuvigil.net.http import UnavailableError
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.sinks.actions.action_log import SIGNAL, ActionLog, AlertRevision
 from gpuvigil.sinks.actions.settings import SlurmSettings
 from gpuvigil.sinks.actions.slurm import Slurm
-from gpuvigil.sinks.http import UnavailableError
 from gpuvigil.sinks.text import nodes_of
 
 

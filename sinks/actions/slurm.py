@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
+from gpuvigil.net.http import UnavailableError
 from gpuvigil.sinks.actions.scheduler import Nodes, Scheduler
 from gpuvigil.sinks.actions.settings import SlurmSettings
-from gpuvigil.sinks.http import UnavailableError
 from gpuvigil.sinks.text import one_line
 
 REASON_PREFIX = "gpuvigil: "

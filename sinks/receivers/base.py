@@ -3,9 +3,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from urllib.parse import urlencode
 
-from gpuvigil.broker.settings import read_secret
+from gpuvigil.net.credentials import read_secret
+from gpuvigil.net.http import Http
 from gpuvigil.schemas.alerts import Alert
-from gpuvigil.sinks.http import Http
 from gpuvigil.sinks.settings import ReceiverSettings, Route
 
 

@@ -3,8 +3,8 @@
 import json
 import re
 
+from gpuvigil.net.http import RefusedError, UnavailableError
 from gpuvigil.schemas.alerts import Alert
-from gpuvigil.sinks.http import RefusedError, UnavailableError
 from gpuvigil.sinks.receivers.base import Receiver
 from gpuvigil.sinks.text import alert_details, nodes_of, one_line, shortened_list
 

@@ -1,10 +1,13 @@
 """A collector through a long outage of the broker, and through its own death."""
 
+import pytest
+
 from tests.support.commands import eventually
 from tests.support.metrics import Metrics
 from tests.support.topics import read_json
 
 
+@pytest.mark.stops_kafka
 def test_the_spool_outlives_the_broker_and_the_collector_and_keeps_every_event(
     kafka, prefix, pipeline, start, fake_nvml
 ):

@@ -87,6 +87,9 @@ def test_partitions_are_added_to_every_topic(kafka, prefix, site):
     by_partition = [count for each in site.workers for count in Metrics(each).all("nodes")]
     assert sum(by_partition) == len(NODES)
     assert sum(map(bool, by_partition)) > 3
+    # A node that had lost its state on the way would be known since a later time.
+    reports = [each for each in read_json(kafka.plain, f"{prefix}.summaries") if each.get("known_since")]
+    assert len({(report["node"], report["known_since"]) for report in reports}) == len(NODES)
 
 
 @pytest.mark.timeout(900)
@@ -100,6 +103,7 @@ def test_each_topic_is_made_anew(kafka, prefix, pipeline, site):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.stops_kafka
 def test_a_broker_freezes(kafka, site):
     for broker in kafka.brokers:
         with kafka.frozen(broker):

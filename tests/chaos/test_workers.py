@@ -11,9 +11,12 @@ import pytest
 from confluent_kafka import Producer
 
 from gpuvigil.models.engine import Engine
+from gpuvigil.models.node.stage import NodeStage
+from gpuvigil.streams.checkpoints import Checkpoint, checkpoint_records
 from tests.chaos.story import PARTITIONS, Story, entries, revisions
 from tests.support.commands import PATIENCE_S, Background, eventually, run
 from tests.support.metrics import Metrics
+from tests.support.scenes import scene
 from tests.support.topics import read_topic
 
 FAULTY_WORKER = Path(__file__).with_name("faulty_worker.py")
@@ -31,12 +34,12 @@ def fleet(is_full):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(kafka, fleet, tmp_path_factory):
-    env = {"GPUVIGIL_BROKERS": kafka.plain, "GPUVIGIL_TOPIC_PREFIX": "calm", "GPUVIGIL_PARTITIONS": PARTITIONS}
+def undisturbed(shared_kafka, fleet, tmp_path_factory):
+    env = {"GPUVIGIL_BROKERS": shared_kafka.plain, "GPUVIGIL_TOPIC_PREFIX": "calm", "GPUVIGIL_PARTITIONS": PARTITIONS}
     worker = Background(tmp_path_factory.mktemp("calm"), ["process"], env | {"GPUVIGIL_CHECKPOINT_INTERVAL_S": 1})
     try:
         worker.wait_for_log("Processing")
-        alerts = Story(kafka, "calm", fleet).alerts_at_the_end()
+        alerts = Story(shared_kafka, "calm", fleet).alerts_at_the_end()
     finally:
         worker.kill()
     assert len(alerts) == len(revisions(alerts)) >= 30
@@ -102,6 +105,7 @@ def test_workers_that_join_leave_and_sleep_through_their_session(story, worker, 
     assert revisions(story.alerts_at_the_end()) == undisturbed
 
 
+@pytest.mark.stops_kafka
 def test_a_worker_waits_quietly_for_a_broker_that_was_killed(kafka, story, worker, undisturbed, is_full):
     patient = worker(stuck_after_s=15)
     story.tell_and_see_it_heard(0.3)
@@ -138,6 +142,31 @@ def test_a_damaged_checkpoint_and_a_changed_config_cost_nothing_that_was_learned
     assert "Using the one before" in second.stderr
     assert len(story.read("summaries")) < 1.5 * summaries_before
     assert revisions(story.alerts_at_the_end()) == undisturbed
+
+
+def test_a_checkpoint_beyond_the_end_of_a_remade_topic_skips_none_of_its_records(
+    kafka, prefix, pipeline, story, worker
+):
+    first = worker()
+    story.tell_and_see_it_heard(0.1)
+    assert first.interrupt() == 0
+    kafka.delete(f"{prefix}.telemetry")
+    run("topics", env=pipeline)
+    story.write((each.node, each.encode()) for each in scene(1, node="newcomer", xids={0: [(0, 48)]}))
+
+    worker()
+
+    eventually(lambda: "newcomer" in [alert["subjects"][0]["node"] for alert in story.read("alerts")])
+
+
+def test_a_checkpoint_beyond_the_end_of_a_topic_that_is_not_known_to_be_new_is_refused(kafka, prefix, pipeline):
+    run("topics", env=pipeline)
+    producer = Producer({"bootstrap.servers": kafka.plain})
+    for key, value in checkpoint_records("node/0", Checkpoint(1000, NodeStage().snapshot(), 0)):
+        producer.produce(f"{prefix}.checkpoints", value, key, partition=0)
+    assert producer.flush(PATIENCE_S) == 0
+
+    assert "ends before its checkpoint" in run("process", "--listen", "off", env=pipeline, status=1).stderr
 
 
 def test_bad_records_and_a_flood_of_names_harm_no_other_node(story, worker, undisturbed):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gpuvigil.collectors.recordings import parse
 from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.recording import Recording
-from gpuvigil.collectors.recordings.smi_csv import SmiCsv
+from gpuvigil.collectors.recordings.tables.smi_csv import SmiCsv
 
 HEADER = (
     "host, timestamp, {identity}, name, job, temperature.gpu, power.draw [W], memory.used [MiB], memory.free [MiB], "

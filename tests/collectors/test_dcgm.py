@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from gpuvigil.collectors.dcgm.endpoint import Endpoint
-from gpuvigil.collectors.dcgm.prometheus import History
-from gpuvigil.schemas.metrics import GIB, MIB
+from gpuvigil.collectors.dcgm.history import History
+from gpuvigil.collectors.prometheus.endpoint import Endpoint
+from gpuvigil.schemas.units import GIB, MIB
 from tests.support.commands import error_of, json_lines, run
 from tests.support.kafka import free_ports
 from tests.support.servers import Exporter, prometheus

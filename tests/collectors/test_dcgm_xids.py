@@ -5,9 +5,9 @@ from itertools import islice
 
 import pytest
 
+from gpuvigil.collect.sources import Targets, exporters
 from gpuvigil.collectors.dcgm.xid_store import XidStore
 from gpuvigil.collectors.dcgm.xids import XidSeries
-from gpuvigil.commands.live import Targets, exporters
 from gpuvigil.config import Settings
 from tests.collectors.test_dcgm import scrape
 from tests.support.commands import run

@@ -9,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from gpuvigil.collectors.dcgm.endpoint import MAX_RESPONSE_BYTES, Endpoint, EndpointError, TooMuchError
+from gpuvigil.collectors.prometheus.endpoint import MAX_RESPONSE_BYTES, Endpoint
+from gpuvigil.net.http import HttpError, RefusedError, TooMuchError, UnavailableError
 from tests.support.kafka import free_ports
 from tests.support.servers import require
 
@@ -94,15 +95,15 @@ def test_credentials_come_from_the_address_alone_and_do_not_follow_a_redirect(se
     ("path", "timeout_s", "kind", "message"),
     [
         ("/huge", TIMEOUT_S, TooMuchError, "its answer is over 32 MiB"),
-        ("/overloaded", TIMEOUT_S, TooMuchError, r"it answers 422 [\w ]+ \(too many samples\)"),
-        ("/silent", 0.5, TooMuchError, "timed out"),
-        ("/stalled", 0.5, TooMuchError, "timed out"),
-        ("/login", TIMEOUT_S, EndpointError, "it answers 401 Unauthorized"),
-        ("/corrupt", TIMEOUT_S, EndpointError, ".*incorrect header check"),
+        ("/overloaded", TIMEOUT_S, RefusedError, r"it answers 422 [\w ]+ \(too many samples\)"),
+        ("/silent", 0.5, TooMuchError, "it does not answer in time"),
+        ("/stalled", 0.5, TooMuchError, "it does not answer in time"),
+        ("/login", TIMEOUT_S, UnavailableError, "it answers 401 Unauthorized"),
+        ("/corrupt", TIMEOUT_S, UnavailableError, ".*incorrect header check"),
     ],
 )
-def test_a_failure_names_its_cause_and_says_whether_to_ask_for_less(serve, path, timeout_s, kind, message):
-    with pytest.raises(EndpointError, match=f"^{message}$") as caught:
+def test_a_failure_names_its_cause_and_its_kind(serve, path, timeout_s, kind, message):
+    with pytest.raises(HttpError, match=f"^{message}$") as caught:
         Endpoint(f"{serve().address}?key=s3cret", 0).fetch(path, timeout_s)
 
     assert caught.type is kind
@@ -112,7 +113,7 @@ def test_a_failure_names_its_cause_and_says_whether_to_ask_for_less(serve, path,
 def test_a_token_that_cannot_be_sent_is_not_quoted(serve, tmp_path, token):
     (file := tmp_path / "token").write_text(token, encoding="utf-8")
 
-    with pytest.raises(EndpointError, match=r"^its address or token has characters that HTTP does not allow$"):
+    with pytest.raises(HttpError, match=r"^its address or secret has characters that HTTP does not allow$"):
         Endpoint(serve().address, 0, token_file=file).fetch("/metrics", TIMEOUT_S)
 
 
@@ -124,7 +125,7 @@ def test_http_proxy_and_no_proxy_are_obeyed(serve, monkeypatch):
     assert proxy.seen[0][1] == f"http://{closed}/metrics"
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with pytest.raises(EndpointError, match=r"^Connection refused$"):
+    with pytest.raises(HttpError, match=r"^connection refused$"):
         Endpoint(f"{closed}?key=s3cret", 0).fetch("/metrics", TIMEOUT_S)
 
 
@@ -147,7 +148,7 @@ def test_a_certificate_is_checked_against_the_systems_store(serve, tmp_path, mon
     tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
     endpoint = Endpoint(f"https://{serve(tls).address}", 0)
 
-    with pytest.raises(EndpointError, match="certificate verify failed"):
+    with pytest.raises(HttpError, match="certificate is not trusted"):
         endpoint.fetch("/metrics", TIMEOUT_S)
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
     assert endpoint.fetch("/metrics", TIMEOUT_S) == b"up 1"

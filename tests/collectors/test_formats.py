@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.recording import Recording
 from gpuvigil.schemas.errors import InputError
-from gpuvigil.schemas.metrics import MIB
+from gpuvigil.schemas.units import MIB
 from tests.support.scenes import alerts_of, scene
 
 XID = "NVRM: Xid (PCI:0000:9b:00): 48, pid=1, name=python, An uncorrectable error"

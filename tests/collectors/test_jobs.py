@@ -16,7 +16,7 @@ from gpuvigil.collectors.jobs.kubernetes import CHECKPOINT
 from gpuvigil.collectors.jobs.owners import Owners
 from gpuvigil.collectors.jobs.slurm import Slurm
 from gpuvigil.collectors.jobs.step_listener import StepListener
-from gpuvigil.schemas.metrics import GIB
+from gpuvigil.schemas.units import GIB
 from tests.support.host import FakeHost
 from tests.support.servers import slurm
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuvigil.schemas.metrics import GIB, METRICS, MIB
+from gpuvigil.schemas.metrics import METRICS
+from gpuvigil.schemas.units import GIB, MIB
 from tests.support.commands import PATIENCE_S, error_of, eventually, json_lines, run
 from tests.support.nvml import AMPERE, BLACKWELL, HOPPER
 

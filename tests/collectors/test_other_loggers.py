@@ -6,9 +6,9 @@ import pytest
 
 from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.recording import Recording
-from gpuvigil.commands.recorded import RecordCounts
+from gpuvigil.replay.recorded import RecordCounts
 from gpuvigil.schemas.errors import InputError
-from gpuvigil.schemas.metrics import MIB
+from gpuvigil.schemas.units import MIB
 from tests.support.scenes import scene
 from tests.support.smi_output import SOUND_ROW, faults, table
 

@@ -15,8 +15,8 @@ from gpuvigil.collectors.recordings.options import DateOrder, ReadOptions
 from gpuvigil.collectors.recordings.recording import Recording
 from gpuvigil.models.engine import Engine
 from gpuvigil.schemas.errors import InputError
-from gpuvigil.schemas.metrics import MIB
 from gpuvigil.schemas.timeline import as_recording
+from gpuvigil.schemas.units import MIB
 from tests.support.scenes import at, scene
 
 HEADER = "timestamp, index, temperature.gpu, clocks.current.sm [MHz], power.draw [W], memory.used [MiB]"

@@ -7,7 +7,7 @@ import pytest
 
 from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.collectors.recordings.recording import Recording
-from gpuvigil.schemas.metrics import MIB
+from gpuvigil.schemas.units import MIB
 from tests.support.scenes import alerts_of
 
 

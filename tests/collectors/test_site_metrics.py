@@ -5,11 +5,11 @@ import time
 
 import pytest
 
-from gpuvigil.collectors.dcgm.endpoint import Endpoint
-from gpuvigil.collectors.dcgm.prometheus import History
-from gpuvigil.commands.backtest import back_test
-from gpuvigil.commands.recorded import RecordCounts
+from gpuvigil.collectors.dcgm.history import History
+from gpuvigil.collectors.prometheus.endpoint import Endpoint
 from gpuvigil.config import load_settings
+from gpuvigil.replay.backtest import back_test
+from gpuvigil.replay.recorded import RecordCounts
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.site_metrics import SiteMetric
 from tests.support.commands import error_of, json_lines, run

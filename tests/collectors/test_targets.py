@@ -8,7 +8,7 @@ import pytest
 from gpuvigil import GpuvigilError
 from gpuvigil.collectors.dcgm import exporter as scraping
 from gpuvigil.collectors.dcgm.exporters import Exporters
-from gpuvigil.collectors.dcgm.targets import Target, listed_at
+from gpuvigil.collectors.prometheus.targets import Target, listed_at
 from gpuvigil.collectors.site_values import SiteValues
 from tests.support.commands import error_of
 from tests.support.local_server import Handler, LocalServer

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from gpuvigil.collectors.recordings.text import ENCODING_SAMPLE_BYTES, read_lines
+from gpuvigil.collectors.recordings.text import BUFFER_BYTES, read_lines
 from gpuvigil.schemas.errors import InputError
 
 LINES = ["timestamp, node, temperature.gpu [°C]", *(f"2026/04/21 16:13:1{n}, müller, 27" for n in range(5))]
@@ -81,14 +81,12 @@ def test_a_pipe_of_several_compressed_parts_reads_whole(saved, compression):
 
 @pytest.mark.parametrize(("encoding", "last"), [("utf-8", "müller"), ("cp1252", "m\ufffdller")])
 def test_text_after_an_ascii_sample_is_utf_8(saved, encoding, last):
-    start = ascii_lines(ENCODING_SAMPLE_BYTES + 1000)
+    start = ascii_lines(BUFFER_BYTES + 1000)
 
     assert lines_of(saved("\n".join([*start, "müller"]).encode(encoding))) == [*start, last]
 
 
-@pytest.mark.parametrize(
-    ("compression", "size"), [("gzip", ENCODING_SAMPLE_BYTES // 2), *((each, 10**6) for each in STREAMS)]
-)
+@pytest.mark.parametrize(("compression", "size"), [("gzip", BUFFER_BYTES // 2), *((each, 10**6) for each in STREAMS)])
 def test_a_file_that_is_cut_short_gives_its_whole_lines_and_a_warning(saved, caplog, compression, size):
     lines = ascii_lines(size)
     whole = STREAMS[compression]("\n".join(lines).encode())

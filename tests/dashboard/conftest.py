@@ -1,6 +1,6 @@
 import re
+import secrets
 import shutil
-import sys
 import time
 from contextlib import contextmanager
 from datetime import datetime, timedelta
@@ -11,15 +11,15 @@ from playwright.sync_api import expect, sync_playwright
 
 from gpuvigil.broker.settings import KafkaSettings
 from gpuvigil.collectors.feed import RecordingPublisher
-from gpuvigil.listening import LOOPBACK, Address
-from gpuvigil.monitor import Monitor
+from gpuvigil.dashboard.server import start_dashboard
+from gpuvigil.net.listening import LOOPBACK, Address
+from gpuvigil.net.monitor import Monitor
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.timeline import WINDOW_S
 from gpuvigil.simulator.demo_faults import DEMO_FAULTS
 from gpuvigil.simulator.faults import Fault
 from gpuvigil.simulator.fleet import Fleet
-from gpuvigil.web import start_dashboard
-from tests.support.commands import PATIENCE_S, Background, run, with_constants
+from tests.support.commands import PATIENCE_S, Background, run
 from tests.support.inbox import Inbox
 from tests.support.servers import require
 from tests.support.topics import wait_until_processed
@@ -68,6 +68,7 @@ class Served:
             worker,
             repair_log,
         )
+        self.prefix = env["GPUVIGIL_TOPIC_PREFIX"]
         self.url = command.wait_for(lambda: re.search(r"dashboard is at (\S+)\.", command.stderr))[1]
 
     def get(self, path, **query):
@@ -79,11 +80,12 @@ class Served:
 
 
 @pytest.fixture(scope="module")
-def served(kafka, tmp_path_factory):
+def served(shared_kafka, tmp_path_factory):
     """`serve`, on a simulated fleet that has been through a worker. Its last four nodes train together."""
+    kafka, prefix = shared_kafka, f"served-{secrets.token_hex(4)}"
     env = {
         "GPUVIGIL_BROKERS": kafka.plain,
-        "GPUVIGIL_TOPIC_PREFIX": "served",
+        "GPUVIGIL_TOPIC_PREFIX": prefix,
         "GPUVIGIL_PARTITIONS": 3,
         "GPUVIGIL_CHECKPOINT_INTERVAL_S": 0.5,
         "GPUVIGIL_STATE_DIR": tmp_path_factory.mktemp("state"),
@@ -99,15 +101,15 @@ def served(kafka, tmp_path_factory):
     with Inbox() as collector:
         worker = Background(tmp_path_factory.mktemp("command"), ["process"], env | {"PYTHONPROFILEIMPORTTIME": 1})
         # No more data comes, and it must stay fresh however long the tests take.
-        fresh = with_constants("gpuvigil.dashboard.present", FRESH_S=3600, HEARTBEAT_LATE_S=3600)
-        serve = [*fresh, "serve", "--port", 0, "--otlp", collector.url]
-        server = Background(tmp_path_factory.mktemp("command"), serve, env, program=sys.executable)
+        fresh = {"gpuvigil.history.present": {"FRESH_S": 3600, "HEARTBEAT_LATE_S": 3600}}
+        serve = ["serve", "--port", 0, "--otlp", collector.url]
+        server = Background(tmp_path_factory.mktemp("command"), serve, env, constants=fresh)
         try:
             run("import-repairs", repair_log, "--cluster", "simulated", "--as-of", "2025-01-01", env=env)
-            feed = RecordingPublisher(KafkaSettings(brokers=kafka.plain, topic_prefix="served"))
+            feed = RecordingPublisher(KafkaSettings(brokers=kafka.plain, topic_prefix=prefix))
             feed.publish_recording(map(renamed, fleet.records(SECONDS)), 3)
             feed.finish()
-            wait_until_processed(kafka.plain, "served")
+            wait_until_processed(kafka.plain, prefix)
             worker.kill()
             site = Served(server, env, collector, worker, repair_log)
             whole = pytest.approx(80 * SECONDS / 3600, rel=0.01)
@@ -128,7 +130,7 @@ def browser():
 
 @pytest.fixture
 def page(browser, request):
-    """It fails its test on a script error, on injected markup, and on a request to another host."""
+    """It fails its test on an error that `browser_errors` does not name, injected markup, or a request elsewhere."""
     page, troubles = browser.new_page(), []
     page.set_default_timeout(1000 * PATIENCE_S)
     page.on("pageerror", troubles.append)
@@ -143,7 +145,9 @@ def page(browser, request):
         lambda request: request.url.startswith(("http://127.0.0.1:", "file:")) or troubles.append(request.url),
     )
     yield page
-    expected = "Failed to fetch" + "|status of 401" * request.node.path.name.startswith("test_operations")
     assert (page.evaluate("window.hit"), page.locator("img").count()) == (None, 0)
-    assert [each for each in troubles if not re.search(expected, str(each))] == []
+    expected = [pattern for mark in request.node.iter_markers("browser_errors") for pattern in mark.args]
+    found = [str(trouble) for trouble in troubles if "Failed to fetch" not in str(trouble)]
+    assert len(found) == len(expected), found
+    assert all(map(re.search, expected, found)), found
     page.close()

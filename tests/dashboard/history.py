@@ -4,11 +4,11 @@ import time
 
 import requests
 
-from gpuvigil.dashboard.database import Database
-from gpuvigil.dashboard.present import ReceivedSummary
-from gpuvigil.dashboard.report import report
-from gpuvigil.dashboard.settings import DashboardSettings
-from gpuvigil.dashboard.store import Store
+from gpuvigil.analysis.report import report
+from gpuvigil.history.database import Database
+from gpuvigil.history.present import ReceivedSummary
+from gpuvigil.history.settings import DashboardSettings
+from gpuvigil.history.store import Store
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.summaries import Summary
 from tests.dashboard.conftest import serving

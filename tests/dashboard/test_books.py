@@ -8,11 +8,11 @@ from collections import Counter
 import pytest
 import requests
 
+from gpuvigil.analysis.costs import Books
 from gpuvigil.collectors.recordings.options import ReadOptions
-from gpuvigil.commands.recorded import open_recording
-from gpuvigil.dashboard.costs import Books
-from gpuvigil.dashboard.present import ReceivedSummary
+from gpuvigil.history.present import ReceivedSummary
 from gpuvigil.models.engine import Engine
+from gpuvigil.replay.recorded import open_recording
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.surroundings import Process
 from gpuvigil.schemas.timeline import as_recording

@@ -5,10 +5,10 @@ import duckdb
 import pytest
 
 from gpuvigil import GpuvigilError
-from gpuvigil.dashboard.database import Database
-from gpuvigil.dashboard.present import ReceivedSummary
-from gpuvigil.dashboard.settings import DashboardSettings
-from gpuvigil.dashboard.store import Store
+from gpuvigil.history.database import Database
+from gpuvigil.history.present import ReceivedSummary
+from gpuvigil.history.settings import DashboardSettings
+from gpuvigil.history.store import Store
 from gpuvigil.models.engine import Engine
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.health import Heartbeat

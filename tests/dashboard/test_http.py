@@ -10,13 +10,13 @@ import requests
 from playwright.sync_api import expect
 
 from gpuvigil import GpuvigilError, web
-from gpuvigil.dashboard.database import Database
-from gpuvigil.dashboard.present import ReceivedSummary
-from gpuvigil.dashboard.settings import DashboardSettings
-from gpuvigil.dashboard.store import Store
-from gpuvigil.listening import LOOPBACK, Address
+from gpuvigil.history.database import Database
+from gpuvigil.history.present import ReceivedSummary
+from gpuvigil.history.settings import DashboardSettings
+from gpuvigil.history.store import Store
 from gpuvigil.models.engine import Engine
-from gpuvigil.monitor import Monitor
+from gpuvigil.net.listening import LOOPBACK, Address
+from gpuvigil.net.monitor import Monitor
 from gpuvigil.schemas.kinds import Severity
 from gpuvigil.schemas.timeline import as_recording
 from tests.dashboard.conftest import serving

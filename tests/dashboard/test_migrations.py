@@ -9,9 +9,9 @@ import duckdb
 import pytest
 
 from gpuvigil import GpuvigilError
-from gpuvigil.dashboard.database import Database
-from gpuvigil.dashboard.migrations import MIGRATIONS, latest_format
-from gpuvigil.dashboard.rows import READINGS
+from gpuvigil.history.database import Database
+from gpuvigil.history.migrations import MIGRATIONS, latest_format
+from gpuvigil.history.readings import BUILT_IN
 from tests.dashboard.history import figures, opened, window
 
 RELEASED = Path(__file__).parents[1] / "stored/v1/history.duckdb.xz"
@@ -42,7 +42,7 @@ def test_a_released_file_keeps_every_row_and_gets_the_schema_of_a_new_one(releas
 
     with closing(Database.open(released)) as old, closing(Database.open(None)) as new:
         assert old.rows(COLUMNS) == new.rows(COLUMNS)
-        assert READINGS.keys() <= {each["column_name"] for each in new.rows("DESCRIBE windows")}
+        assert BUILT_IN.keys() <= {each["column_name"] for each in new.rows("DESCRIBE windows")}
 
     after = contents(released)
     assert after.pop("gpuvigil") == [(LATEST,)]

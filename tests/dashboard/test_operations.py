@@ -4,6 +4,7 @@ from contextlib import closing
 from functools import partial
 from urllib.parse import quote
 
+import pytest
 import requests
 from playwright.sync_api import expect
 
@@ -14,6 +15,7 @@ from tests.support.metrics import address_of
 READ, WRITE = "read+" + "r" * 16, "w" * 16
 
 
+@pytest.mark.browser_errors("status of 401")
 def test_an_alert_is_handled_in_the_browser_and_its_gpu_stays_unfit(kafka, prefix, pipeline, start, page):
     env = pipeline | {"GPUVIGIL_TOKEN": READ, "GPUVIGIL_WRITE_TOKEN": WRITE}
     start("process", env=env).wait_for_log("Processing")

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import pytest
 import requests
 from playwright.sync_api import expect
 
@@ -9,6 +10,7 @@ from tests.chaos.live_fleet import LiveFleet
 from tests.support.metrics import address_of
 
 
+@pytest.mark.stops_kafka
 def test_it_says_that_it_is_blind_starts_from_its_file_and_connects_later(kafka, prefix, pipeline, start, page):
     start("process", env=pipeline).wait_for_log("Processing")
     first = start("serve", "--port", 0, env=pipeline)

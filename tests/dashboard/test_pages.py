@@ -9,7 +9,7 @@ import pytest
 import requests
 from playwright.sync_api import expect
 
-from gpuvigil.dashboard.present import ReceivedSummary
+from gpuvigil.history.present import ReceivedSummary
 from gpuvigil.models.engine import Engine
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.health import Heartbeat

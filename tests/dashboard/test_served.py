@@ -194,7 +194,7 @@ def test_an_imported_log_joins_the_history_once_and_report_and_the_page_show_sur
     assert [survival] == before
     assert (survival["all"]["units"], survival["sources"]) == (80 + 24, ["history", "repair_log"])
     assert (survival["spares"][0]["in_service"], survival["all"]["faults"] > 4) == (80, True)
-    assert read_json(kafka.plain, "served.dead-letters") == []
+    assert read_json(kafka.plain, f"{served.prefix}.dead-letters") == []
     rows = csv.DictReader(run("report", "--survival", "--csv", env=served.env).stdout.splitlines())
     faults = {row["group"]: row["value"] for row in rows if (row["factor"], row["measure"]) == ("'=batch", "faults")}
     assert faults == {"'=b": "2", f"'={HOSTILE}": "2"}
@@ -230,8 +230,8 @@ def test_replay_back_tests_a_config_on_the_telemetry_in_kafka(kafka, served):
     def revisions(alerts):
         return {(alert["id"], alert["revision"], alert["kind"]) for alert in alerts}
 
-    command = ("replay", "--brokers", kafka.plain, "--topic-prefix", "served", "--since", "1h", "--json")
-    sent = revisions(read_json(kafka.plain, "served.alerts"))
+    command = ("replay", "--brokers", kafka.plain, "--topic-prefix", served.prefix, "--since", "1h", "--json")
+    sent = revisions(read_json(kafka.plain, f"{served.prefix}.alerts"))
 
     assert revisions(json_lines(run(*command).stdout)) == sent
     without = run(*command, env={"GPUVIGIL_RULES": '[{"kinds": ["oom_risk"], "enabled": false}]'})

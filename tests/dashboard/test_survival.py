@@ -3,12 +3,13 @@
 import math
 import random
 
+import numpy as np
 import pytest
 
-from gpuvigil.dashboard.survival.analysis import survival_of
-from gpuvigil.dashboard.survival.estimates import Estimator
-from gpuvigil.dashboard.survival.lives import lives_of
-from gpuvigil.dashboard.survival.service import Fault, Service
+from gpuvigil.analysis.survival.estimates import Estimator, kaplan_meier
+from gpuvigil.analysis.survival.groups import survival_of
+from gpuvigil.analysis.survival.lives import lives_of
+from gpuvigil.analysis.survival.service import Fault, Service
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.repairs import Stay, paginate
@@ -34,7 +35,7 @@ def survival(*logs, store=None):
     store = store or opened()
     for pages in logs:
         store.add(repair_logs=pages)
-    (result,) = survival_of(store.db, "default")
+    (result,) = survival_of(store, "default")
     return result
 
 
@@ -212,6 +213,21 @@ def test_whole_nodes_are_counted_apart():
     store = opened()
     store.add(seen(0, 2, 0, 1), repair_logs=log(50, [stay(None, 0, 20, "PSU", node="n1"), stay(None, 21, node="n1")]))
 
-    found = [(each.unit, each.all.units, each.all.faults) for each in store.survival.of("default")]
+    found = [(each.unit, each.all.units, each.all.faults) for each in survival_of(store, "default")]
 
     assert found == [("gpu", 2, 0), ("node", 1, 1)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_curve_and_its_interval_are_those_of_lifelines(seed):
+    from lifelines import KaplanMeierFitter
+
+    chance, ages = np.random.default_rng(seed), np.arange(0.0, 90, 3)
+    entry = chance.integers(0, 30, 300) * (chance.random(300) < 0.5) * 1.0
+    exits, has_failed = entry + chance.integers(1, 60, 300), chance.random(300) < 0.2 * (seed + 1)
+
+    share, low, high = kaplan_meier(entry, exits, has_failed, ages)
+
+    fit = KaplanMeierFitter().fit(exits, has_failed, timeline=ages, entry=entry)
+    assert share == pytest.approx(fit.survival_function_.to_numpy()[:, 0])
+    assert np.transpose([low, high]) == pytest.approx(fit.confidence_interval_.to_numpy())

@@ -10,8 +10,9 @@ from gpuvigil.models.fleet.stage import FleetStage
 from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.errors import InputError
-from gpuvigil.schemas.metrics import GIB, ClockEvent
+from gpuvigil.schemas.metrics import ClockEvent
 from gpuvigil.schemas.timeline import as_recording
+from gpuvigil.schemas.units import GIB
 from tests.support.scenes import (
     FOREVER,
     HOUR,

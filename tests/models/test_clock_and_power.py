@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from gpuvigil.schemas.metrics import GIB, ClockEvent
+from gpuvigil.schemas.metrics import ClockEvent
+from gpuvigil.schemas.units import GIB
 from tests.support.scenes import (
     FOREVER,
     HOUR,

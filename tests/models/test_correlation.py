@@ -4,8 +4,21 @@ from itertools import chain
 
 import pytest
 
+from gpuvigil.schemas.telemetry import Event
 from tests.support.live import Live
-from tests.support.scenes import LOCKED, MINUTE, alerts_of, between, heated, merged, nodes, scene, seconds_in, tale
+from tests.support.scenes import (
+    LOCKED,
+    MINUTE,
+    alerts_of,
+    between,
+    heated,
+    merged,
+    nodes,
+    scene,
+    seconds_in,
+    tale,
+    with_events,
+)
 
 HUNG = {"power_w": 130, "temperature_c": 32}
 
@@ -132,3 +145,16 @@ def test_critical_facts_are_sent_at_once_and_those_that_begin_together_share_a_g
 
 def test_one_bug_on_every_node_of_a_job_is_one_alert():
     assert tale(alerts_of(*nodes(3, 2 * MINUTE, xids={40: [(0, 31)]}))) == [("app_fault", "info", "n0 n1 n2")]
+
+
+@pytest.mark.parametrize(("code", "expected"), [(48, {"xid"}), (63, {"xid", "job_hung"})])
+@pytest.mark.parametrize("faulty_node", [0, 1])
+def test_a_fault_inhibits_the_hang_of_its_job_only_if_it_is_as_severe(code, expected, faulty_node):
+    spinning = {"power_w": 120, "temperature_c": 31, "memory_utilization_pct": 0}
+    healthy, hung = nodes(2, 2400, lambda node, t, gpu: spinning if node == 1 and t >= 1200 else {})
+    records = [list(healthy), list(hung)]
+    records[faulty_node] = with_events(records[faulty_node], {1190: [Event(type="xid", gpu=0, code=code)]})
+
+    alerts = alerts_of(*records)
+
+    assert {alert.kind for alert in alerts} & {"xid", "job_hung"} == expected

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from gpuvigil.models.online.cohort import FIRST_THRESHOLD
-from gpuvigil.models.online.ensemble import Ensemble
-from gpuvigil.models.online.river_model import WINDOW, build_model, river_scorer
+from gpuvigil.models.anomaly.cohort import FIRST_THRESHOLD
+from gpuvigil.models.anomaly.ensemble import Ensemble
+from gpuvigil.models.anomaly.river_model import WINDOW, build_model, river_scorer
 from gpuvigil.models.settings import AnomalySettings
 
 SETTINGS = AnomalySettings()

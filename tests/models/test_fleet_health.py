@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.evaluation import repeat_faults
 from gpuvigil.models.engine import Engine
-from gpuvigil.models.online.hazard import FITTED
+from gpuvigil.models.forecast.hazard import FITTED
 from gpuvigil.schemas.repairs import Stay, paginate
 from gpuvigil.schemas.telemetry import Resolve
 from gpuvigil.simulator.faults import Fault

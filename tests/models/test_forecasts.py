@@ -12,9 +12,9 @@ from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.engine import Engine
 from gpuvigil.models.fleet.rankings import with_forecasts
 from gpuvigil.models.fleet.stage import FleetStage
-from gpuvigil.models.online import inputs, logistic, repair_log
-from gpuvigil.models.online.hazard import FITTED
-from gpuvigil.models.online.scorecard import Outcome, Scorecard
+from gpuvigil.models.forecast import inputs, logistic, repair_log
+from gpuvigil.models.forecast.hazard import FITTED
+from gpuvigil.models.forecast.scorecard import Outcome, Scorecard
 from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.alerts import Subject
 from gpuvigil.schemas.base import MAX_RECORD_BYTES
@@ -334,7 +334,7 @@ class TestState:
         assert (restarted.rankings, restarted.alerts) == (taught().rankings, taught().alerts)
 
     def test_it_is_bounded_while_nodes_come_and_go(self, monkeypatch):
-        monkeypatch.setattr("gpuvigil.models.online.predictor.ABSENT_REMEMBERED_S", 5 * DAY)
+        monkeypatch.setattr("gpuvigil.models.forecast.predictor.ABSENT_REMEMBERED_S", 5 * DAY)
         monkeypatch.setattr(logistic, "MAX_WEIGHTS", 3)
         monkeypatch.setattr(repair_log, "MAX_UNITS", 10)
         site = Site(lambda t, node: {"away": node != t // DAY}, 20).take(log_of(400)).run(20)

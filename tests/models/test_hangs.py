@@ -1,6 +1,6 @@
 """What tells a hang from ranks that wait for one of them to save the model."""
 
-from gpuvigil.schemas.metrics import GIB
+from gpuvigil.schemas.units import GIB
 from tests.support.scenes import FOREVER, HOUR, MINUTE, alerts_of, heated, nodes, scene, seconds_in, story, tale
 
 SPINNING = heated(130) | {"memory_utilization_pct": 0}

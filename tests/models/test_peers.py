@@ -3,8 +3,8 @@
 import pytest
 
 from gpuvigil.schemas.jobs import workload_of
-from gpuvigil.schemas.metrics import GIB
 from gpuvigil.schemas.surroundings import Host, Steps
+from gpuvigil.schemas.units import GIB
 from tests.support.scenes import IDLE, LOCKED, MINUTE, alerts_of, heated, nodes, scene, seconds_in, tale
 
 CAPPED = {"power_w": 690, "sm_clock_mhz": 1850}

@@ -4,9 +4,11 @@ from datetime import timedelta
 
 import pytest
 
+from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.schemas.telemetry import Tick
 from tests.support.live import Live
 from tests.support.scenes import HOUR, START, at, between, scene, seconds_in, story
+from tests.support.site import Site
 
 YEAR = 365 * 24 * HOUR
 SLOW = between(0, float("inf"), [3], {"sm_clock_mhz": 1500, "power_w": 500})
@@ -76,3 +78,29 @@ def test_a_recording_named_like_a_live_cluster_cannot_touch_it():
     end = Tick(time=at(600), cluster="default", recording="r", end=True)
     assert live.append(end, 200, 0) + live.append(end, 200, 1) == []
     assert story(live.run(scene(400, start=200))) == [("slow_gpu", "recovered", [3])]
+
+
+def test_a_live_window_stays_open_for_five_seconds_after_its_end():
+    """Fleet windows end at 5 s past each half minute."""
+    stage = NodeStage()
+
+    def watermarks(seconds):
+        outputs = stage.process([Logged(seconds, Tick(time=at(seconds)), at(seconds).timestamp())])
+        return [seconds_in(output) for output in outputs]
+
+    watermarks(30)
+
+    assert [watermarks(seconds) for seconds in (35, 39, 40, 41)] == [[], [], [35], []]
+
+
+@pytest.mark.parametrize("repeated_at", [[20], [20, 21, 1000]])
+def test_a_record_that_is_sent_again_does_not_bring_back_its_closed_xid(repeated_at):
+    (xid,) = scene(1, start=5, xids={5: [(1, 48)]})
+    site = Site().run(scene(5), [xid], scene(5, start=6))
+    site.resolve(*site.open)
+
+    for time in repeated_at:
+        site.run(scene(1, start=time))
+        site.send(xid)
+
+    assert [(alert.kind, alert.state) for alert in site.alerts] == [("xid", "firing"), ("xid", "resolved")]

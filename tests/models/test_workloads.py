@@ -3,7 +3,7 @@ from itertools import accumulate
 
 import pytest
 
-from gpuvigil.schemas.metrics import GIB, MIB
+from gpuvigil.schemas.units import GIB, MIB
 from tests.support.scenes import HOUR, IDLE, MINUTE, alerts_of, at, heated, scene, seconds_in, story
 
 WAITING = heated(115) | {"utilization_pct": 0}

@@ -58,7 +58,7 @@ def test_a_function_can_give_the_tokens(kafka, pipeline):
 def test_each_mistake_with_tokens_is_named_and_leaks_nothing(kafka):
     with oidc.Provider(kafka.folder, 600) as provider:
         for env, status, cause in (
-            (from_provider(kafka, provider, sasl_password="wrong-s3cret"), 1, "401 Unauthorized, with no token"),
+            (from_provider(kafka, provider, sasl_password="wrong-s3cret"), 1, "it answers 401 Unauthorized"),
             (from_provider(kafka, provider, oauth_scope="another"), 1, "the oauth_ settings"),
             (bearer(kafka), 2, "one of oauth_token_url and oauth_token_function"),
             (bearer(kafka, oauth_token_function="absent:token"), 2, "Install it beside"),

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpuvigil.monitor import Monitor
+from gpuvigil.net.monitor import Monitor
 from tests.support.commands import error_of
 from tests.support.metrics import Metrics, address_of, get
 from tests.support.servers import require

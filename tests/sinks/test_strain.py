@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from gpuvigil.sinks.http import Http, UnavailableError
+from gpuvigil.net.http import Http, UnavailableError
 from tests.support.alertmanager import Alertmanager
 from tests.support.commands import PATIENCE_S, eventually
 from tests.support.metrics import Metrics

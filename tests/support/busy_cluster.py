@@ -7,10 +7,10 @@ from datetime import timedelta
 from functools import cache
 from itertools import count, takewhile
 
-from gpuvigil.schemas.metrics import GIB, MIB
 from gpuvigil.schemas.surroundings import Host, Job, Port, Process, Steps
 from gpuvigil.schemas.telemetry import Event, Resolve
 from gpuvigil.schemas.timeline import as_recording
+from gpuvigil.schemas.units import GIB, MIB
 from tests.support.scenes import FOREVER, HOUR, LOCKED, MINUTE, at, between, heated, merged, scene, seconds_in
 
 BEGIN = 30 * HOUR  # of all nodes but the one whose trends need a day

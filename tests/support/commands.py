@@ -5,8 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+
+from tests.support.forked import Forked
 
 GPUVIGIL = Path(sys.executable).with_name("gpuvigil")
 # Only a failing test waits this long. A busy machine can be several times slower than a quiet one.
@@ -18,15 +22,14 @@ def environment(extra=None):
     return ours | {name: str(value) for name, value in (extra or {}).items()}
 
 
-def with_constants(module, **constants):
-    """Arguments with which Python runs `gpuvigil`, after changing times that are no settings."""
-    change = f"from unittest.mock import patch; patch.multiple({module!r}, **{constants}).start()"
-    return ["-c", f"{change}; from gpuvigil.cli import main; main()"]
-
-
 def run(*arguments, env=None, status=0):
-    command = [GPUVIGIL, *map(str, arguments)]
-    result = subprocess.run(command, env=environment(env), capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    with tempfile.TemporaryDirectory() as folder:
+        command = Background(Path(folder), arguments, env, cwd=Path.cwd())
+        try:
+            command.process.wait()
+        finally:
+            command.kill()
+        result = subprocess.CompletedProcess(arguments, command.process.returncode, command.stdout, command.stderr)
     assert status in (None, result.returncode), result.stderr + result.stdout
     return result
 
@@ -57,13 +60,20 @@ def eventually(probe, what="it"):
 class Background:
     """A command in a process group of its own, with its output in files."""
 
-    def __init__(self, folder, arguments, env=None, program=GPUVIGIL):
+    def __init__(self, folder, arguments, env=None, program=None, cwd=None, constants=None):
+        """With no `program` it forks `gpuvigil`. `constants` changes times that are no settings, by module."""
         self._out, self._err = folder / "stdout", folder / "stderr"
+        arguments, cwd = [*map(str, arguments)], cwd or folder
+        # Python reads its own variables only when it starts.
+        program = program or (GPUVIGIL if any(name.startswith("PYTHON") for name in env or ()) else None)
         with self._out.open("wb") as out, self._err.open("wb") as err:
+            if not program:
+                self.process = Forked(arguments, environment(env), cwd, self._out, self._err, constants or {})
+                return
             self.process = subprocess.Popen(
-                [program, *map(str, arguments)],
+                [program, *arguments],
                 env=environment(env),
-                cwd=folder,
+                cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
@@ -114,5 +124,7 @@ class Background:
 
     def kill(self):
         if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()

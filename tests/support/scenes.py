@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.engine import Engine
 from gpuvigil.models.settings import DetectionSettings
-from gpuvigil.schemas.metrics import GIB
 from gpuvigil.schemas.telemetry import Event, Gpu, Telemetry, by_metric
 from gpuvigil.schemas.timeline import as_recording
+from gpuvigil.schemas.units import GIB
 
 START = datetime(2026, 1, 5, tzinfo=UTC)
 MINUTE, HOUR, DAY, FOREVER = 60, 3600, 86_400, float("inf")

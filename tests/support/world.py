@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, field
 from itertools import count
 
-from gpuvigil.schemas.metrics import GIB
+from gpuvigil.schemas.units import GIB
 from tests.support.scenes import at, scene
 from tests.support.site import Site
 

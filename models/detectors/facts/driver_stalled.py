@@ -8,12 +8,13 @@ from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import DetectorSettings, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.summaries import Finding
+from gpuvigil.schemas.units import HOUR_S
 
 RECORDS = 2
 # A stuck firmware processor answers a call now and then, so a break this short does not end a stall.
 BREAK_S = 15.0
 # The kernel logs a fault only when a program runs into it, so it takes a long silence to end one.
-LOG_QUIET_S = 3600.0
+LOG_QUIET_S = HOUR_S
 
 
 class DriverStalledSettings(DetectorSettings):

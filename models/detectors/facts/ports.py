@@ -12,8 +12,8 @@ from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.summaries import Finding
 from gpuvigil.schemas.surroundings import Port
 from gpuvigil.schemas.telemetry import MAX_PORTS, Resolve
+from gpuvigil.schemas.units import HOUR_S
 
-HOUR_S = 3600.0
 STABLE_S = 1800.0
 
 

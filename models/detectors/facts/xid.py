@@ -18,9 +18,10 @@ from gpuvigil.schemas.kinds import REPAIRS, Action, Kind, Severity
 from gpuvigil.schemas.metrics import RECOVERY_ASKED, is_plausible
 from gpuvigil.schemas.summaries import Finding
 from gpuvigil.schemas.telemetry import Resolve
+from gpuvigil.schemas.units import HOUR_S
 
 BURST_GAP_S = 180.0
-HISTORY_S = 24 * 3600.0
+HISTORY_S = 24 * HOUR_S
 MAX_CODES = 32
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuvigil.models.anomaly.cohort import LOWEST_THRESHOLD, Cohort
 from gpuvigil.models.core.arrays import Floats, any_of, known
 from gpuvigil.models.core.debounce import Hold
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
@@ -16,10 +17,9 @@ from gpuvigil.models.detectors.fleet.suspects import Suspect
 from gpuvigil.models.features.other_nodes import with_other_nodes
 from gpuvigil.models.features.rolling import feature_of
 from gpuvigil.models.features.signals import EXPECTED, NOT_EXPLAINED_BY, OBSERVED, SIGNAL, Signal, all_signals
-from gpuvigil.models.online.cohort import LOWEST_THRESHOLD, Cohort
 from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import HoldSettings, Seconds
-from gpuvigil.schemas.alerts import Evidence, Subject
+from gpuvigil.schemas.alerts import Evidence, Subject, gpu_key, key_of
 from gpuvigil.schemas.kinds import BUILT_IN_KINDS, Action, Kind, Severity
 from gpuvigil.schemas.summaries import Finding, NodeReport, Summary
 from gpuvigil.schemas.telemetry import Gpu, Resolve
@@ -83,7 +83,7 @@ class Anomaly(FleetDetector):
     def dismiss(self, command: Resolve, subject: Subject) -> None:
         """One that is accepted stays a suspect, so that its alert stays closed until the GPU has been normal again."""
         if command.alert.kind == Kind.ANOMALY and not command.accepts:
-            self.suspects.get(subject.node, {}).pop(_key(subject.uuid, subject.gpu), None)
+            self.suspects.get(subject.node, {}).pop(key_of(subject), None)
 
     def forget(self, node: str) -> None:
         self.suspects.pop(node, None)
@@ -106,7 +106,9 @@ class Anomaly(FleetDetector):
         """Returns the GPUs that have a named fault. They are suspects no more, nor are any that have left."""
         explained = {finding.subject.gpu for finding in summary.findings if finding.kind in _EXPLAINING}
         if suspects := self.suspects.get(summary.node):
-            unexplained = {_key(gpu.uuid, gpu.index) for gpu in summary.gpus if gpu.index not in explained}
+            unexplained = {
+                gpu_key(summary.node, gpu.uuid, gpu.index) for gpu in summary.gpus if gpu.index not in explained
+            }
             self.suspects[summary.node] = {key: each for key, each in suspects.items() if key in unexplained}
         return explained
 
@@ -118,7 +120,9 @@ class Anomaly(FleetDetector):
             summary, _, gpu = member
             if policy.has_rules:
                 score *= policy.tuning(Kind.ANOMALY, summary, gpu).gain
-            if score < cohort.threshold and _key(gpu.uuid, gpu.index) not in self.suspects.get(summary.node, ()):
+            if score < cohort.threshold and gpu_key(summary.node, gpu.uuid, gpu.index) not in self.suspects.get(
+                summary.node, ()
+            ):
                 continue
             if suspect := self._debounce(member, score, cohort.threshold, policy):
                 diagnosis = _diagnose(member, dict(zip(cohort.signals, points[row].tolist(), strict=True)), signals)
@@ -132,7 +136,7 @@ class Anomaly(FleetDetector):
     def _debounce(self, member: _Member, score: float, threshold: float, policy: Policy) -> Suspect | None:
         """Returns the suspect if it should now fire."""
         summary, gpu = member.summary, member.gpu
-        suspects, key = self.suspects.setdefault(summary.node, {}), _key(gpu.uuid, gpu.index)
+        suspects, key = self.suspects.setdefault(summary.node, {}), gpu_key(summary.node, gpu.uuid, gpu.index)
         suspect = suspects.setdefault(key, Suspect(summary.start.timestamp()))
         # An alert ends when its GPU is normal again, and not because the threshold has risen past it.
         score /= LOWEST_THRESHOLD if suspect.finding else threshold
@@ -141,10 +145,6 @@ class Anomaly(FleetDetector):
         if is_over:
             del suspects[key]
         return suspect if fires else None
-
-
-def _key(uuid: str | None, index: int | None) -> str:
-    return uuid or str(index)
 
 
 def _values_of(summaries: Sequence[Summary], names: Sequence[str]) -> Floats:

@@ -8,14 +8,14 @@ import numpy as np
 from gpuvigil.models.core.diagnosis import measured
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.base import FleetWindow
-from gpuvigil.models.online.inputs import LESSER_KINDS
-from gpuvigil.models.online.predictor import Outlook, Predictor
-from gpuvigil.models.online.reasons import percent, reasons_for
-from gpuvigil.models.online.repair_log import RepairLogs
-from gpuvigil.models.online.roster import Seat, key_of
-from gpuvigil.models.online.scorecard import rounded
+from gpuvigil.models.forecast.inputs import LESSER_KINDS
+from gpuvigil.models.forecast.predictor import Outlook, Predictor
+from gpuvigil.models.forecast.reasons import percent, reasons_for
+from gpuvigil.models.forecast.repair_log import RepairLogs
+from gpuvigil.models.forecast.roster import Seat
+from gpuvigil.models.forecast.scorecard import rounded
 from gpuvigil.models.settings import Target
-from gpuvigil.schemas.alerts import Subject
+from gpuvigil.schemas.alerts import Subject, key_of
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.faults import is_hard_fault
 from gpuvigil.schemas.health import HORIZON_H, Forecast
@@ -59,7 +59,7 @@ class FailureForecast:
             rows = roster.layout.rows_of.get(subject.node, [])
             rows = [row for row in rows if roster.is_on_its_node(row) and subject.pci in (None, roster.seats[row].pci)]
         else:
-            key = key_of(subject.node, subject.uuid, subject.gpu)
+            key = key_of(subject)
             rows = [roster.rows[key]] if key in roster.rows else []
         return [roster.seats[row] for row in rows if roster.seats[row].node == subject.node]
 

@@ -16,19 +16,19 @@ from gpuvigil.models.detectors.base import FleetDetector, FleetWindow
 from gpuvigil.models.detectors.fleet.failure_forecast import FailureForecast
 from gpuvigil.models.detectors.fleet.false_alarms import FalseAlarms
 from gpuvigil.models.features.trends import BOUNDS, TRENDS
-from gpuvigil.models.online.hazard import DAY_S, HOUR_S
-from gpuvigil.models.online.past import REMEMBERED_FAULTS, REMEMBERED_S, SAME_FAULT_S
-from gpuvigil.models.online.risk import History
-from gpuvigil.models.online.roster import key_of
-from gpuvigil.models.online.scorecard import NEEDS_PRECISION, WARNS_FROM
+from gpuvigil.models.forecast.past import REMEMBERED_FAULTS, REMEMBERED_S, SAME_FAULT_S
+from gpuvigil.models.forecast.risk import History
+from gpuvigil.models.forecast.scorecard import NEEDS_PRECISION, WARNS_FROM
 from gpuvigil.models.settings import DetectorSettings, Positive
-from gpuvigil.schemas.alerts import Alert, Evidence, Subject
+from gpuvigil.schemas.alerts import Alert, Evidence, Subject, gpu_key, key_of
+from gpuvigil.schemas.faults import is_hardware_fault
 from gpuvigil.schemas.health import Forecast, Risk, TrackRecord
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.summaries import Finding, NodeReport, Summary
 from gpuvigil.schemas.telemetry import Resolve
 from gpuvigil.schemas.timeline import WINDOW_S
+from gpuvigil.schemas.units import DAY_S, HOUR_S
 
 RANKED = 100
 
@@ -105,7 +105,7 @@ class FailureRisk(FleetDetector):
         has_trends = any(f"trend.{name}.likely_h" in features for name in TRENDS)
         for place, gpu in enumerate(summary.gpus):
             due = _due(summary, place) if has_trends else None
-            if gpu.status or not (due or rows[place] or key_of(summary.node, gpu.uuid, gpu.index) in self.histories):
+            if gpu.status or not (due or rows[place] or gpu_key(summary.node, gpu.uuid, gpu.index) in self.histories):
                 continue
             subject = subject_of(summary.node, gpu)
             history = self._history_of(subject, now)
@@ -124,7 +124,7 @@ class FailureRisk(FleetDetector):
     def findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> Iterable[Finding]:
         for report in reports if self.histories or self.forecast.findings else ():
             for gpu in report.gpus:
-                history = self.histories.get(key := key_of(report.node, gpu.uuid, gpu.index))
+                history = self.histories.get(key := gpu_key(report.node, gpu.uuid, gpu.index))
                 finding = self.forecast.findings.get(key) or (history and history.finding)
                 if finding and finding.subject.node == report.node:
                     yield finding
@@ -142,17 +142,17 @@ class FailureRisk(FleetDetector):
 
     def dismiss(self, command: Resolve, subject: Subject) -> None:
         if command.alert.kind == Kind.FAILURE_RISK and command.relearn:
-            self.histories.pop(key_of(subject.node, subject.uuid, subject.gpu), None)
+            self.histories.pop(key_of(subject), None)
 
     def retract(self, alert: Alert, now: float) -> None:
         """A false alarm is neither a past fault nor a label."""
         start, end = alert.started_at.timestamp(), alert.time.timestamp() if alert.resolution else now
         for subject in alert.subjects:
             self.false_alarms.add(alert.kind, subject, start, end)
-            if history := self.histories.get(key_of(subject.node, subject.uuid, subject.gpu)):
+            if history := self.histories.get(key_of(subject)):
                 history.retract(alert.kind, start, end)
             keys = {seat.key for seat in self.forecast.seats_of(subject)}
-            for key in keys | {key_of(subject.node, subject.uuid, subject.gpu)}:
+            for key in keys | {key_of(subject)}:
                 # The predictor dates a fault by the start of its window.
                 self.forecast.predictor.past.retract(key, alert.kind, start - WINDOW_S, end)
 
@@ -199,12 +199,12 @@ class FailureRisk(FleetDetector):
         return self.forecast.predictor.scorecard.track_record()
 
     def _history_of(self, subject: Subject, now: float) -> History:
-        return self.histories.setdefault(key_of(subject.node, subject.uuid, subject.gpu), History(subject, now))
+        return self.histories.setdefault(key_of(subject), History(subject, now))
 
 
 def _is_a_fault(finding: Finding) -> bool:
     is_of_a_gpu = finding.subject.gpu is not None or finding.subject.uuid is not None
-    return is_of_a_gpu and finding.category == "hardware" and finding.kind != Kind.FAILURE_RISK
+    return is_of_a_gpu and is_hardware_fault(finding)
 
 
 def _has_worsened(history: History, finding: Finding) -> bool:

@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpuvigil.models.core.stored import state, stored
-from gpuvigil.models.online.hazard import DAY_S
-from gpuvigil.models.online.roster import key_of
-from gpuvigil.schemas.alerts import Subject
+from gpuvigil.schemas.alerts import Subject, key_of
 from gpuvigil.schemas.summaries import Finding
+from gpuvigil.schemas.units import DAY_S
 
 
 class FalseAlarm(NamedTuple):
@@ -42,4 +41,4 @@ class FalseAlarms:
 
 
 def _key(kind: str, subject: Subject) -> tuple[str, str]:
-    return kind, key_of(subject.node, subject.uuid, subject.gpu)
+    return kind, key_of(subject)

@@ -16,7 +16,7 @@ from gpuvigil.models.features.baselines import Baselines
 from gpuvigil.models.features.baselines.job import ACTIVE_PCT
 from gpuvigil.models.settings import HoldSettings, Positive, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
-from gpuvigil.schemas.metrics import GIB
+from gpuvigil.schemas.units import GIB
 
 # Sparse samples can miss short bursts for a long time.
 IDLE_SAMPLES = 16

@@ -17,7 +17,7 @@ from gpuvigil.models.features.baselines import Baselines
 from gpuvigil.models.features.baselines.job import WORKING_PCT
 from gpuvigil.models.settings import HoldSettings, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
-from gpuvigil.schemas.metrics import MIB
+from gpuvigil.schemas.units import MIB
 
 SPINNING_PCT = 90.0
 FLAT, VERY_FLAT = 0.08, 0.03  # the spread of power, as a share of its mean

@@ -19,8 +19,8 @@ from gpuvigil.models.detectors.node.conditions import Condition, most_severe, re
 from gpuvigil.models.features.baselines import Baselines
 from gpuvigil.models.settings import HoldSettings, Positive, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.units import HOUR_S
 
-HOUR_S = 3600.0
 REPLAY_SPAN_S = 300.0
 # What a bit error rate of 1e-12 allows on a fourth-generation x16 link. It doubles with each generation.
 GEN4_REPLAYS_PER_MINUTE = 16

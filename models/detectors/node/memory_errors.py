@@ -15,8 +15,8 @@ from gpuvigil.models.features.baselines import Baselines
 from gpuvigil.models.features.limits import STORM_PER_HOUR
 from gpuvigil.models.settings import HoldSettings, Positive, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
+from gpuvigil.schemas.units import HOUR_S, WEEK_S
 
-HOUR_S, WEEK_S = 3600.0, 7 * 86_400.0
 # For this long an uncorrectable error is critical. After that, it is a warning until the GPU is reset.
 UNCORRECTED_HOLD_S = 1800.0
 # NVIDIA takes a GPU back at 60 retired pages, and it can retire only 64.

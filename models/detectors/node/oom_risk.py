@@ -16,7 +16,7 @@ from gpuvigil.models.detectors.base import At, NodeDetector, Verdict
 from gpuvigil.models.features.baselines import Baselines
 from gpuvigil.models.settings import HoldSettings, Positive, Seconds
 from gpuvigil.schemas.kinds import Action, Kind, Severity
-from gpuvigil.schemas.metrics import GIB, MIB
+from gpuvigil.schemas.units import GIB, MIB
 
 # The standard deviation of the logarithm of a rise, or of its pace, around the typical one.
 LEAK_SCATTER, ALLOCATOR_SCATTER = 0.2, 1.2

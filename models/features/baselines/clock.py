@@ -15,13 +15,14 @@ from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.samples import Samples
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.features.baselines.power import PowerBaseline
+from gpuvigil.schemas.units import HOUR_S
 
 COLUMNS = {"usual": Column(), "learned_s": Column(0)}
 
 NEAR_CAP = 0.92
 GOOD_CHIP = 0.95
 LEARNS_WITHIN = 0.06
-LEARNING_TIME_S = 6 * 3600
+LEARNING_TIME_S = 6 * HOUR_S
 WARM_UP_S = 60
 
 

@@ -10,7 +10,7 @@ from gpuvigil.models.core.gpu_state import Column, GpuState
 from gpuvigil.models.core.samples import Samples
 from gpuvigil.models.core.window import Window
 from gpuvigil.models.features.baselines.power import PowerBaseline
-from gpuvigil.schemas.metrics import GIB
+from gpuvigil.schemas.units import GIB
 
 # Less than this is the driver's own, or a desktop's.
 HOLDS_BYTES = 1 * GIB

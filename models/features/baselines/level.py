@@ -14,6 +14,7 @@ from gpuvigil.models.core.window import Window
 from gpuvigil.models.features.baselines.hot_spot import ROOM_C
 from gpuvigil.models.features.baselines.job import JobBaseline
 from gpuvigil.models.features.baselines.power import PowerBaseline
+from gpuvigil.schemas.units import HOUR_S
 
 ACTIVE_PCT = 10.0
 # Work is the same while changes stay within these shares of the GPU's power: in that power itself, in the
@@ -30,9 +31,9 @@ MARGIN_OF_RISE, MIN_MARGIN_C = 0.15, 3.5
 ALONE = 1.2
 SIGMAS = 3.0
 RECENT_WEIGHT = 0.3
-FALL_FADES_S = 3600.0
+FALL_FADES_S = HOUR_S
 # A level from which a GPU has stepped up is kept through other work for this long, so that it is not relearned.
-KEPT_S = 6 * 3600.0
+KEPT_S = 6 * HOUR_S
 
 COLUMNS = {
     "same_s": Column(0),

@@ -59,12 +59,12 @@ class Table:
 
     def __init__(self, readings: Sequence[Reading]) -> None:
         def column(field: str) -> Any:
-            return np.array([getattr(each, field) for each in readings])[:, None, None]
+            return np.array([getattr(each.noise, field) for each in readings])[:, None, None]
 
         self.readings = readings
         self.floor, self.share, self.below, self.above = map(column, ("floor", "share", "below", "above"))
         self.is_physical: Mask = column("is_physical")
-        self.is_heat: Mask = column("unit") == "°C"
+        self.is_heat: Mask = np.array([each.unit.symbol == "°C" for each in readings])[:, None, None]
         ranges = [METRICS[each.metric][1:3] if each.metric in METRICS else (-np.inf, np.inf) for each in readings]
         self.low, self.high = np.transpose(ranges)[..., None, None]
         self.place = {each.name: place for place, each in enumerate(readings)}
@@ -88,7 +88,9 @@ def of_ranks(ranks: Mask, values: Floats) -> Floats:
 
 def update(window: Window, table: Table, works: Mask, same_job: Mask, is_odd: Mask, state: GpuState) -> Levels:
     """A GPU that `is_odd` in any way is no reference for its ranks."""
-    offset = np.array([window.mean[each.gap_to] if each.gap_to else np.zeros(window.shape) for each in table.readings])
+    offset = np.array(
+        [window.mean[each.noise.gap_to] if each.noise.gap_to else np.zeros(window.shape) for each in table.readings]
+    )
     read = only(works, table.stack(window.mean) - offset)
     ranks = same_job & (known(read) & ~is_odd)[..., None, :]
     is_alone = ~any_of(same_job & known(read)[..., None, :])

@@ -19,11 +19,12 @@ from gpuvigil.models.features.baselines.hot_spot import COLUMNS as HOT_SPOT_COLU
 from gpuvigil.models.features.baselines.hot_spot import ROOM_C, fit_hot_spot, note_suspicion
 from gpuvigil.models.features.baselines.job import JobBaseline
 from gpuvigil.models.features.baselines.power import PowerBaseline
+from gpuvigil.schemas.units import DAY_S, HOUR_S
 
 SENSOR_NOISE_C = 1.0
-ADAPTATION_TIME_S = 60 * 86_400
+ADAPTATION_TIME_S = 60 * DAY_S
 REPAIRED_AFTER_S = 600.0
-ROOM_SPEED_C_PER_S = 3 / 3600
+ROOM_SPEED_C_PER_S = 3 / HOUR_S
 ROOM_RANGE_C = 10.0
 SHARED_ALLOWANCE_C = 4.0
 MIN_MARGIN_C = 4.5
@@ -31,7 +32,7 @@ MARGIN_OF_RISE = 0.1
 SIGMAS = 3.5
 UNCERTAINTY_SIGMAS = 2.5
 BURST_ALLOWANCE = 0.15
-FAN_ALLOWANCE, FAN_MEMORY_S = 0.3, 3600.0
+FAN_ALLOWANCE, FAN_MEMORY_S = 0.3, HOUR_S
 # Errors at one load are alike from window to window, so more of them add no knowledge, only false confidence.
 SURE_ENOUGH = 0.45  # of the noise
 

@@ -2,6 +2,8 @@
 
 import fcntl
 import hashlib
+import os
+import pickle
 import random
 import re
 import shutil
@@ -95,6 +97,26 @@ def _issue_certificates(folder):
     (folder / "keystore.pem").write_text((folder / "broker.key").read_text() + (folder / "broker.pem").read_text())
 
 
+def shared(folder, brokers):
+    """One Kafka for all processes of a test run. The first to ask starts it, and `stop_shared` ends it."""
+    with (folder / "kafka.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (description := folder / "kafka.pickle").exists():
+            (folder / "kafka").mkdir()
+            kafka = Kafka(folder / "kafka", brokers)
+            kafka.start()
+            # Without its processes, no test can stop it for the others.
+            pids, kafka._processes = [process.pid for process in kafka._processes.values()], None
+            description.write_bytes(pickle.dumps((kafka, pids)))
+        return pickle.loads(description.read_bytes())[0]
+
+
+def stop_shared(folder):
+    if (description := folder / "kafka.pickle").exists():
+        for pid in pickle.loads(description.read_bytes())[1]:
+            os.kill(pid, signal.SIGKILL)
+
+
 class Kafka:
     def __init__(self, folder, brokers=1):
         self.folder, self.brokers = folder, range(1, brokers + 1)
@@ -103,7 +125,7 @@ class Kafka:
         self.plain, self.mutual_tls, self.sasl_tls, _ = map(",".join, zip(*self._listeners.values(), strict=True))
         self._java = [
             "java",
-            "-Xmx512m",
+            "-Xmx1g",
             "-XX:TieredStopAtLevel=1",
             "-XX:+UseSerialGC",
             "-cp",
@@ -182,6 +204,7 @@ class Kafka:
             log.dirs={self.folder / f"data-{broker}"}
             log.index.size.max.bytes=65536
             log.cleaner.dedupe.buffer.size=8388608
+            metadata.max.idle.interval.ms=0
             auto.create.topics.enable=false
             offsets.topic.replication.factor={len(self.brokers)}
             min.insync.replicas={len(self.brokers) // 2 + 1}

@@ -1,0 +1,1 @@
+"""Answers that are computed from the history: costs, fitness, records and survival."""

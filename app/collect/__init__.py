@@ -1,0 +1,1 @@
+"""What `collect` does: opens a source of telemetry, and publishes its records."""

@@ -1,0 +1,1 @@
+"""What `serve` does, and how other commands reach it."""

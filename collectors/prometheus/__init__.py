@@ -1,0 +1,1 @@
+"""Finds and scrapes Prometheus exporters of any kind."""

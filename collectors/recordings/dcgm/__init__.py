@@ -1,0 +1,1 @@
+"""Saved output of DCGM and dcgm-exporter."""

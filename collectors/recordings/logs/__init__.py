@@ -1,0 +1,1 @@
+"""Kernel logs and NVIDIA bug reports."""

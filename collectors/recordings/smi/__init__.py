@@ -1,0 +1,1 @@
+"""The outputs of nvidia-smi, other than CSV."""

@@ -1,0 +1,1 @@
+"""CSV and JSON Lines, from nvidia-smi and from other loggers."""

@@ -1,0 +1,1 @@
+"""The DuckDB file that `serve` keeps, and the fleet's present state."""

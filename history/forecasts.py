@@ -1,0 +1,35 @@
+"""Keeps each GPU's latest forecast of a hard fault."""
+
+from datetime import datetime, timedelta
+
+from gpuvigil.schemas.alerts import gpu_key, key_of
+from gpuvigil.schemas.health import Forecast, Ranking
+from gpuvigil.schemas.summaries import Summary
+from gpuvigil.schemas.telemetry import Gpu
+
+# Every GPU's forecast is renewed each hour.
+OUTDATED = timedelta(hours=3)
+
+
+class Forecasts:
+    """One cluster's latest. The riskiest GPUs' come with each ranking, and all come in pages once an hour."""
+
+    def __init__(self) -> None:
+        self._by_gpu: dict[str, tuple[datetime, Forecast]] = {}
+
+    def take(self, ranking: Ranking) -> None:
+        """Rankings come in the order of their times."""
+        ranked = (
+            Forecast(subject=each.subject, probability=each.probability, reasons=each.reasons)
+            for each in ranking.gpus
+            if each.probability is not None
+        )
+        kept = {gpu: known for gpu, known in self._by_gpu.items() if ranking.time - known[0] < OUTDATED}
+        for each in (*ranked, *(ranking.forecasts.gpus if ranking.forecasts else ())):
+            kept[key_of(each.subject)] = ranking.time, each
+        self._by_gpu = kept
+
+    def of(self, summary: Summary, gpu: Gpu) -> Forecast | None:
+        """None for one that was made long ago, or for the GPU that was in this place before."""
+        known = self._by_gpu.get(gpu_key(summary.node, gpu.uuid, gpu.index))
+        return known[1] if known and summary.time - known[0] < OUTDATED else None

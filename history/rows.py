@@ -1,0 +1,131 @@
+"""Records as rows of the store's tables."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from statistics import median
+from typing import Any
+
+from gpuvigil.history.readings import Readings, arrays_of
+from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.jobs import workload_of
+from gpuvigil.schemas.kinds import Kind
+from gpuvigil.schemas.summaries import Summary
+from gpuvigil.schemas.surroundings import Steps
+from gpuvigil.schemas.telemetry import Gpu
+
+Row = dict[str, Any]
+
+
+USED, IDLE, STARVED, UNKNOWN = USES = ("used", "idle", "starved", "unknown")
+ACTIVE_PCT = 2.0
+_ACTIVITY = ("utilization_pct.mean", "sm_active_pct.mean")
+
+
+class NotFoundError(Exception):
+    pass
+
+
+def window_rows(summary: Summary, pieces: Iterable[tuple[int, float, float]], stored: Readings) -> Iterator[Row]:
+    """Each piece is a GPU's position, a start and an end."""
+    owners, arrays = owners_of(summary), arrays_of(summary, stored)
+    for position, start, end in pieces:
+        gpu, readings = summary.gpus[position], {column: values[position] for column, values in arrays.items()}
+        kinds = {finding.kind for finding in summary.findings if finding.subject.gpu == gpu.index}
+        where = {"cluster": summary.cluster, "node": summary.node, "gpu": gpu.index}
+        when = {"time": start, "last_at": end}
+        shared = where | when | {"model": gpu.model, "use": _use(activity_of(summary, position), kinds)} | readings
+        for job, share in _shares(summary, gpu).items():
+            yield shared | {"job": job or None, "owner": owners.get(job), "seconds": (end - start) * share}
+
+
+def _shares(summary: Summary, gpu: Gpu) -> dict[str, float]:
+    """Jobs share a GPU by the memory of their MIG instances, or equally if that is not known for all of them."""
+    sizes = dict.fromkeys(gpu.jobs or [""], 0.0)
+    for instance in (each for each in summary.instances or () if each.gpu == gpu.index):
+        inside = (
+            each for each in summary.processes or () if (each.gpu, each.instance) == (gpu.index, instance.instance)
+        )
+        for job in (jobs := sizes.keys() & {instance.job, *(each.job for each in inside)}):
+            sizes[job] += (instance.memory_total_bytes or 0) / len(jobs)
+    total = sum(sizes.values())
+    return {job: size / total if all(sizes.values()) else 1 / len(sizes) for job, size in sizes.items()}
+
+
+def owners_of(summary: Summary) -> dict[str, str]:
+    return {job.id: job.user for job in summary.jobs or () if job.user}
+
+
+def activity_of(summary: Summary, position: int) -> float | None:
+    """In percent. A GPU in MIG mode reports no utilisation, but may report how active its cores are."""
+    known = (summary.features[name][position] for name in _ACTIVITY if name in summary.features)
+    return next((each for each in known if each is not None), None)
+
+
+def _use(activity_pct: float | None, kinds: Collection[str]) -> str:
+    if activity_pct is None:
+        return UNKNOWN
+    if activity_pct < ACTIVE_PCT or Kind.JOB_HUNG in kinds:
+        return IDLE
+    return STARVED if Kind.INPUT_BOUND in kinds else USED
+
+
+def departure_rows(summary: Summary) -> Iterator[Row]:
+    """One for each signal of `anomaly` that is far from zero, which few are."""
+    where = _place_of(summary)
+    for name, values in summary.features.items():
+        if name.startswith("observed."):
+            signal = name.removeprefix("observed.")
+            expectations = summary.features.get(f"expected.{signal}", ())
+            for gpu, observed, expected in zip(summary.gpus, values, expectations, strict=False):
+                if observed is not None:
+                    yield where | {"gpu": gpu.index, "signal": signal, "observed": observed, "expected": expected}
+
+
+def step_rows(summary: Summary) -> Iterator[Row]:
+    """One for each job on the node."""
+    by_job: dict[str, list[Steps]] = defaultdict(list)
+    for steps in summary.steps or ():
+        by_job[steps.job].append(steps)
+    for job, ranks in by_job.items():
+        losses = [each.loss for each in ranks if each.loss is not None]
+        computing = [each.step_s - each.collective_s for each in ranks if each.collective_s is not None]
+        yield _place_of(summary) | {
+            "job": job,
+            "step_s": median(each.step_s for each in ranks),
+            "compute_s": max(computing, default=None),
+            "samples_per_s": _total([each.samples_per_s for each in ranks]),
+            "tokens_per_s": _total([each.tokens_per_s for each in ranks]),
+            "loss": median(losses) if losses else None,
+        }
+
+
+def _place_of(summary: Summary) -> Row:
+    start = summary.start.timestamp()
+    return {"cluster": summary.cluster, "node": summary.node, "time": start, "last_at": start + summary.seconds}
+
+
+def _total(values: Sequence[float | None]) -> float | None:
+    return sum(filter(None, values)) or None
+
+
+def alert_row(alert: Alert) -> Row:
+    return {
+        **alert.model_dump(
+            mode="json", include={"id", "revision", "cluster", "kind", "category", "state", "resolution"}
+        ),
+        "started_at": alert.started_at.timestamp(),
+        "time": alert.time.timestamp(),
+        "subjects": [subject_key(each.node, each.gpu) for each in alert.subjects],
+        "jobs": sorted(set(map(workload_of, alert.jobs))),
+        "record": alert.encode().decode(),
+    }
+
+
+def subject_key(node: str, gpu: int | None) -> str:
+    return f"{'' if gpu is None else gpu}/{node}"
+
+
+def natural_sort_key(name: str) -> list[str]:
+    """So that n2 comes before n10."""
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]

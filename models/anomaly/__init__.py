@@ -1,0 +1,1 @@
+"""The online models behind `anomaly`."""

@@ -1,0 +1,1 @@
+"""The model that forecasts each GPU's next hard fault."""

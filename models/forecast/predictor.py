@@ -1,0 +1,206 @@
+"""Forecasts each GPU's next hard fault, waits for the outcome, scores the forecast, and then learns from it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PlainSerializer, PlainValidator
+
+from gpuvigil.models.core.arrays import Floats, Mask
+from gpuvigil.models.core.stored import state, stored
+from gpuvigil.models.forecast.hazard import HORIZON_S
+from gpuvigil.models.forecast.inputs import INPUTS, LESSER_KINDS, Cases, Values, from_faults, levels_of
+from gpuvigil.models.forecast.logistic import Logistic
+from gpuvigil.models.forecast.past import SAME_FAULT_S, Past, Rows
+from gpuvigil.models.forecast.roster import UNTIL, Roster
+from gpuvigil.models.forecast.scorecard import Outcome, Scorecard
+from gpuvigil.schemas.units import DAY_S, HOUR_S
+
+FORECAST_EVERY_S, LESSON_EVERY_S = HOUR_S, 12 * HOUR_S
+# So many lessons see each fault coming, and together they count as one.
+OVERLAP = round(HORIZON_S / LESSON_EVERY_S)
+# An operator has this long to resolve a fault's alert as a false alarm, before anything is learned from it.
+REVIEW_S = DAY_S
+SETTLES_AFTER_S = HORIZON_S + REVIEW_S
+ABSENT_REMEMBERED_S = 30 * DAY_S
+# By then, all that a sound GPU can teach has been learned. A cloud's GPUs seldom come back.
+TAKEN_OUT_REMEMBERED_S = REVIEW_S + LESSON_EVERY_S
+
+_LESSON_ROW = np.dtype([("repeats", "<f2"), ("probability", "<f4")])
+
+
+def _pack(array: NDArray[Any]) -> bytes:
+    return array.tobytes()
+
+
+def _stored_as(dtype: Any) -> PlainValidator:
+    return PlainValidator(lambda data: np.frombuffer(data, dtype))
+
+
+@state
+class Lesson:
+    """The forecasts of one moment, by the roster's rows, until their outcome is known."""
+
+    time: float = stored("time")
+    rows: Annotated[NDArray[Any], _stored_as(_LESSON_ROW), PlainSerializer(_pack)] = stored("rows")  # NaN if absent
+    # By input, so that a release may add one. An input that no GPU shows is left out.
+    levels: dict[str, Annotated[NDArray[np.uint8], _stored_as("u1"), PlainSerializer(_pack)]] = stored("levels")
+
+    def present(self, count: int) -> Mask:
+        """For the first `count` rows of the roster, which may have grown since."""
+        return np.pad(~np.isnan(self.rows["probability"][:count]), (0, max(count - len(self.rows), 0)))
+
+    def keep(self, kept: Mask) -> None:
+        kept = kept[: len(self.rows)]
+        self.rows, self.levels = self.rows[kept], {name: each[kept] for name, each in self.levels.items()}
+
+
+class OpenWarning(NamedTuple):
+    node: str
+    time: float
+    keys: list[str]
+
+
+class Outlook(NamedTuple):
+    """All rows of the roster at one moment."""
+
+    values: Values
+    cases: Cases
+    probabilities: Floats
+
+
+@state
+class Predictor:
+    roster: Roster = stored("roster", factory=Roster)
+    past: Past = stored("past", factory=Past)
+    model: Logistic = stored("model", factory=Logistic)
+    scorecard: Scorecard = stored("scorecard", factory=Scorecard)
+    lessons: list[Lesson] = stored("lessons", factory=list)
+    warnings: list[OpenWarning] = stored("warnings", factory=list)  # until the outcome is known
+    warned_at: dict[str, float] = stored("warned_at", factory=dict)  # by key
+    observed_at: float = stored("observed_at", default=0.0)
+    forecast_at: float = stored("forecast_at", default=0.0)
+    counted_until: float = stored("counted_until", default=0.0)
+
+    def observe_faults(self, now: float, hard: Mapping[str, list[str]], lesser: Iterable[tuple[str, str]] = ()) -> None:
+        """Takes the kinds of all faults that hold now, by the keys of GPUs in the roster."""
+        self.observed_at = now
+        if hard:
+            self.roster.forget_symptoms(hard)
+        for key, fault in self.past.hold(now, hard).items():
+            row = self.roster.rows[key]
+            fault.node = self.roster.seats[row].node
+            if any(each.present(row + 1)[row] for each in self.lessons):
+                fault.warned = now - self.warned_at.get(key, -np.inf) <= HORIZON_S
+        for key, kind in lesser:
+            self.past.lesser.setdefault(key, {})[kind] = now
+
+    def is_due(self, now: float) -> bool:
+        return bool(self.roster.seats) and now // FORECAST_EVERY_S > self.forecast_at // FORECAST_EVERY_S
+
+    def forecast(self, now: float, due: Mapping[str, float]) -> Outlook:
+        """Settles the forecasts whose time is up, and makes new ones. `due` is when each GPU's trend meets a limit."""
+        begins_a_lesson = now // LESSON_EVERY_S > self.forecast_at // LESSON_EVERY_S
+        self.forecast_at = now
+        while self.warnings and now - self.warnings[0].time >= SETTLES_AFTER_S:
+            self._settle_warning(self.warnings.pop(0))
+        while self.lessons and now - self.lessons[0].time >= SETTLES_AFTER_S:
+            self._settle(self.lessons.pop(0))
+        if begins_a_lesson:
+            self._count_faults(now - REVIEW_S)
+            self._drop_expired(now)
+
+        outlook, in_service = self.outlook(due), self.roster.in_service(now)
+        if begins_a_lesson:
+            self.lessons.append(_lesson_of(now, outlook, in_service))
+        self._open_warnings(np.flatnonzero(in_service & (outlook.probabilities >= self.scorecard.warns_from)), now)
+        return outlook
+
+    def outlook(self, due: Mapping[str, float]) -> Outlook:
+        """As of the last observation. It changes nothing."""
+        now, roster = self.observed_at, self.roster
+        repeats, values = from_faults(self.past.table(roster.rows), roster.layout.nodes, now)
+        values |= roster.values(now)
+        values["due_s"] = self._by_row((key, max(time - now, 0)) for key, time in due.items())
+        for kind in LESSER_KINDS:
+            values[kind] = self._by_row((key, now - own[kind]) for key, own in self.past.lesser.items() if kind in own)
+        cases = Cases(repeats, levels_of(values, len(repeats)), roster.layout.traits)
+        return Outlook(values, cases, self.model.probabilities(cases))
+
+    def _by_row(self, values: Iterable[tuple[str, float]]) -> Floats:
+        rows = self.roster.rows
+        column = np.full(len(rows), np.nan)
+        for key, value in values:
+            if key in rows:
+                column[rows[key]] = value
+        return column
+
+    def _open_warnings(self, rows: Rows, now: float) -> None:
+        """A node has one warning at a time, which all its GPUs share."""
+        current = {each.node: each for each in self.warnings if now - each.time < HORIZON_S}
+        for seat in (self.roster.seats[row] for row in rows.tolist()):
+            # It takes no skill to foresee that a GPU which is failing will fail.
+            if not self.past.is_sound(seat.key, now):
+                continue
+            self.warned_at[seat.key] = now
+            if seat.node not in current:
+                current[seat.node] = OpenWarning(seat.node, now, [])
+                self.warnings.append(current[seat.node])
+            if seat.key not in current[seat.node].keys:
+                current[seat.node].keys.append(seat.key)
+
+    def _settle(self, lesson: Lesson) -> None:
+        """A GPU that left without a fault counts only for the share of the horizon in which it was seen."""
+        count, layout = len(lesson.rows), self.roster.layout
+        failed = np.zeros(len(self.roster.seats), bool)
+        failed[self.past.table(self.roster.rows).begun_in(lesson.time, lesson.time + HORIZON_S)] = True
+        last = lesson.time // LESSON_EVERY_S + OVERLAP
+        seen = sum(each.present(count) for each in self.lessons if each.time // LESSON_EVERY_S <= last)
+        weights = np.where(failed[:count], 1, seen / OVERLAP) * lesson.present(count)
+        if not (rows := np.flatnonzero(weights)).size:
+            return
+        self.scorecard.add_forecasts(lesson.rows["probability"][rows].astype(float), failed[rows], weights[rows])
+        levels = np.column_stack([lesson.levels.get(name, np.zeros(count, np.uint8)) for name in INPUTS])
+        cases = Cases(lesson.rows["repeats"].astype(float), levels, layout.traits).pick(rows)
+        self.model.learn(cases, failed[rows], weights[rows] / OVERLAP)
+
+    def _settle_warning(self, warning: OpenWarning) -> None:
+        """One whose GPUs have left counts neither way: they may have been taken out because of it."""
+        node, time, keys = warning
+        faults = (fault for key in keys for fault in self.past.hard.get(key, ()))
+        came_true = any(time < fault.start <= time + HORIZON_S for fault in faults)
+        rows = [self.roster.rows[key] for key in keys if key in self.roster.rows]
+        if came_true or self.roster.in_service(time + HORIZON_S)[rows].any():
+            self.scorecard.add_warning(Outcome(node, came_true))
+
+    def _count_faults(self, until: float) -> None:
+        """Those of one node that begin together are one incident."""
+        faults = (each for own in self.past.hard.values() for each in own if each.warned is not None)
+        began: dict[str, float] = {}
+        for fault in sorted(faults, key=lambda each: (each.start, not each.warned)):
+            if fault.start - began.get(fault.node, -np.inf) > SAME_FAULT_S:
+                began[fault.node] = fault.start
+                if self.counted_until < fault.start <= until:
+                    self.scorecard.add_fault(warned=bool(fault.warned))
+        self.counted_until = until
+
+    def _drop_expired(self, now: float) -> None:
+        self.past.drop_expired(now)
+        self.warned_at = {key: time for key, time in self.warned_at.items() if now - time <= HORIZON_S}
+        roster, absent_s = self.roster, now - self.roster.table[:, UNTIL]
+        kept = absent_s < ABSENT_REMEMBERED_S
+        for row in np.flatnonzero(kept & (absent_s > TAKEN_OUT_REMEMBERED_S)).tolist():
+            key = roster.seats[row].key
+            kept[row] = key in self.past.hard or key in roster.logged_since or not roster.was_taken_out(key)
+        if not kept.all():
+            roster.keep(kept)
+            for lesson in self.lessons:
+                lesson.keep(kept)
+
+
+def _lesson_of(now: float, outlook: Outlook, in_service: Mask) -> Lesson:
+    rows = np.zeros(len(in_service), _LESSON_ROW)
+    rows["repeats"], rows["probability"] = outlook.cases.repeats, np.where(in_service, outlook.probabilities, np.nan)
+    columns = zip(INPUTS, outlook.cases.levels.T, strict=True)
+    return Lesson(now, rows, {name: levels.copy() for name, levels in columns if levels.any()})

@@ -1,1 +1,0 @@
-"""Models that learn from the fleet: the anomaly models and the risk of failure."""

@@ -1,0 +1,1 @@
+"""The HTTP client, and the small server behind /metrics and /healthz."""
