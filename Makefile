@@ -8,7 +8,7 @@ SOURCES := $(shell find $(FOLDERS) -name '*.py' -o -path '*/static/*' | sort | c
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt \
 	--config-settings editable_mode=strict --editable
 
-.PHONY: demo install dev test test-all lint format schemas evaluate chaos compose-test bench bench-collector bench-exporters bench-dashboard
+.PHONY: demo install dev test test-system test-all lint format schemas evaluate chaos compose-test bench bench-collector bench-exporters bench-dashboard
 
 demo: install
 	@$(BIN)/gpuvigil demo $(ARGS)
@@ -16,15 +16,18 @@ demo: install
 install: .venv/installed-$(SOURCES)
 dev: .venv/dev-$(SOURCES)
 
-# Many tests wait for servers, so four run at once.
-# The tests start gpuvigil hundreds of times. Cached bytecode and one BLAS thread make each start cheaper.
-PYTEST := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
+# Cached bytecode and one BLAS thread make each process cheaper to start.
+PYTEST := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
 test: dev
-	$(PYTEST) -m "not long" $(ARGS)
+	$(PYTEST) --numprocesses 3 -m "not system and not long" $(ARGS)
+
+# These tests mostly wait for servers, so more run at once.
+test-system: dev
+	$(PYTEST) --numprocesses 6 -m "system and not long" $(ARGS)
 
 test-all: dev
-	$(PYTEST) --hypothesis-profile long $(ARGS)
+	$(PYTEST) --numprocesses 5 --hypothesis-profile long $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -34,8 +34,8 @@ _NAMES: dict[Grouping, str] = {
 _COLUMNS = "node, gpu, model, job, owner, use, time, seconds, utilization_pct, temperature_c"
 
 
-class Books:
-    """One cluster's, for one period. With `user` or `job`, only theirs."""
+class Costs:
+    """One cluster's costs for one period, optionally for one user or job."""
 
     def __init__(
         self, store: Store, cluster: str, start: float, end: float, *, user: str | None = None, job: Row | None = None
@@ -46,7 +46,9 @@ class Books:
             _usage(store, cluster, start, end, of_the_job), {"cluster": cluster, "start": start, "stop": end} | values
         )
         models = store.db.rows(f"SELECT DISTINCT model FROM ({self.usage.sql})", **self.usage.values)
-        self._prices = [{"priced": each["model"], "price": store.settings.price_of(each["model"])} for each in models]
+        self._prices = [
+            {"priced": model["model"], "price": store.settings.price_of(model["model"])} for model in models
+        ]
 
     def by(self, grouping: Grouping) -> Query:
         """A row for each group, with its `name` and the `MEASURES`."""
@@ -70,7 +72,7 @@ class Books:
 
     @staticmethod
     def order(grouping: Grouping) -> str:
-        """Sums in parallel differ in their last bits, which must not reorder a list."""
+        """The sort order. It rounds, since parallel sums differ in their last bits."""
         return "round(gpu_hours, 6) DESC, name" + ", started_at, user" * (grouping == "job")
 
     def rows(self, grouping: Grouping) -> list[Row]:

@@ -1,4 +1,4 @@
-"""Whether a node is fit for work, and how the fleet stands. Not knowing is never taken for fit."""
+"""Whether a node is fit for work, and how the fleet stands. An unknown node is never called fit."""
 
 import time
 from collections import Counter, defaultdict
@@ -27,14 +27,17 @@ def fitness_of(store: Store, clusters: Sequence[str], names: str) -> list[NodeFi
         for alert in (*present.current_alerts_of(cluster), *_ended_unrepaired(store, cluster)):
             for node in {subject.node for subject in alert.subjects}:
                 alerts[node].append(alert)
-        seen, newest = {each.summary.node: each for each in present.nodes_of(cluster)}, present.newest(cluster)
+        seen, newest = (
+            {received.summary.node: received for received in present.nodes_of(cluster)},
+            present.newest(cluster),
+        )
         # A retired node may be gone for good, so no pattern finds it.
-        present_nodes = (node for node, own in alerts.items() if any(not each.resolution for each in own))
+        present_nodes = (node for node, own in alerts.items() if any(not alert.resolution for alert in own))
         nodes = {*seen, *present_nodes, *(node for node in alerts if node in wanted.names)}
         for node in sorted(filter(wanted.has, nodes), key=natural_sort_key):
             own = _without_repaired(store, seen[node]) if node in seen else None
             found.append(_fitness(cluster, node, own, alerts[node], problems, newest))
-    listed, unheard = {each.node for each in found}, ["gpuvigil has no readings of it"]
+    listed, unheard = {fitness.node for fitness in found}, ["gpuvigil has no readings of it"]
     return found + [
         NodeFitness(cluster="", node=node, fitness="unknown", reasons=unheard)
         for node in wanted.names
@@ -47,7 +50,7 @@ def status_of(store: Store, clusters: Sequence[str]) -> Status:
     configs = {*store.present.configs.values()}
     differing = [f"the workers run {len(configs)} different configs"] * (len(configs) > 1)
     return Status(
-        clusters=[_cluster_status(store, each, can_tell=not problems) for each in clusters],
+        clusters=[_cluster_status(store, cluster, can_tell=not problems) for cluster in clusters],
         pipeline_problems=problems + differing,
         heartbeat_at=utc(beat_at) if beat_at else None,
     )
@@ -61,25 +64,29 @@ def pipeline_problems(present: FleetState) -> Iterator[str]:
 def _fitness(
     cluster: str, node: str, seen: ReceivedSummary | None, alerts: list[Alert], problems: list[str], newest: float
 ) -> NodeFitness:
-    firing = [each for each in alerts if each.state == "firing"]
+    firing = [alert for alert in alerts if alert.state == "firing"]
     # The workers have forgotten a retired node's faults, and will revise these alerts when they have judged it again.
-    faults = [each for each in alerts if each.resolution in (None, Resolution.RETIRED) and makes_unfit(each)]
+    faults = [alert for alert in alerts if alert.resolution in (None, Resolution.RETIRED) and makes_unfit(alert)]
     told = {(alert.kind, subject) for alert in faults for subject in alert.subjects}
-    closed = [each for each in alerts if each.resolution == Resolution.BY_HAND]
-    standing = [each for each in (seen.summary.standing or () if seen else ()) if (each.kind, each.subject) not in told]
+    closed = [alert for alert in alerts if alert.resolution == Resolution.BY_HAND]
+    standing = [
+        finding
+        for finding in (seen.summary.standing or () if seen else ())
+        if (finding.kind, finding.subject) not in told
+    ]
     # The next window will tell whether these still stand.
-    just_closed = [each for each in closed if not standing and (not seen or each.time >= seen.summary.start)]
+    just_closed = [alert for alert in closed if not standing and (not seen or alert.time >= seen.summary.start)]
     reasons = [
-        *(f"{each.summary} (alert {each.id})" for each in faults),
-        *(f"{name_of(each.subject)} {each.text}, and no repair has been seen" for each in standing),
-        *(f"{each.summary}, and no repair has been seen" for each in just_closed),
+        *(f"{alert.summary} (alert {alert.id})" for alert in faults),
+        *(f"{name_of(finding.subject)} {finding.text}, and no repair has been seen" for finding in standing),
+        *(f"{alert.summary}, and no repair has been seen" for alert in just_closed),
     ]
     doubts = list(problems)
     if not seen or seen.is_stale(time.time(), newest):
         doubts.append(
             f"it has not reported since {seen.summary.time:%Y-%m-%d %H:%M} UTC" if seen else "it has no readings"
         )
-    elif silent := [each.summary for each in firing if each.kind == Kind.NODE_SILENT]:
+    elif silent := [alert.summary for alert in firing if alert.kind == Kind.NODE_SILENT]:
         doubts += silent
     elif unread := [str(gpu.index) for gpu in seen.summary.gpus if gpu.status]:
         doubts.append(f"GPU {', '.join(unread)} does not answer")
@@ -104,13 +111,13 @@ def _without_repaired(store: Store, seen: ReceivedSummary) -> ReceivedSummary:
     query = "SELECT record FROM alerts WHERE cluster = $cluster AND state = 'resolved' AND time >= $since"
     rows = store.db.rows(query, cluster=summary.cluster, since=summary.time.timestamp())
     ended = [Alert.model_validate_json(row["record"]) for row in rows]
-    repaired = [each for each in ended if shows_repair(each) and each.recorded == bool(summary.recording)]
+    repaired = [alert for alert in ended if shows_repair(alert) and alert.recorded == bool(summary.recording)]
     standing = [
         fault
         for fault in summary.standing
         if not any(
-            each.kind == fault.kind and fault.subject in each.subjects and covers_repair(each, fault)
-            for each in repaired
+            alert.kind == fault.kind and fault.subject in alert.subjects and covers_repair(alert, fault)
+            for alert in repaired
         )
     ]
     return seen._replace(summary=summary.model_copy(update={"standing": standing}))
@@ -126,25 +133,32 @@ def _ended_unrepaired(store: Store, cluster: str) -> list[Alert]:
 def _cluster_status(store: Store, cluster: str, *, can_tell: bool) -> ClusterStatus:
     present, now = store.present, time.time()
     alerts, nodes, newest = present.current_alerts_of(cluster), present.nodes_of(cluster), present.newest(cluster)
-    silent = {each.summary.node for each in nodes if each.is_stale(now, newest)}
-    silent |= {subject.node for each in alerts if each.kind == Kind.NODE_SILENT for subject in each.subjects}
+    silent = {received.summary.node for received in nodes if received.is_stale(now, newest)}
+    silent |= {subject.node for alert in alerts if alert.kind == Kind.NODE_SILENT for subject in alert.subjects}
     told = {(alert.kind, subject) for alert in alerts for subject in alert.subjects}
-    untold = [each for seen in nodes for each in seen.summary.standing or () if (each.kind, each.subject) not in told]
-    severities = [*(each.severity for each in alerts), *(each.severity for each in untold)]
-    worst = max(severities, key=lambda each: each.rank, default=None)
+    untold = [
+        finding
+        for seen in nodes
+        for finding in seen.summary.standing or ()
+        if (finding.kind, finding.subject) not in told
+    ]
+    severities = [*(alert.severity for alert in alerts), *(finding.severity for finding in untold)]
+    worst = max(severities, key=lambda severity: severity.rank, default=None)
     is_known = can_tell and len(silent) < len(nodes)
-    blind = {kind.value: [each.summary.node for each in nodes if kind in each.summary.blind] for kind in VITAL}
+    blind = {
+        kind.value: [received.summary.node for received in nodes if kind in received.summary.blind] for kind in VITAL
+    }
     return ClusterStatus(
         cluster=cluster,
         verdict=(worst.value if worst else "ok") if is_known or worst is Severity.CRITICAL else "unknown",
         nodes=len(nodes),
-        gpus=sum(len(each.summary.gpus) for each in nodes),
-        open_alerts=Counter("suppressed" if each.suppressed else each.severity.value for each in alerts),
+        gpus=sum(len(received.summary.gpus) for received in nodes),
+        open_alerts=Counter("suppressed" if alert.suppressed else alert.severity.value for alert in alerts),
         gravest=alerts[:GRAVEST],
         acked_by=operations.acks(store.db, alerts[:GRAVEST]),
         out=sorted(operations.nodes_held(store.db, cluster), key=natural_sort_key),
-        unrepaired=sorted({each.subject.node for each in untold}, key=natural_sort_key),
+        unrepaired=sorted({finding.subject.node for finding in untold}, key=natural_sort_key),
         silent=sorted(silent, key=natural_sort_key),
         blind={kind: sorted(names, key=natural_sort_key) for kind, names in blind.items() if names},
-        silences=[each for each in operations.silences(store.db, now) if each.cluster in (None, cluster)],
+        silences=[silence for silence in operations.silences(store.db, now) if silence.cluster in (None, cluster)],
     )

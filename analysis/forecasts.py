@@ -1,4 +1,4 @@
-"""Each GPU's forecast of a hard fault, and what the predictor's track record amounts to."""
+"""Each GPU's forecast of a hard fault, and a verdict on the predictor's track record."""
 
 from collections.abc import Iterator
 from datetime import datetime

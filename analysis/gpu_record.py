@@ -1,4 +1,4 @@
-"""A GPU's whole record, on whichever nodes it sat, and how a node's slots read while they were sound."""
+"""A GPU's whole record, on whichever nodes it sat, and how a node's slots read while they were healthy."""
 
 import json
 from collections.abc import Sequence
@@ -10,15 +10,21 @@ from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.answers import UNDER_LOAD_METRICS, GpuRecord, LogLine, Place, Step, UnderLoad
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.faults import IS_HARDWARE_FAULT
+from gpuvigil.schemas.metrics import METRICS, Aggregate
 from gpuvigil.schemas.units import DAY_S
 
 LOADED_PCT = 80
 LOG_LINES = 200
 _MEDIANS = ", ".join(f"median({metric}) AS {name}" for name, metric in UNDER_LOAD_METRICS.items())
+# A link is compared with the best that its slot has had, since the past includes the time after a bad repair.
+_OF_THE_SLOT = ", ".join(
+    f"{'max' if METRICS[metric].history is Aggregate.LATEST else 'median'}({metric}) AS {name}"
+    for name, metric in UNDER_LOAD_METRICS.items()
+)
 # Times at which no hardware alert was open on the node. Hours reach further back, but mix load with idleness.
-_SOUND_PAST = f"""
+_HEALTHY_PAST = f"""
     WITH loaded AS (FROM {{table}} WHERE cluster = $cluster AND node = $node AND utilization_pct >= {LOADED_PCT})
-    SELECT gpu, model, {_MEDIANS} FROM loaded ANTI JOIN (
+    SELECT gpu, model, {_OF_THE_SLOT} FROM loaded ANTI JOIN (
         SELECT started_at, if(state = 'firing', 'inf'::DOUBLE, time) AS ended_at FROM alerts
         WHERE cluster = $cluster AND {IS_HARDWARE_FAULT}
             AND list_contains([split_part(each, '/', 2) FOR each IN subjects], $node)
@@ -34,7 +40,7 @@ _PEERS = f"""
 
 def sound_readings(database: Database, cluster: str, node: str, before: float) -> list[UnderLoad]:
     where = {"cluster": cluster, "node": node, "before": before}
-    past = [row for table in ("hours", "windows") for row in database.rows(_SOUND_PAST.format(table=table), **where)]
+    past = [row for table in ("hours", "windows") for row in database.rows(_HEALTHY_PAST.format(table=table), **where)]
     return [
         UnderLoad(**row)
         for row in (*{(row["gpu"], row["model"]): row for row in past}.values(), *database.rows(_PEERS, **where))
@@ -50,7 +56,7 @@ def record_of(database: Database, name: str, index: int | None, clusters: Sequen
     identity = next(iter(database.rows("FROM identities WHERE uuid = $uuid", uuid=uuid)), {})
     faults = _faults(database, uuid, place)
     lines = database.rows(f"FROM log_lines WHERE uuid = $uuid ORDER BY time DESC LIMIT {LOG_LINES}", uuid=uuid)
-    steps = {each.model_dump_json(): each for alert in faults for each in operations.history_of(database, alert)}
+    steps = {step.model_dump_json(): step for alert in faults for step in operations.history_of(database, alert)}
     return GpuRecord(
         uuid=uuid,
         model=latest["model"],
@@ -61,7 +67,7 @@ def record_of(database: Database, name: str, index: int | None, clusters: Sequen
         faults=faults,
         log=[LogLine(**row | {"time": utc(row["time"])}) for row in sorted(lines, key=lambda row: row["time"])],
         repairs=sorted(
-            [*(each for each in steps.values() if each.action != "fired"), *_logged_repairs(database, uuid)],
+            [*(step for step in steps.values() if step.action != "fired"), *_logged_repairs(database, uuid)],
             key=lambda each: each.time,
         ),
     )
@@ -89,7 +95,7 @@ def _faults(database: Database, uuid: str | None, place: Row) -> list[Alert]:
     )
     alerts = (Alert.model_validate_json(row["record"]) for row in rows)
     slot = tuple(place.values())
-    return [each for each in alerts if uuid or slot in ((each.cluster, own.node, own.gpu) for own in each.subjects)]
+    return [alert for alert in alerts if uuid or slot in ((alert.cluster, own.node, own.gpu) for own in alert.subjects)]
 
 
 def _logged_repairs(database: Database, uuid: str | None) -> list[Step]:

@@ -49,14 +49,14 @@ class FreeGpu(GpuStatus):
 
 
 def list_gpus(present: FleetState, clusters: list[str], wanted: Filter) -> list[GpuStatus]:
-    gpus = (each for cluster in clusters for each in present.gpus_of(cluster))
-    return [GpuStatus(**_fields(each)) for each in gpus if _is_wanted(each, wanted)]
+    gpus = (gpu for cluster in clusters for gpu in present.gpus_of(cluster))
+    return [GpuStatus(**_fields(gpu)) for gpu in gpus if _is_wanted(gpu, wanted)]
 
 
 def list_free_gpus(
     present: FleetState, clusters: list[str], model: str, min_free_bytes: float, *, unallocated: bool
 ) -> list[FreeGpu]:
-    """Those with no job first, then by free memory, then by how idle they are."""
+    """Lists healthy GPUs: those with no job first, then by free memory, then by how idle they are."""
     found = []
     for cluster in clusters:
         for each in healthy_gpus(present, cluster, unallocated=unallocated):
@@ -75,9 +75,9 @@ def list_free_gpus(
 def healthy_gpus(present: FleetState, cluster: str, *, unallocated: bool) -> list[LatestGpu]:
     gpus = present.gpus_of(cluster)
     # A node with a critical fault is about to be drained, whichever GPU has it.
-    draining = {each.summary.node for each in gpus if any(alert.severity is Severity.CRITICAL for alert in each.alerts)}
-    healthy = (each for each in gpus if _is_healthy(each) and each.summary.node not in draining)
-    return [each for each in healthy if not (unallocated and _is_in_use(each))]
+    draining = {gpu.summary.node for gpu in gpus if any(alert.severity is Severity.CRITICAL for alert in gpu.alerts)}
+    healthy = (gpu for gpu in gpus if _is_healthy(gpu) and gpu.summary.node not in draining)
+    return [gpu for gpu in healthy if not (unallocated and _is_in_use(gpu))]
 
 
 def _is_wanted(now: LatestGpu, wanted: Filter) -> bool:
@@ -88,7 +88,7 @@ def _is_wanted(now: LatestGpu, wanted: Filter) -> bool:
 
 def _is_in_use(now: LatestGpu) -> bool:
     """Some sources name no jobs, so a process, its memory or any work counts too. So does not knowing."""
-    has_process = any(each.gpu == now.gpu.index for each in now.summary.processes or ())
+    has_process = any(process.gpu == now.gpu.index for process in now.summary.processes or ())
     readings, activity_pct = now.readings, activity_of(now.summary, now.position)
     if now.gpu.jobs or has_process or (readings["memory_used_bytes"] or 0) >= HELD_BYTES:
         return True

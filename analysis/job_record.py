@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from gpuvigil.analysis.costs import Books
+from gpuvigil.analysis.costs import Costs
 from gpuvigil.history.jobs import jobs_named
 from gpuvigil.history.rows import NotFoundError, Row, natural_sort_key
 from gpuvigil.history.store import Store
@@ -22,7 +22,7 @@ _OF_THE_JOB = (Kind.APP_FAULT, Kind.OOM_RISK, Kind.INPUT_BOUND, Kind.LOAD_IMBALA
 
 
 def records_of(store: Store, name: str, clusters: Sequence[str]) -> list[JobRecord]:
-    """One for each job that has had this name, the newest first. One that had no window is known by its alerts."""
+    """Returns a record for each job with this name, the newest first. A job with no window is found by its alerts."""
     found = [
         record
         for cluster in clusters
@@ -50,7 +50,7 @@ def _unseen(name: str) -> Row:
 
 
 def _record(store: Store, cluster: str, job: Row) -> JobRecord | None:
-    books = Books(store, cluster, job["started_at"], job["seen_at"], job=job)
+    books = Costs(store, cluster, job["started_at"], job["seen_at"], job=job)
     gpus = store.db.rows(
         f"""SELECT node, gpu, min(first_at) AS first_at, max(last_at) AS last_at FROM ({books.usage.sql})
         GROUP BY node, gpu""",
@@ -59,9 +59,9 @@ def _record(store: Store, cluster: str, job: Row) -> JobRecord | None:
     alerts = _alerts(store, cluster, job, gpus)
     if not (gpus or alerts):
         return None
-    faults = [each for each in alerts if _is_of_hardware(each)]
-    own = [each for each in alerts if each.kind in _OF_THE_JOB]
-    fault_at = min((each.started_at.timestamp() for each in faults), default=math.inf)
+    faults = [alert for alert in alerts if _is_of_hardware(alert)]
+    own = [alert for alert in alerts if alert.kind in _OF_THE_JOB]
+    fault_at = min((alert.started_at.timestamp() for alert in faults), default=math.inf)
     cost = books.total()
     return JobRecord(
         cluster=cluster,
@@ -82,7 +82,7 @@ def _record(store: Store, cluster: str, job: Row) -> JobRecord | None:
 
 
 def _alerts(store: Store, cluster: str, job: Row, gpus: list[Row]) -> list[Alert]:
-    """Those that name it, and faults that were open on its GPUs while it ran."""
+    """The alerts that name the job, and the faults that were open on its GPUs while it ran."""
     names_it, values = alerts_naming(job)
     rows = store.db.rows(
         f"""SELECT DISTINCT record, started_at FROM alerts
@@ -98,7 +98,7 @@ def _alerts(store: Store, cluster: str, job: Row, gpus: list[Row]) -> list[Alert
         aftermath=AFTERMATH_S,
     )
     alerts = (Alert.model_validate_json(row["record"]) for row in rows)
-    return [each for each in alerts if each.resolution not in (Resolution.MERGED, Resolution.FALSE_ALARM)]
+    return [alert for alert in alerts if alert.resolution not in (Resolution.MERGED, Resolution.FALSE_ALARM)]
 
 
 def _is_of_hardware(alert: Alert) -> bool:
@@ -107,7 +107,7 @@ def _is_of_hardware(alert: Alert) -> bool:
 
 def _verdict(faults: list[Alert], own: list[Alert], *, has_others: bool) -> str:
     if faults:
-        return f"The hardware was at fault: {max(faults, key=lambda each: each.severity.rank).summary}."
+        return f"The hardware was at fault: {max(faults, key=lambda alert: alert.severity.rank).summary}."
     if own:
         return f"No hardware fault was seen, and the job itself had trouble: {own[0].summary}."
     if has_others:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from gpuvigil.analysis.costs import MEASURES, Books, Grouping
+from gpuvigil.analysis.costs import MEASURES, Costs, Grouping
 from gpuvigil.history.database import mean
 from gpuvigil.history.rows import Row
 from gpuvigil.history.store import Store
@@ -22,7 +22,7 @@ def report(store: Store, cluster: str | None, start: float, end: float) -> list[
     )
     figures = []
     for name in sorted(row["cluster"] for row in names if cluster in (None, row["cluster"])):
-        books = [Books(store, name, *period) for period in ((start, end), (2 * start - end, start))]
+        books = [Costs(store, name, *period) for period in ((start, end), (2 * start - end, start))]
         now, before = (dict(_health(store, each)) | costs for each, costs in zip(books, _costs(books), strict=True))
         sections = [*dict.fromkeys(key[0] for key in now | before)]
         for key in sorted(now | before, key=lambda key: sections.index(key[0])):
@@ -34,7 +34,7 @@ def report(store: Store, cluster: str | None, start: float, end: float) -> list[
     return figures
 
 
-def _health(store: Store, books: Books) -> Iterator[tuple[_Key, float | None]]:
+def _health(store: Store, books: Costs) -> Iterator[tuple[_Key, float | None]]:
     usage, within = books.usage
     fleet = store.db.row(
         f"""SELECT count(DISTINCT (node, gpu)) AS gpus, {mean("utilization_pct")} AS utilization_pct,
@@ -55,14 +55,14 @@ def _health(store: Store, books: Books) -> Iterator[tuple[_Key, float | None]]:
         **within,
     )
     yield from (
-        (("alerts", "", measure), sum(each[measure] for each in kinds)) for measure in ("fired", "marked_false")
+        (("alerts", "", measure), sum(kind[measure] for kind in kinds)) for measure in ("fired", "marked_false")
     )
     yield from (
-        (("alerts", each["kind"], measure), each[measure]) for each in kinds for measure in ("fired", "marked_false")
+        (("alerts", kind["kind"], measure), kind[measure]) for kind in kinds for measure in ("fired", "marked_false")
     )
 
 
-def _costs(periods: Sequence[Books]) -> list[dict[_Key, float | None]]:
+def _costs(periods: Sequence[Costs]) -> list[dict[_Key, float | None]]:
     found: list[dict[_Key, float | None]] = [{} for _ in periods]
     for section, grouping in _SECTIONS.items():
         rows = [(own, row) for own, books in zip(found, periods, strict=True) for row in books.rows(grouping)]

@@ -31,7 +31,7 @@ Values = Mapping[str, float]
 def check_detector(detector: Detector, *, sound: Values, faulty: Values) -> None:
     """Raises `AssertionError` unless the detector behaves as the engine needs it to.
 
-    `sound` has a sound GPU's reading for each metric that it needs, and `faulty` those that differ on a faulty one.
+    `sound` has a healthy GPU's reading for each metric that it needs, and `faulty` those that differ on a faulty one.
     """
     kind = detector.kind
     site_metrics = {name: SiteMetric() for name in detector.needs if name not in METRICS}
@@ -75,7 +75,7 @@ def check_batches_and_restores(log: Sequence[Logged], registry: Registry) -> Non
             fleet_stage = FleetStage(fleet_snapshot, registry)
             sent = [each.encode() for each in node_stage.process(batch)]
             summaries += sent
-            alerts += [each.encode() for each in fleet_stage.process(map(SUMMARY_ENTRY.validate_json, sent))]
+            alerts += [alert.encode() for alert in fleet_stage.process(map(SUMMARY_ENTRY.validate_json, sent))]
             node_snapshot, fleet_snapshot = node_stage.snapshot(), fleet_stage.snapshot()
         return summaries, alerts
 
@@ -88,8 +88,10 @@ def check_batches_and_restores(log: Sequence[Logged], registry: Registry) -> Non
 def check_blind_without(metrics: Collection[str], kind: str, records: Sequence[Telemetry], registry: Registry) -> None:
     engine = Engine(registry)
     stripped = (
-        each.model_copy(update={"metrics": {name: each.metrics[name] for name in each.metrics if name not in metrics}})
-        for each in records
+        record.model_copy(
+            update={"metrics": {name: record.metrics[name] for name in record.metrics if name not in metrics}}
+        )
+        for record in records
     )
     fired = {alert.kind for alert in engine.process(as_recording(stripped, "checks"))}
     is_blind = all(blind.get(kind, "").startswith("needs ") for blind in engine.blind.values())

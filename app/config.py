@@ -62,7 +62,7 @@ class Settings(KafkaSettings, CollectorSettings, DetectionSettings, NotifySettin
     @model_validator(mode="after")
     def _routes_name_known_kinds(self) -> Self:
         """A misspelt kind would otherwise page nobody, in silence."""
-        named = {f"receivers.{number}.kinds": each.kinds for number, each in enumerate(self.receivers)}
+        named = {f"receivers.{number}.kinds": receiver.kinds for number, receiver in enumerate(self.receivers)}
         if self.actions:
             named["actions.kinds"] = self.actions.kinds
             named["actions.slurm.checkpoint_kinds"] = self.actions.slurm.checkpoint_kinds if self.actions.slurm else []
@@ -72,7 +72,7 @@ class Settings(KafkaSettings, CollectorSettings, DetectionSettings, NotifySettin
         return self
 
     def why_no_kind(self, kind: str) -> str | None:
-        known = {*Kind, *self.detectors, *(each.kind for each in self.thresholds)}
+        known = {*Kind, *self.detectors, *(threshold.kind for threshold in self.thresholds)}
         if kind in known or entry_points(group=ENTRY_POINT_GROUP, name=kind):
             return None
         alike = difflib.get_close_matches(kind, known, n=1)
@@ -99,7 +99,7 @@ def settings_from(from_file: dict[str, Any], config: Path | None, flags: dict[st
         from_environment = EnvSettingsSource(Settings)()
         return Settings(**(from_file | from_environment | given))
     except SettingsError as error:
-        raise InputError(f"Bad setting in the environment: {error}. See docs/configuration.md.") from None
+        raise InputError(f"Bad setting in the environment: {error}. See docs/reference/configuration.md.") from None
     except ValidationError as error:
         name = str(next(iter(error.errors()[0]["loc"]), ""))
         if name in given:
@@ -108,11 +108,11 @@ def settings_from(from_file: dict[str, Any], config: Path | None, flags: dict[st
             where = f" in GPUVIGIL_{name.upper()}"
         else:
             where = f" in {config}" if name in from_file else ""
-        raise InputError(f"Bad setting{where}: {first_problem(error)}. See docs/configuration.md.") from None
+        raise InputError(f"Bad setting{where}: {first_problem(error)}. See docs/reference/configuration.md.") from None
 
 
 def _require_known_names(settings: dict[str, Any], path: Path | None) -> None:
     for name in settings.keys() - Settings.model_fields.keys():
         alike = difflib.get_close_matches(name.lower(), Settings.model_fields, n=1)
-        hint = f"Did you mean {alike[0]}?" if alike else "See docs/configuration.md."
+        hint = f"Did you mean {alike[0]}?" if alike else "See docs/reference/configuration.md."
         raise InputError(f"Unknown setting {name} in {path}. {hint}")

@@ -83,10 +83,10 @@ def _past(gpus: int, until: datetime) -> list[Summary]:
     """A quiet day and more of the same fleet, so that there are ended jobs to find, and costs to add up."""
 
     # The faults decide which hardware is drawn, so they are only put off.
-    faults = [replace(each, start_s=each.start_s + 2 * PAST_S) for each in DEMO_FAULTS]
+    faults = [replace(fault, start_s=fault.start_s + 2 * PAST_S) for fault in DEMO_FAULTS]
     fleet = Fleet(gpus, SEED, faults, PAST_STEP_S, until - timedelta(seconds=PAST_S), first_job=500)
     log = starmap(Logged, enumerate(as_recording(fleet.records(PAST_S), "past")))
-    return [each for each in NodeStage(0, 1).process(log) if isinstance(each, Summary)]
+    return [summary for summary in NodeStage(0, 1).process(log) if isinstance(summary, Summary)]
 
 
 @contextmanager
@@ -95,7 +95,7 @@ def _dashboard(settings: Settings, port: int | None, past: list[Summary]) -> Ite
 
     priced = settings.model_copy(update={"gpu_hour_prices": settings.gpu_hour_prices or MADE_UP_PRICES})
     store, monitor, done = Store(Database.open(None), priced), new_monitor("demo", settings), threading.Event()
-    store.add([ReceivedSummary(each, 0) for each in past])
+    store.add([ReceivedSummary(summary, 0) for summary in past])
     address = Address(LOOPBACK, SERVE_PORT if port is None else port)
     with ThreadPoolExecutor(1) as thread:
         server = start_dashboard(store, monitor, address, token=None, or_any_port=port is None)
@@ -103,7 +103,7 @@ def _dashboard(settings: Settings, port: int | None, past: list[Summary]) -> Ite
 
         def has_reached(moment: datetime) -> bool:
             # A recording ends with a ranking. If the reading has failed, there is nothing to wait for.
-            return reading.done() or any(each.time >= moment for each in list(store.present.rankings.values()))
+            return reading.done() or any(ranking.time >= moment for ranking in list(store.present.rankings.values()))
 
         try:
             yield server.url, has_reached

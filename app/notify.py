@@ -31,14 +31,18 @@ UrlFlags = dict[ReceiverType, list[str] | None]
 
 def receivers_of(urls: UrlFlags, settings: Settings) -> list[Receiver]:
 
-    receivers = [receiver_for(each, settings.url) for each in (*settings.receivers, *_from_flags(urls, settings))]
+    receivers = [
+        receiver_for(receiver, settings.url) for receiver in (*settings.receivers, *_from_flags(urls, settings))
+    ]
     if not (receivers or settings.actions):
-        raise InputError("There is no receiver. Pass --alertmanager or --webhook, or see docs/notifications.md.")
+        raise InputError(
+            "There is no receiver. Pass --alertmanager or --webhook, or see docs/operate/notifications.md."
+        )
     return receivers
 
 
 def _from_flags(urls: UrlFlags, settings: Settings) -> list[ReceiverSettings]:
-    taken, from_flags = {each.name for each in settings.receivers}, []
+    taken, from_flags = {receiver.name for receiver in settings.receivers}, []
     for kind, given in urls.items():
         for number, url in enumerate(given or (), 1):
             name = numbered_name(kind, number)
@@ -56,8 +60,8 @@ def works_of(urls: UrlFlags, settings: Settings) -> list[Work]:
     prepare_topics(settings, [topics.alerts, topics.health, topics.dead_letters, *[topics.actions] * bool(actions)])
     keeps_log = bool(receivers) and _has_deliveries_topic(settings)
     mode = "off" if not actions else f"{'a dry run' if actions.dry_run else 'ON'} for cluster {settings.cluster}"
-    say(f"Receivers: {', '.join(each.name for each in receivers) or 'none'}. Actions are {mode}.")
-    return [*(receiver_work(each, keeps_log=keeps_log) for each in receivers), *works]
+    say(f"Receivers: {', '.join(receiver.name for receiver in receivers) or 'none'}. Actions are {mode}.")
+    return [*(receiver_work(receiver, keeps_log=keeps_log) for receiver in receivers), *works]
 
 
 def _has_deliveries_topic(settings: Settings) -> bool:

@@ -52,7 +52,7 @@ def require_prefix(prefix: str) -> None:
 
 
 def print_json(answers: Sequence[BaseModel]) -> None:
-    sys.stdout.buffer.writelines(each.model_dump_json().encode() + b"\n" for each in answers)
+    sys.stdout.buffer.writelines(answer.model_dump_json().encode() + b"\n" for answer in answers)
     sys.stdout.flush()
 
 

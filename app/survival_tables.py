@@ -19,11 +19,11 @@ _SOURCES = {"history": "its history", "repair_log": "its repair log"}
 
 def print_survival(results: Sequence[Survival]) -> None:
     console = stdout_console()
-    for each in results:
-        noun, sources = _NOUNS[each.unit], " and ".join(_SOURCES[source] for source in each.sources)
-        title = f"Survival of the {noun}s of cluster {each.cluster}, from {sources} until {each.time:%Y-%m-%d}."
+    for survival in results:
+        noun, sources = _NOUNS[survival.unit], " and ".join(_SOURCES[source] for source in survival.sources)
+        title = f"Survival of the {noun}s of cluster {survival.cluster}, from {sources} until {survival.time:%Y-%m-%d}."
         console.print(Text(printable(f"{title} In brackets: 95 % intervals."), "bold"))
-        for table in filter(None, (_rates(each, noun), _curves(each), _spares(each))):
+        for table in filter(None, (_rates(survival, noun), _curves(survival), _spares(survival))):
             console.print("", table, sep="")
         console.print()
 
@@ -40,10 +40,10 @@ def csv_rows(survival: Survival) -> Iterator[tuple[object, ...]]:
                 yield *whole, factor, group.name, measure, None, estimate.value, estimate.low, estimate.high
         for point in group.curve:
             yield *whole, factor, group.name, "survival", point.age_days, point.value, point.low, point.high
-    for each in survival.spares:
-        named = ("model", each.model) if each.model else ("", survival.all.name)
-        yield *whole, *named, "in_service", None, each.in_service, None, None
-        yield *whole, *named, "spares", None, each.expected, each.low, each.high
+    for spares in survival.spares:
+        named = ("model", spares.model) if spares.model else ("", survival.all.name)
+        yield *whole, *named, "in_service", None, spares.in_service, None, None
+        yield *whole, *named, "spares", None, spares.expected, spares.low, spares.high
 
 
 def _rates(survival: Survival, noun: str) -> Table:
@@ -89,7 +89,7 @@ def _spares(survival: Survival) -> Table:
 
 
 def _table(first: str, *headings: str) -> Table:
-    return Table(first, *(Column(each, justify="right") for each in headings), box=None, pad_edge=False)
+    return Table(first, *(Column(heading, justify="right") for heading in headings), box=None, pad_edge=False)
 
 
 def _interval(estimate: Estimate | None) -> str:

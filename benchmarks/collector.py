@@ -9,6 +9,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks.results_page import show
 from tests.support import nvml
 from tests.support.commands import GPUVIGIL, Background
 from tests.support.host import FakeHost
@@ -16,6 +17,7 @@ from tests.support.kafka import Kafka
 from tests.support.topics import read_json
 
 GPUS = 8
+SECONDS = 180
 WARM_UP_S = 15
 TRAINING = "import time, gpuvigil\nwhile True: gpuvigil.report_step(samples=8); time.sleep(0.5)"
 
@@ -66,14 +68,14 @@ def measure(seconds: int, stack: ExitStack) -> None:
 
     records = read_json(kafka.plain, "gpu.telemetry")
     print(f"{len(records)} records of {len(records[-1]['gpus'])} GPUs and {len(records[-1]['metrics'])} metrics\n")
-    print("| Process | Share of one core | Peak resident memory |\n|---|---|---|")
+    header = "| Process | Share of one core | Peak resident memory |\n|---|---|---|"
     rows = zip(("Collector", "NVML child", "Together"), [*shares, sum(shares)], [*peaks, sum(peaks)], strict=True)
-    for name, share, peak in rows:
-        print(f"| {name} | {100 * share:.2f} % | {peak:.0f} MB |")
+    lines = [f"| {name} | {100 * share:.2f} % | {peak:.0f} MB |" for name, share, peak in rows]
+    show("collector", [header, *lines], is_standard=seconds == SECONDS)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=180)
+    parser.add_argument("--seconds", type=int, default=SECONDS)
     with ExitStack() as cleanup:
         measure(parser.parse_args().seconds, cleanup)

@@ -11,6 +11,7 @@ from statistics import median
 
 import requests
 
+from benchmarks.results_page import show
 from benchmarks.speed import fleet
 from gpuvigil.dashboard.server import start_dashboard
 from gpuvigil.history.database import Database
@@ -138,10 +139,12 @@ if __name__ == "__main__":
         storing_s = fill(history)
         server = start_dashboard(history, Monitor("bench", None), Address(LOOPBACK, 0), None, or_any_port=False)
         rows = history.db.row("SELECT count() AS count FROM windows")["count"]
-        print(f"{rows:,} rows, {path.stat().st_size / 1e9:.2f} GB. Storing 30 s of the fleet: {storing_s:.2f} s.\n")
-        print(f"| With a range of one day | Median of {REPEATS}, s | Slowest, s |\n|---|---|---|")
-        for page, timings in measure(history, server.url):
-            print(f"| {page} | {median(timings):.2f} | {max(timings):.2f} |", flush=True)
+        lines = [
+            f"{rows:,} rows, {path.stat().st_size / 1e9:.2f} GB. Storing 30 s of the fleet: {storing_s:.2f} s.\n",
+            f"| With a range of one day | Median of {REPEATS}, s | Slowest, s |\n|---|---|---|",
+            *(f"| {page} | {median(times):.2f} | {max(times):.2f} |" for page, times in measure(history, server.url)),
+        ]
+        show("dashboard", lines)
         if stays:
             print(server.url, flush=True)
             time.sleep(DAY_S)

@@ -11,6 +11,7 @@ from itertools import chain, pairwise
 from pathlib import Path
 from statistics import median
 
+from benchmarks.results_page import show
 from gpuvigil.collectors.dcgm.fields import FIELDS
 from tests.support.commands import GPUVIGIL
 from tests.support.local_server import Handler, LocalServer
@@ -44,9 +45,12 @@ def main() -> None:
     for record in map(json.loads, output.stdout.splitlines()):
         times[record["node"]].append(datetime.fromisoformat(record["time"]).timestamp())
     pauses = [later - earlier for earlier, later in chain.from_iterable(map(pairwise, times.values()))]
-    print("| Nodes heard | Between a node's records, s: median, longest | Cores | Peak memory, MB |\n|---|---|---|---|")
+    header = (
+        "| Nodes heard | Between a node's records, s: median, longest | Cores | Peak memory, MB |\n|---|---|---|---|"
+    )
     cores = (used.ru_utime + used.ru_stime) / seconds
-    print(f"| {len(times)} | {median(pauses):.1f}, {max(pauses):.1f} | {cores:.2f} | {used.ru_maxrss / 1000:.0f} |")
+    row = f"| {len(times)} | {median(pauses):.1f}, {max(pauses):.1f} | {cores:.2f} | {used.ru_maxrss / 1000:.0f} |"
+    show("exporters", [header, row])
 
 
 if __name__ == "__main__":

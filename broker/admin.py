@@ -43,7 +43,7 @@ class TopicAdmin:
 
     def end_offsets(self, partitions: Iterable[tuple[str, int]], timeout_s: float) -> dict[tuple[str, int], int] | None:
         """None if Kafka does not answer for all of them."""
-        wanted = {TopicPartition(*each): OffsetSpec.latest() for each in partitions}  # type: ignore[no-untyped-call]
+        wanted = {TopicPartition(*partition): OffsetSpec.latest() for partition in partitions}  # type: ignore[no-untyped-call]
         answers = self._client.list_offsets(wanted, request_timeout=timeout_s)
         with suppress(KafkaException):
             ends = {(each.topic, each.partition): answer.result().offset for each, answer in answers.items()}
@@ -98,7 +98,7 @@ class TopicAdmin:
             return self._create([NewTopic(name, partitions, factor, config=config)], validate_only=True).get(name)
 
         config = {key: value for key, value in wanted.items() if key not in _WITHOUT}
-        if (factor := next((each for each in factors if not refusal(each, config)), None)) is None:
+        if (factor := next((factor for factor in factors if not refusal(factor, config)), None)) is None:
             return None
         lacks = [f"{factors[0]} replicas, so it has {factor if factor > 0 else 'the default'}"] * (factor != factors[0])
         for key in (each for each in wanted if each in _WITHOUT):

@@ -36,7 +36,7 @@ class Leadership:
 
     def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         consumer.assign([])
-        self._is_leader = any(each.partition == 0 for each in partitions)
+        self._is_leader = any(partition.partition == 0 for partition in partitions)
 
     def _on_revoke(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         self._is_leader = None

@@ -115,7 +115,9 @@ class TopicReader:
         """A partition that is not named is read from its beginning."""
         self._unread, self._positions = set(self.partitions), {}
         starts = dict.fromkeys(self.partitions, OFFSET_BEGINNING) | dict(offsets or {})
-        self._consumer.assign([TopicPartition(self.topic, each, starts[each]) for each in self.partitions])
+        self._consumer.assign(
+            [TopicPartition(self.topic, partition, starts[partition]) for partition in self.partitions]
+        )
 
     def read(self, timeout_s: float = 0.2, limit: int = 500) -> list[Stored]:
         """Waits for the first record only."""
@@ -197,7 +199,7 @@ def decoded(batch: Iterable[Stored], decode: Callable[[bytes], Result]) -> Itera
 
 
 def _checked(answers: list[TopicPartition]) -> list[TopicPartition]:
-    for each in answers:
-        if each.error:
-            raise KafkaException(each.error)
+    for answer in answers:
+        if answer.error:
+            raise KafkaException(answer.error)
     return answers

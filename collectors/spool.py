@@ -98,10 +98,10 @@ class Spool:
             if self.size_bytes + len(whole) > self._limit_bytes:
                 # Only events are left. New ones are always kept, but repeats are dropped so that a storm cannot fill
                 # the disk.
-                bare = dict.fromkeys(each.model_copy(update={"text": None}) for each in events)
-                events = [each for each in bare if (record.node, each) not in self._events_held]
+                bare = dict.fromkeys(event.model_copy(update={"text": None}) for event in events)
+                events = [event for event in bare if (record.node, event) not in self._events_held]
         if has_room or events:
-            self._events_held.update((record.node, each) for each in events)
+            self._events_held.update((record.node, event) for event in events)
             events_only = self._compress(_only_events(record, events).encode()) if events else None
             row = record.node, whole if has_room else None, events_only
             self._db.execute("INSERT INTO records (node, whole, events) VALUES (?, ?, ?)", row)

@@ -32,7 +32,7 @@ class Access:
             return "Without a token it answers only as localhost. Set one to use another name.", HTTPStatus.FORBIDDEN
         cookies = re.findall(rf"(?:^|; *){COOKIE}=(\w+)", headers.get("cookie", ""))
         if _same(headers.get("authorization", "").removeprefix("Bearer "), self._token) or any(
-            _same(each, self._cookie_value) for each in cookies
+            _same(cookie, self._cookie_value) for cookie in cookies
         ):
             return None
         return "It needs the token: open /?token=..., or send it as a bearer token.", HTTPStatus.UNAUTHORIZED

@@ -120,4 +120,6 @@ def get_predictors(store: History, cluster: Cluster = None) -> Predictors:
 @router.get("/survival", summary="Report survival curves, failure rates and spares")
 def get_survival(store: History, cluster: Cluster = None) -> SurvivalReport:
     """From the whole history and any imported repair log, by model, slot and label. It may be 30 s old."""
-    return SurvivalReport(survival=[each for name in clusters_of(store, cluster) for each in survival_of(store, name)])
+    return SurvivalReport(
+        survival=[survival for name in clusters_of(store, cluster) for survival in survival_of(store, name)]
+    )

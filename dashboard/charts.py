@@ -110,8 +110,10 @@ class Grid:
 def means_of(store: Store, names: Sequence[str]) -> dict[str, str]:
     """SQL aggregates for the means of these signals, and of their expected values."""
     signals = {name: signal_of(store, name) for name in names}
-    expected = {f"{name}.expected": each.expected_sql for name, each in signals.items() if each.expected_sql}
-    return {name: mean(sql) for name, sql in ({name: each.sql for name, each in signals.items()} | expected).items()}
+    expected = {f"{name}.expected": signal.expected_sql for name, signal in signals.items() if signal.expected_sql}
+    return {
+        name: mean(sql) for name, sql in ({name: signal.sql for name, signal in signals.items()} | expected).items()
+    }
 
 
 def _has_any(values: Values) -> bool:

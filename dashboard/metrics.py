@@ -81,16 +81,16 @@ class FleetMetrics(Collector):
                     if known is not None:
                         gauges[name].add_metric([cluster, node, str(index), now.gpu.model or ""], known)
             counts = Counter(
-                (each.kind, each.severity.value) for each in present.alerts_of(cluster) if not each.suppressed
+                (alert.kind, alert.severity.value) for alert in present.alerts_of(cluster) if not alert.suppressed
             )
             for labels, count in counts.items():
                 alerts.add_metric([cluster, *labels], count)
-        rankings = [present.rankings[each] for each in clusters if each in present.rankings]
+        rankings = [present.rankings[cluster] for cluster in clusters if cluster in present.rankings]
         yield from (*gauges.values(), alerts, *_predictor_metrics(rankings))
 
 
 def _predictor_metrics(rankings: Sequence[Ranking]) -> Iterator[Metric]:
-    records = {each.cluster: each.track_record for each in rankings if each.track_record}
+    records = {ranking.cluster: ranking.track_record for ranking in rankings if ranking.track_record}
     for name, (text, field) in _TRACK_RECORD.items():
         gauge = GaugeMetricFamily(f"gpuvigil_predictor_{name}", text, labels=["cluster"])
         for cluster, record in records.items():
@@ -100,8 +100,10 @@ def _predictor_metrics(rankings: Sequence[Ranking]) -> Iterator[Metric]:
     for name, (text, field) in _CALIBRATION.items():
         gauge = GaugeMetricFamily(f"gpuvigil_predictor_{name}", text, labels=["cluster", "low", "high"])
         for cluster, record in records.items():
-            for each in record.calibration:
-                gauge.add_metric([cluster, f"{each.low:g}", f"{each.high:g}"], getattr(each, field))
+            for calibration_bin in record.calibration:
+                gauge.add_metric(
+                    [cluster, f"{calibration_bin.low:g}", f"{calibration_bin.high:g}"], getattr(calibration_bin, field)
+                )
         yield gauge
 
 

@@ -110,7 +110,9 @@ def post_operation(store: History, request: Request, command: Command) -> Accept
     if command.action in ("note", "silence") and not command.reason:
         raise InputError(f"A {command.action} needs a reason.")
     if command.action == "end_silence":
-        if not (silence := next((each for each in get_silences(store).silences if each.id == command.id), None)):
+        if not (
+            silence := next((silence for silence in get_silences(store).silences if silence.id == command.id), None)
+        ):
             raise NotFoundError("No silence with this id is in force.")
         operator.end_silence(silence)
         return Accepted()
@@ -118,7 +120,7 @@ def post_operation(store: History, request: Request, command: Command) -> Accept
     if command.action == "resolve":
         operator.resolve(alert)
     elif command.action == "silence":
-        nodes = ",".join(dict.fromkeys(map(as_node_names, (each.node for each in alert.subjects))))
+        nodes = ",".join(dict.fromkeys(map(as_node_names, (subject.node for subject in alert.subjects))))
         until = datetime.now(UTC) + timedelta(seconds=command.seconds)
         operator.silence(until, cluster=alert.cluster, nodes=nodes, kinds=[alert.kind])
     else:

@@ -20,7 +20,7 @@ from gpuvigil.schemas.errors import GpuvigilError
 log = logging.getLogger(__name__)
 
 MEMORY_LIMIT = "2GB"
-# That of the oldest DuckDB that gpuvigil allows, which can then open a file that any later one has made.
+# The storage format of the oldest DuckDB that gpuvigil allows, so that every allowed version can open the file.
 STORAGE_VERSION = "v2.0.0"
 _DAMAGE = re.compile("corrupt|could not read enough bytes", re.IGNORECASE)
 
@@ -77,7 +77,7 @@ class Database:
         return list(self._schema[table])
 
     def add_columns(self, tables: Sequence[str], columns: Sequence[str]) -> None:
-        """They hold numbers. The names go into SQL as they are, so the caller must have checked them."""
+        """Adds numeric columns. The names go into SQL unescaped, so the caller must have checked them."""
         with self.transaction() as change:
             for table, column in product(tables, columns):
                 change.rows(f"ALTER TABLE {table} ADD COLUMN {column} FLOAT")
@@ -175,7 +175,7 @@ def _migrate(connection: duckdb.DuckDBPyConnection, path: Path | None, pending: 
 
 
 def _copy(path: Path, folder: Path) -> Path:
-    """With the write-ahead log, which holds the last commits of a server that was killed."""
+    """Copies the file and its write-ahead log, which holds the last commits of a server that was killed."""
     for file in (path.with_name(f"{path.name}.wal"), path):
         if file.exists():
             shutil.copyfile(file, folder / file.name)

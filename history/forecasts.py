@@ -12,7 +12,7 @@ OUTDATED = timedelta(hours=3)
 
 
 class Forecasts:
-    """One cluster's latest. The riskiest GPUs' come with each ranking, and all come in pages once an hour."""
+    """One cluster's latest forecasts. Each ranking brings those of the riskiest GPUs, and all arrive hourly."""
 
     def __init__(self) -> None:
         self._by_gpu: dict[str, tuple[datetime, Forecast]] = {}
@@ -20,9 +20,9 @@ class Forecasts:
     def take(self, ranking: Ranking) -> None:
         """Rankings come in the order of their times."""
         ranked = (
-            Forecast(subject=each.subject, probability=each.probability, reasons=each.reasons)
-            for each in ranking.gpus
-            if each.probability is not None
+            Forecast(subject=risk.subject, probability=risk.probability, reasons=risk.reasons)
+            for risk in ranking.gpus
+            if risk.probability is not None
         )
         kept = {gpu: known for gpu, known in self._by_gpu.items() if ranking.time - known[0] < OUTDATED}
         for each in (*ranked, *(ranking.forecasts.gpus if ranking.forecasts else ())):
@@ -30,6 +30,6 @@ class Forecasts:
         self._by_gpu = kept
 
     def of(self, summary: Summary, gpu: Gpu) -> Forecast | None:
-        """None for one that was made long ago, or for the GPU that was in this place before."""
+        """The GPU's forecast, or None if it is outdated."""
         known = self._by_gpu.get(gpu_key(summary.node, gpu.uuid, gpu.index))
         return known[1] if known and summary.time - known[0] < OUTDATED else None

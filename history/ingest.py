@@ -51,7 +51,7 @@ class Ingest:
             while not stop.is_set():
                 if readers[-1].topic != topics.actions:
                     actions.poll()
-                    readers += [stack.enter_context(closing(self._open(each, stop))) for each in actions.topics]
+                    readers += [stack.enter_context(closing(self._open(topic, stop))) for topic in actions.topics]
                 batches = [reader.read(0, BATCH) for reader in readers]
                 if any(batches):
                     self._store_batch(batches, {reader.topic: reader.log for reader in readers})
@@ -79,16 +79,22 @@ class Ingest:
             if isinstance(mark, Watermark) and mark.config:
                 self._store.present.configs[mark.origin.partition] = mark.config
         self._store.add(
-            windows=[ReceivedSummary(each, stored.written_at) for stored, each in reports if isinstance(each, Summary)],
-            facts=[each for _, each in reports if isinstance(each, Facts)],
+            windows=[
+                ReceivedSummary(summary, stored.written_at)
+                for stored, summary in reports
+                if isinstance(summary, Summary)
+            ],
+            facts=[facts for _, facts in reports if isinstance(facts, Facts)],
             operations=[
                 *(each for _, each in reports if isinstance(each, AnyOperation | Resolved)),
-                *(each for _, each in self._decoded(actions, ActionRecord.model_validate_json)),
+                *(record for _, record in self._decoded(actions, ActionRecord.model_validate_json)),
             ],
-            repair_logs=[each for _, each in reports if isinstance(each, RepairLog)],
-            alerts=[each for _, each in self._decoded(alerts, Alert.model_validate_json)],
+            repair_logs=[repair_log for _, repair_log in reports if isinstance(repair_log, RepairLog)],
+            alerts=[alert for _, alert in self._decoded(alerts, Alert.model_validate_json)],
             health=[each for _, each in self._decoded(health, HEALTH_ENTRY.validate_json)],
-            positions={(logs[each.topic], each.partition): each.offset + 1 for batch in batches for each in batch},
+            positions={
+                (logs[record.topic], record.partition): record.offset + 1 for batch in batches for record in batch
+            },
         )
 
     def _decoded(self, batch: Sequence[Stored], decode: Callable[[bytes], Entry]) -> list[tuple[Stored, Entry]]:

@@ -87,7 +87,7 @@ def jobs_named(database: Database, cluster: str, name: str) -> list[Row]:
 
 
 def nearest_job(jobs: list[Row], time: float | None) -> Row:
-    """The one that ran at this time, or nearest to it. With no time, the newest."""
+    """The job that ran at this time, or nearest to it. With no time, the newest job."""
     if not jobs:
         raise NotFoundError("No GPU has been seen with this job yet.")
     if time is None:

@@ -68,14 +68,14 @@ class Ledger:
         self.forget_gpus()
 
     def forget_gpus(self) -> None:
-        """So that those which have left take no memory."""
+        """Drops the cached times of all GPUs, so that those which have left take no memory."""
         self._unknown_before = dict(self.ends)
         self._stored_until: dict[Key, float] = {}
 
     def enter(self, change: Database, summaries: Sequence[Summary]) -> Iterator[tuple[Summary, list[Piece]]]:
         """Yields the windows that have anything new. The caller must store them."""
-        ordered = [(each, _keys_of(each)) for each in sorted(summaries, key=lambda each: each.start)]
-        late = {id(each): each for each, keys in ordered if self._is_late(each, keys)}
+        ordered = [(summary, _keys_of(summary)) for summary in sorted(summaries, key=lambda summary: summary.start)]
+        late = {id(summary): summary for summary, keys in ordered if self._is_late(summary, keys)}
         stored = _stored_spans(change, [*late.values()])
         entered: dict[Key, float] = {}  # as they are in order, each GPU's are covered from here to that time
         for summary, keys in ordered:
@@ -120,16 +120,16 @@ def _stored_spans(change: Database, summaries: Sequence[Summary]) -> dict[Key, l
     spans: dict[Key, list[Span]] = defaultdict(list)
     # By day, so that two windows that are weeks apart do not cause a scan of all between them.
     groups: dict[tuple[str, object], list[Summary]] = defaultdict(list)
-    for each in summaries:
-        groups[each.cluster, each.start.date()].append(each)
+    for summary in summaries:
+        groups[summary.cluster, summary.start.date()].append(summary)
     for (cluster, _), own in groups.items():
         rows = change.rows(
             _STORED,
             cluster=cluster,
-            first=min(each.start.timestamp() - _interval_s(each) for each in own),
-            last=max(each.start.timestamp() + each.seconds for each in own),
-            nodes=[*{each.node for each in own}],
-            uuids=[*{gpu.uuid for each in own for gpu in each.gpus if gpu.uuid}],
+            first=min(summary.start.timestamp() - _interval_s(summary) for summary in own),
+            last=max(summary.start.timestamp() + summary.seconds for summary in own),
+            nodes=[*{summary.node for summary in own}],
+            uuids=[*{gpu.uuid for summary in own for gpu in summary.gpus if gpu.uuid}],
         )
         for row in rows:
             for key in ((cluster, row["node"], row["gpu"]), (cluster, row["uuid"])):

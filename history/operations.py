@@ -24,21 +24,23 @@ def add_operations(change: Database, done: Iterable[Done]) -> None:
 
 
 def silences(database: Database, since: float) -> list[Silence]:
-    """Those in force at that time or later. One that was ended has that time as its `until`."""
+    """The silences in force at that time or later. For one that was ended early, `until` is when it ended."""
     ended = {row["silence"]: row["time"] for row in database.rows(_ENDINGS)}
     rows = database.rows("SELECT record FROM operations WHERE action = 'silence' ORDER BY time")
     found = (Silence.model_validate_json(row["record"]) for row in rows)
     cut = (
-        each.model_copy(update={"until": min(each.until, utc(ended[each.id]))}) if each.id in ended else each
-        for each in found
+        silence.model_copy(update={"until": min(silence.until, utc(ended[silence.id]))})
+        if silence.id in ended
+        else silence
+        for silence in found
     )
-    return [each for each in cut if each.until.timestamp() > since]
+    return [silence for silence in cut if silence.until.timestamp() > since]
 
 
 def acks(database: Database, alerts: Sequence[Alert]) -> dict[str, str]:
     query = """SELECT alert_id, who FROM operations
         WHERE action = 'ack' AND alert_id IN (SELECT unnest($ids::TEXT[])) ORDER BY time"""
-    return {row["alert_id"]: row["who"] for row in database.rows(query, ids=[each.id for each in alerts])}
+    return {row["alert_id"]: row["who"] for row in database.rows(query, ids=[alert.id for alert in alerts])}
 
 
 def nodes_held(database: Database, cluster: str) -> list[str]:
@@ -48,12 +50,12 @@ def nodes_held(database: Database, cluster: str) -> list[str]:
 
 
 def history_of(database: Database, alert: Alert) -> list[Step]:
-    """A `verify` of one of its nodes belongs to it, up to the first pass."""
+    """Everything done about an alert, including each `verify` of its nodes up to the first pass."""
     onset, is_over = alert.started_at.timestamp(), alert.state == "resolved"
     covering = [
-        each.id
-        for each in silences(database, onset)
-        if any(each.covered(alert)) and not (is_over and each.time > alert.time)
+        silence.id
+        for silence in silences(database, onset)
+        if any(silence.covered(alert)) and not (is_over and silence.time > alert.time)
     ]
     rows = database.rows(
         f"""FROM operations WHERE alert_id = $id
@@ -63,7 +65,7 @@ def history_of(database: Database, alert: Alert) -> list[Step]:
         id=alert.id,
         silences=covering,
         cluster=alert.cluster,
-        nodes=[each.node for each in alert.subjects],
+        nodes=[subject.node for subject in alert.subjects],
         onset=onset,
     )
     passed_at = min((row["time"] for row in rows if row["record"] == _PASSED), default=float("inf"))
@@ -74,7 +76,7 @@ def history_of(database: Database, alert: Alert) -> list[Step]:
     ]
     ending = [Step(time=alert.time, action="resolved", reason=alert.resolution or "")] * is_over
     return sorted(
-        [Step(time=alert.started_at, action="fired", reason=alert.summary), *steps, *ending], key=lambda each: each.time
+        [Step(time=alert.started_at, action="fired", reason=alert.summary), *steps, *ending], key=lambda step: step.time
     )
 
 
@@ -99,7 +101,7 @@ def _row(done: Done) -> Row | None:
 
 
 def _action_row(record: ActionRecord) -> Row | None:
-    """Only what changed the fleet, and every verdict."""
+    """A row for an action that changed the fleet, or for a verdict of `verify`. Others are not stored."""
     if record.dry_run or (record.outcome != "done" and record.action != VERIFY):
         return None
     return record.model_dump(include={"action", "reason", "cluster", "node", "alert_id"}) | {

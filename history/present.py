@@ -47,13 +47,13 @@ class LatestGpu(NamedTuple):
     @property
     def health(self) -> int:
         """An index into `HEALTH`."""
-        severities = [*(each.severity for each in self.alerts), *(each.severity for each in self.standing)]
-        return max((each.rank + 1 for each in severities), default=0)
+        severities = [*(alert.severity for alert in self.alerts), *(finding.severity for finding in self.standing)]
+        return max((severity.rank + 1 for severity in severities), default=0)
 
     @property
     def standing(self) -> list[Finding]:
         """Its hard faults, whose alerts may have been closed."""
-        return [each for each in self.summary.standing or () if _concerns(each.subject, self.gpu)]
+        return [finding for finding in self.summary.standing or () if _concerns(finding.subject, self.gpu)]
 
     @property
     def readings(self) -> dict[str, float | None]:
@@ -115,7 +115,7 @@ class FleetState:
         recorded = {seen.summary.node for seen in nodes if seen.summary.recording}
         if len(recorded) == len(nodes):
             return alerts
-        return [each for each in alerts if not each.recorded or all(one.node in recorded for one in each.subjects)]
+        return [alert for alert in alerts if not alert.recorded or all(one.node in recorded for one in alert.subjects)]
 
     def newest(self, cluster: str) -> float:
         """The time of the latest window among the cluster's nodes."""

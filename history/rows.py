@@ -42,11 +42,13 @@ def window_rows(summary: Summary, pieces: Iterable[tuple[int, float, float]], st
 def _shares(summary: Summary, gpu: Gpu) -> dict[str, float]:
     """Jobs share a GPU by the memory of their MIG instances, or equally if that is not known for all of them."""
     sizes = dict.fromkeys(gpu.jobs or [""], 0.0)
-    for instance in (each for each in summary.instances or () if each.gpu == gpu.index):
+    for instance in (instance for instance in summary.instances or () if instance.gpu == gpu.index):
         inside = (
-            each for each in summary.processes or () if (each.gpu, each.instance) == (gpu.index, instance.instance)
+            process
+            for process in summary.processes or ()
+            if (process.gpu, process.instance) == (gpu.index, instance.instance)
         )
-        for job in (jobs := sizes.keys() & {instance.job, *(each.job for each in inside)}):
+        for job in (jobs := sizes.keys() & {instance.job, *(process.job for process in inside)}):
             sizes[job] += (instance.memory_total_bytes or 0) / len(jobs)
     total = sum(sizes.values())
     return {job: size / total if all(sizes.values()) else 1 / len(sizes) for job, size in sizes.items()}
@@ -57,7 +59,7 @@ def owners_of(summary: Summary) -> dict[str, str]:
 
 
 def activity_of(summary: Summary, position: int) -> float | None:
-    """In percent. A GPU in MIG mode reports no utilisation, but may report how active its cores are."""
+    """The GPU's activity in percent. Under MIG it has no utilisation, but may report how active its cores are."""
     known = (summary.features[name][position] for name in _ACTIVITY if name in summary.features)
     return next((each for each in known if each is not None), None)
 
@@ -71,7 +73,7 @@ def _use(activity_pct: float | None, kinds: Collection[str]) -> str:
 
 
 def departure_rows(summary: Summary) -> Iterator[Row]:
-    """One for each signal of `anomaly` that is far from zero, which few are."""
+    """One row for each signal of `anomaly` that is far from zero. Few are."""
     where = _place_of(summary)
     for name, values in summary.features.items():
         if name.startswith("observed."):
@@ -83,19 +85,19 @@ def departure_rows(summary: Summary) -> Iterator[Row]:
 
 
 def step_rows(summary: Summary) -> Iterator[Row]:
-    """One for each job on the node."""
+    """One row of training steps for each job on the node."""
     by_job: dict[str, list[Steps]] = defaultdict(list)
     for steps in summary.steps or ():
         by_job[steps.job].append(steps)
     for job, ranks in by_job.items():
-        losses = [each.loss for each in ranks if each.loss is not None]
-        computing = [each.step_s - each.collective_s for each in ranks if each.collective_s is not None]
+        losses = [steps.loss for steps in ranks if steps.loss is not None]
+        computing = [steps.step_s - steps.collective_s for steps in ranks if steps.collective_s is not None]
         yield _place_of(summary) | {
             "job": job,
-            "step_s": median(each.step_s for each in ranks),
+            "step_s": median(steps.step_s for steps in ranks),
             "compute_s": max(computing, default=None),
-            "samples_per_s": _total([each.samples_per_s for each in ranks]),
-            "tokens_per_s": _total([each.tokens_per_s for each in ranks]),
+            "samples_per_s": _total([steps.samples_per_s for steps in ranks]),
+            "tokens_per_s": _total([steps.tokens_per_s for steps in ranks]),
             "loss": median(losses) if losses else None,
         }
 
@@ -116,7 +118,7 @@ def alert_row(alert: Alert) -> Row:
         ),
         "started_at": alert.started_at.timestamp(),
         "time": alert.time.timestamp(),
-        "subjects": [subject_key(each.node, each.gpu) for each in alert.subjects],
+        "subjects": [subject_key(subject.node, subject.gpu) for subject in alert.subjects],
         "jobs": sorted(set(map(workload_of, alert.jobs))),
         "record": alert.encode().decode(),
     }
@@ -127,5 +129,5 @@ def subject_key(node: str, gpu: int | None) -> str:
 
 
 def natural_sort_key(name: str) -> list[str]:
-    """So that n2 comes before n10."""
+    """A sort key by which n2 comes before n10."""
     return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]

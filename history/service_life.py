@@ -12,7 +12,7 @@ from gpuvigil.schemas.repairs import RepairLog
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.units import DAY_S
 
-# A GPU's row grows until it goes unseen for over a day. One with no UUID is taken for the next GPU in its place.
+# A GPU's row grows until it goes unseen for over a day. A row with no UUID is merged with the next GPU in its slot.
 _EXTEND_SIGHTINGS = f"""
     MERGE INTO sightings old USING ({{rows}}) new
     ON (old.cluster, old.node, old.gpu) = (new.cluster, new.node, new.gpu) AND (old.uuid IS NULL OR old.uuid = new.uuid)
@@ -27,9 +27,9 @@ _EXTEND_SIGHTINGS = f"""
 def add_sightings(change: Database, summaries: Iterable[Summary]) -> None:
     """A GPU that does not answer is not in service."""
     days: dict[float, dict[tuple[object, ...], Row]] = defaultdict(dict)
-    for summary in sorted(summaries, key=lambda each: each.start):
+    for summary in sorted(summaries, key=lambda summary: summary.start):
         start, labels = summary.start.timestamp(), as_json(summary.labels) if summary.labels else None
-        for gpu in (each for each in summary.gpus if not each.status):
+        for gpu in (gpu for gpu in summary.gpus if not gpu.status):
             place = {"cluster": summary.cluster, "node": summary.node, "gpu": gpu.index, "uuid": gpu.uuid or None}
             row = days[start // DAY_S].setdefault(tuple(place.values()), place | {"first_at": start})
             row.update(last_at=start + summary.seconds, model=gpu.model, labels=labels)
@@ -48,14 +48,14 @@ def add_faults(change: Database, revisions: Sequence[Alert]) -> None:
     for alert in filter(is_hard_fault, revisions):
         # A later revision made it hard, or added the GPU. A last one says only when it ended.
         time = alert.time if alert.revision and alert.state == "firing" else alert.started_at
-        for subject in (each for each in alert.subjects if each.gpu is not None or each.uuid):
+        for subject in (subject for subject in alert.subjects if subject.gpu is not None or subject.uuid):
             place = subject.model_dump(include={"node", "gpu", "uuid"})
             new = place | {"alert_id": alert.id, "cluster": alert.cluster, "time": time.timestamp()}
             row = rows[alert.id].setdefault(tuple(place.values()), new)
             row["to_replace"] = row.get("to_replace") or alert.action == Action.REPLACE
     change.delete("faults", [{"alert_id": each} for each in latest], "alert_id")
     # The alert that another was merged into has its GPUs too.
-    kept = (each for each in latest.values() if each.resolution not in (Resolution.FALSE_ALARM, Resolution.MERGED))
+    kept = (alert for alert in latest.values() if alert.resolution not in (Resolution.FALSE_ALARM, Resolution.MERGED))
     ends = {alert.id: alert.time.timestamp() if alert.state == "resolved" else None for alert in kept}
     change.insert("faults", [row | {"until": end} for name, end in ends.items() for row in rows[name].values()])
 

@@ -57,7 +57,7 @@ class Store:
         for row in database.rows("SELECT id, record FROM alerts WHERE state = 'firing'"):
             present.open_alerts[row["id"]] = Alert.model_validate_json(row["record"])
         rankings = (Ranking.model_validate_json(row["record"]) for row in database.rows("FROM rankings"))
-        for ranking in sorted(rankings, key=lambda each: each.time):
+        for ranking in sorted(rankings, key=lambda ranking: ranking.time):
             present.take_ranking(ranking)
         for row in database.rows("FROM heartbeats"):
             present.heartbeats[row["part"]] = Heartbeat.model_validate_json(row["record"])
@@ -76,16 +76,16 @@ class Store:
         repair_logs: Sequence[RepairLog] = (),
         operations: Iterable[Done] = (),
     ) -> None:
-        """In one transaction, so the records and their Kafka offsets are stored together."""
-        windows = [_within_reason(each) for each in windows]
+        """Stores the records and their Kafka offsets in one transaction."""
+        windows = [_within_reason(received) for received in windows]
         if windows:
-            self._add_columns(BUILT_IN | of_site(site_metrics_in(each.summary for each in windows)))
+            self._add_columns(BUILT_IN | of_site(site_metrics_in(received.summary for received in windows)))
         with self.db.transaction() as change:
             self._add_windows(change, windows)
             self._update_nodes(change, windows)
             self._add_alerts(change, alerts)
             self._add_health(change, health)
-            self._retire(change, (each for each in facts if each.retired))
+            self._retire(change, (fact for fact in facts if fact.retired))
             add_log_lines(change, facts)
             add_operations(change, operations)
             for log in repair_logs:
@@ -131,13 +131,13 @@ class Store:
                 return
 
     def expire(self) -> None:
-        """Age is measured from a cluster's newest data, so that an old recording does not expire at once."""
+        """Deletes old rows. Age counts from a cluster's newest data, so an old recording does not expire at once."""
         self.roll_up()
         self._ledger.forget_gpus()
         for row in self.db.rows("SELECT cluster, max(last_at) AS newest FROM hours GROUP BY cluster"):
             cluster, newest = row["cluster"], row["newest"]
             days = self.settings.keep_windows_days, self.settings.keep_hours_days
-            short, long = (_kept_from(newest, each) for each in days)
+            short, long = (_kept_from(newest, day) for day in days)
             with self.db.transaction() as change:
                 old = "WHERE cluster = $cluster AND time < $before"
                 kept_from = {"windows": short, "steps": short, "departures": short, "hours": long, "alerts": long}
@@ -161,7 +161,9 @@ class Store:
     def _add_windows(self, change: Database, windows: Sequence[ReceivedSummary]) -> None:
         ends, days = self._ledger.ends, self.settings.keep_hours_days
         kept_from = {cluster: _kept_from(end, days) for cluster, end in ends.items()}
-        summaries = [each for each, _ in windows if each.start.timestamp() >= kept_from.get(each.cluster, 0)]
+        summaries = [
+            summary for summary, _ in windows if summary.start.timestamp() >= kept_from.get(summary.cluster, 0)
+        ]
         new = list(self._ledger.enter(change, summaries))
         rows = [row for summary, pieces in new for row in window_rows(summary, pieces, self.readings)]
         change.insert("windows", rows)
@@ -191,14 +193,14 @@ class Store:
         if not (revisions := sorted(alerts, key=lambda alert: alert.revision)):
             return
         query = "SELECT id, revision, worst FROM alerts WHERE id IN (SELECT unnest($ids))"
-        stored = change.rows(query, ids=[each.id for each in revisions])
+        stored = change.rows(query, ids=[alert.id for alert in revisions])
         known, worst = ({row["id"]: row[name] for row in stored} for name in ("revision", "worst"))
         revisions = [alert for alert in revisions if alert.revision > known.get(alert.id, -1)]
         latest = {alert.id: alert for alert in revisions}
         for alert in revisions:
             worst[alert.id] = max(worst.get(alert.id, 0), alert.severity.rank)
         add_faults(change, revisions)
-        change.replace("alerts", [alert_row(each) | {"worst": worst[each.id]} for each in latest.values()], "id")
+        change.replace("alerts", [alert_row(alert) | {"worst": worst[alert.id]} for alert in latest.values()], "id")
         for alert in latest.values():
             if alert.state == "firing":
                 self.present.open_alerts[alert.id] = alert
@@ -223,7 +225,7 @@ class Store:
                     pages[entry.cluster] = [*pages[entry.cluster], entry] if entry.forecasts.page else [entry]
         change.replace("heartbeats", [*beats.values()], "part")
         for cluster, ranking in latest.items():
-            renewed = any(each.forecasts and not each.forecasts.page for each in pages[cluster])
+            renewed = any(ranking.forecasts and not ranking.forecasts.page for ranking in pages[cluster])
             outdated = "cluster = $cluster AND ($renewed OR NOT json_exists(record, 'forecasts'))"
             change.rows(f"DELETE FROM rankings WHERE {outdated}", cluster=cluster, renewed=renewed)
             records = (each.encode().decode() for each in (ranking, *pages[cluster]))

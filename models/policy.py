@@ -73,9 +73,13 @@ class Policy:
     def suppresses(self, subject: Subject, jobs: list[str], report: NodeReport, *, of_any_model: bool = False) -> bool:
         if report.booted_at and 0 <= (report.time - report.booted_at).total_seconds() < self.config.boot_grace_s:
             return True
-        windows = (each for each in self.config.maintenance if each.start <= report.time < each.end)
-        windows = (each.model_copy(update={"models": []}) if of_any_model else each for each in windows)
-        return any(each.selects(_target_of(subject, jobs, report)) for each in windows)
+        windows = (
+            maintenance for maintenance in self.config.maintenance if maintenance.start <= report.time < maintenance.end
+        )
+        windows = (
+            maintenance.model_copy(update={"models": []}) if of_any_model else maintenance for maintenance in windows
+        )
+        return any(maintenance.selects(_target_of(subject, jobs, report)) for maintenance in windows)
 
     @cached_property
     def digest(self) -> str:
@@ -85,8 +89,8 @@ class Policy:
 
     def _merge_expectations(self, cluster: str, node: str, labels: tuple[tuple[str, str], ...]) -> Expectation:
         """Later ones win, key by key."""
-        own = (each for each in self.config.expect if each.applies_to(cluster, node, dict(labels)))
-        return Expectation(**{name: value for each in own for name, value in each if value is not None})
+        own = (expectation for expectation in self.config.expect if expectation.applies_to(cluster, node, dict(labels)))
+        return Expectation(**{name: value for expectation in own for name, value in expectation if value is not None})
 
     def _match_rules(self, target: Target) -> tuple[int, ...]:
         return tuple(number for number, rule in enumerate(self.config.rules) if rule.selects(target))
@@ -142,7 +146,7 @@ class Policy:
 
 
 def _bad(problem: str) -> InputError:
-    return InputError(f"Bad setting: {problem}. See docs/tuning.md.")
+    return InputError(f"Bad setting: {problem}. See docs/operate/tuning.md.")
 
 
 def _extras(rule: Rule) -> dict[str, Any]:

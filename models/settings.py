@@ -186,7 +186,9 @@ class DetectionSettings(MetricSettings):
     @model_validator(mode="after")
     def _thresholds_have_their_metrics(self) -> Self:
         known = all_metrics(self.metrics)
-        for each in self.thresholds:
-            if each.metric not in known:
-                raise ValueError(f"thresholds: {each.metric} is no metric; declare it as [metrics.{each.metric}]")
+        for threshold in self.thresholds:
+            if threshold.metric not in known:
+                raise ValueError(
+                    f"thresholds: {threshold.metric} is no metric; declare it as [metrics.{threshold.metric}]"
+                )
         return self

@@ -149,7 +149,8 @@ class _Adapter(DeadlineAdapter):
 
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
         system = ssl.get_default_verify_paths()
-        bundle = os.environ.get("REQUESTS_CA_BUNDLE") or system.cafile or DEFAULT_CA_BUNDLE_PATH
+        named = os.environ.get("SSL_CERT_FILE") or os.environ.get("REQUESTS_CA_BUNDLE")
+        bundle = named or system.cafile or DEFAULT_CA_BUNDLE_PATH
         conn.cert_reqs = "CERT_REQUIRED"
         conn.ca_certs, conn.ca_cert_dir = (str(self._ca_file), None) if self._ca_file else (bundle, system.capath)
 

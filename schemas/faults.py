@@ -61,7 +61,7 @@ def repair_for(fault: Finding | Alert) -> Action | None:
 
 
 def covers_repair(fault: Finding | Alert, other: Finding | Alert) -> bool:
-    """Whether the repair of `fault` would mend `other` too."""
+    """Whether the repair of `fault` would repair `other` too."""
     order = (None, *REPAIRS)
     return order.index(repair_for(fault)) >= order.index(repair_for(other))
 

@@ -46,7 +46,7 @@ class Silence(Operation):
     def covered(self, alert: Alert) -> list[bool]:
         """For each of its subjects."""
         labels = {name: values[0] for name, values in alert.labels.items() if len(values) == 1}
-        return [self.covers(alert.cluster, alert.kind, alert.category, each, labels) for each in alert.subjects]
+        return [self.covers(alert.cluster, alert.kind, alert.category, subject, labels) for subject in alert.subjects]
 
     def scope(self) -> str:
         parts = {"cluster": self.cluster, "nodes": self.nodes, "GPU": ",".join(self.gpus), "kind": ",".join(self.kinds)}

@@ -70,7 +70,7 @@ class RepairLog(Record):
 def paginate(cluster: str, time: datetime, stays: Iterable[Stay]) -> list[RepairLog]:
     digest, size = hashlib.sha256(str(time.timestamp()).encode()), 0
     pages: list[list[Stay]] = [[]]
-    for stay in sorted(stays, key=lambda each: (each.start, each.unit)):
+    for stay in sorted(stays, key=lambda stay: (stay.start, stay.unit)):
         encoded = stay.model_dump_json(exclude_none=True).encode() + b","
         digest.update(encoded)
         if (size := size + len(encoded)) > MAX_RECORD_BYTES - _PAGE_HEADER_BYTES:

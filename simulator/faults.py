@@ -56,8 +56,10 @@ def random_faults(gpus: int, seconds: float, seed: int) -> list[Fault]:
     """Draws at most one fault a node, and only faults that can be detected within the length of the run."""
     rng = np.random.default_rng([seed, 1])
     nodes = -(-gpus // GPUS_PER_NODE)
-    single_node = {name: each for name, each in SCENARIOS.items() if each.needs_load and not each.needs_gang}
-    fitting = [name for name, each in single_node.items() if each.shows_within_s <= 0.6 * seconds]
+    single_node = {
+        name: scenario for name, scenario in SCENARIOS.items() if scenario.needs_load and not scenario.needs_gang
+    }
+    fitting = [name for name, scenario in single_node.items() if scenario.shows_within_s <= 0.6 * seconds]
     names = rng.permutation(fitting).tolist()
     count = max(min(-(-nodes * 3 // 4), MAX_FAULTS_IN_SMALL_FLEET), nodes // 50) if names else 0
     faults = []

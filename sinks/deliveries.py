@@ -52,7 +52,7 @@ class DeliveryLog:
     def note_sent(self, alerts: Iterable[Alert]) -> None:
         deliveries = {alert.id: Delivery(sent_at=time.time(), alert=alert) for alert in alerts}
         self.sent |= deliveries
-        self._write({f"{self._receiver.destination}/{alert_id}": each for alert_id, each in deliveries.items()})
+        self._write({f"{self._receiver.destination}/{alert_id}": delivery for alert_id, delivery in deliveries.items()})
 
     def forget(self, alert_ids: list[str]) -> None:
         for alert_id in alert_ids:
@@ -60,8 +60,12 @@ class DeliveryLog:
         self._write(dict.fromkeys(f"{self._receiver.destination}/{alert_id}" for alert_id in alert_ids))
 
     def forget_ended(self) -> None:
-        ended = (each for each in self.sent.values() if each.alert.resolution and UNREPAIRED not in each.alert.evidence)
-        self.forget([each.alert.id for each in ended if time.time() - each.sent_at > REMEMBERED_S])
+        ended = (
+            delivery
+            for delivery in self.sent.values()
+            if delivery.alert.resolution and UNREPAIRED not in delivery.alert.evidence
+        )
+        self.forget([delivery.alert.id for delivery in ended if time.time() - delivery.sent_at > REMEMBERED_S])
 
     def note_progress(self, topic_id: str | None, offsets: dict[int, int], read_all_at: float) -> None:
         receiver = self._receiver
@@ -79,10 +83,12 @@ class DeliveryLog:
         receiver = self._receiver
         prefixes = tuple(f"{receiver.name}/{part}/".encode() for part in (receiver.destination, "progress"))
         with closing(TopicReader(context.kafka, self._topic, self._stop)) as reader:
-            latest = {each.key: each for each in reader.to_the_end() if (each.key or b"").startswith(prefixes)}
+            latest = {record.key: record for record in reader.to_the_end() if (record.key or b"").startswith(prefixes)}
         entries = [entry for _, entry in decoded((e for e in latest.values() if e.value), DELIVERY_ENTRY.validate_json)]
-        self.sent = {each.alert.id: each for each in entries if isinstance(each, Delivery)}
-        self.progress = _to_go_on_from([each for each in entries if isinstance(each, Progress)], receiver.work_id)
+        self.sent = {delivery.alert.id: delivery for delivery in entries if isinstance(delivery, Delivery)}
+        self.progress = _to_go_on_from(
+            [progress for progress in entries if isinstance(progress, Progress)], receiver.work_id
+        )
         if self.progress and self.progress.work_id == receiver.work_id:
             self._began_at = self.progress.began_at
 
@@ -100,6 +106,13 @@ class DeliveryLog:
 
 def _to_go_on_from(known: list[Progress], work_id: str) -> Progress | None:
     """Of the progress under a receiver's name, its own, unless other settings have been used since it was written."""
-    if own := next((each for each in known if each.work_id == work_id), None):
-        known = [own, *(each for each in known if each.destination == own.destination and each.began_at > own.time)]
-    return max(known, key=lambda each: each.time, default=None)
+    if own := next((progress for progress in known if progress.work_id == work_id), None):
+        known = [
+            own,
+            *(
+                progress
+                for progress in known
+                if progress.destination == own.destination and progress.began_at > own.time
+            ),
+        ]
+    return max(known, key=lambda progress: progress.time, default=None)

@@ -105,7 +105,7 @@ class Dispatcher:
             was_passed = stored.partition in committed and stored.offset < committed[stored.partition].offset
             if was_passed and (alert.id in sent_before or self._wants(alert)):
                 sent_before[alert.id] = alert
-        self._log.note_sent(each for each in sent_before.values() if each.state == "firing" and each.id not in sent)
+        self._log.note_sent(alert for alert in sent_before.values() if alert.state == "firing" and alert.id not in sent)
         self._log.note_progress(self._topic_id, self._offsets, self._read_all_at)
         if not committed:
             # Its metadata is where the records to deliver begin, until some have been delivered.
@@ -125,8 +125,8 @@ class Dispatcher:
             offsets = progress.offsets if progress.topic_id == reader.topic_id else {}
         elif committed:
             offsets = {
-                partition: max(each.offset, int(each.metadata) if each.metadata.isdecimal() else 0)
-                for partition, each in committed.items()
+                partition: max(position.offset, int(position.metadata) if position.metadata.isdecimal() else 0)
+                for partition, position in committed.items()
             }
         else:
             offsets = reader.offsets_at(time.time() - BACKFILL_S)
@@ -195,7 +195,7 @@ class Dispatcher:
             }
 
     def _open_alerts(self) -> list[Alert]:
-        return [each.alert for each in self._log.sent.values() if each.alert.state == "firing"]
+        return [delivery.alert for delivery in self._log.sent.values() if delivery.alert.state == "firing"]
 
     def _refresh(self) -> None:
         abandoned = {alert_id for alert_id, seen in self._seen.items() if time.time() - seen.written_at > ABANDONED_S}
@@ -218,7 +218,7 @@ class Dispatcher:
         bounds = self._reader.bounds()
         if any(end > max(first, self._offsets.get(partition, 0)) for partition, (first, end) in bounds.items()):
             return
-        for alert in (each for each in missing if judged_until - self._missing_since[each.id] >= RESENT_WITHIN_S):
+        for alert in (alert for alert in missing if judged_until - self._missing_since[alert.id] >= RESENT_WITHIN_S):
             ending = {"state": "resolved", "resolution": Resolution.FORGOTTEN.value, "time": utc(now)}
             self._send(alert.model_copy(update=ending | {"revision": alert.revision + 1}), alert)
             self._log.forget([alert.id])

@@ -34,7 +34,7 @@ class Otlp:
         while not stop.wait(pause_s):
             pause_s = interval_s
             try:
-                for family in chain.from_iterable(each.collect() for each in collectors):
+                for family in chain.from_iterable(collector.collect() for collector in collectors):
                     for request in self._requests(family):
                         self._http.request(
                             "POST", "/v1/metrics", gzip.compress(json.dumps(request).encode(), 1), self._headers
@@ -49,7 +49,8 @@ class Otlp:
             samples = family.samples[start : start + POINTS_PER_REQUEST]
             points = {
                 "dataPoints": [
-                    {"attributes": _attributes(each.labels), "asDouble": float(each.value)} | times for each in samples
+                    {"attributes": _attributes(sample.labels), "asDouble": float(sample.value)} | times
+                    for sample in samples
                 ]
             }
             counts = {"aggregationTemporality": _CUMULATIVE, "isMonotonic": True}

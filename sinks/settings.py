@@ -94,7 +94,7 @@ class NotifySettings(BaseModel):
     @field_validator("receivers")
     @classmethod
     def _named_apart(cls, receivers: list[ReceiverSettings]) -> list[ReceiverSettings]:
-        peers = [peer for each in receivers for peer in each.peers()]
-        if len({each.name for each in peers}) < len(peers):
+        peers = [peer for receiver in receivers for peer in receiver.peers()]
+        if len({receiver.name for receiver in peers}) < len(peers):
             raise ValueError("two receivers have the same name")
         return peers

@@ -39,7 +39,7 @@ def next_command(alert: Alert) -> str:
 
 def alert_details(alert: Alert) -> dict[str, str]:
     """The details to show beside the summary, each cut to 1,000 bytes."""
-    gpus = [f"{each.node}/{each.gpu}" for each in alert.subjects if each.gpu is not None]
+    gpus = [f"{subject.node}/{subject.gpu}" for subject in alert.subjects if subject.gpu is not None]
     parts = {
         "action": alert.action,
         "source": "a recording, not live data" * alert.recorded,

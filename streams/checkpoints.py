@@ -66,7 +66,7 @@ def restore_latest(
     written = [_read_slot(name, slot, records) for slot in SLOTS if f"{name}/{slot}".encode() in records]
     is_damaged = None in written
     for checkpoint in sorted(
-        filter(None, written), key=lambda each: (each.logs.remade, each.next_offset), reverse=True
+        filter(None, written), key=lambda checkpoint: (checkpoint.logs.remade, checkpoint.next_offset), reverse=True
     ):
         try:
             restored = load(checkpoint)

@@ -35,10 +35,13 @@ def _heartbeat(partition: Partition) -> float | None:
 
 
 _BY_PARTITION: dict[str, tuple[str, Callable[[Partition], float | None]]] = {
-    "lag_records": ("Records that wait to be read.", lambda each: each.lag),
+    "lag_records": ("Records that wait to be read.", lambda partition: partition.lag),
     "lag_seconds": ("The age of the last telemetry record that was read.", _lag_s),
-    "checkpoint_age_seconds": ("Since the state was saved or taken over.", lambda each: time.time() - each.saved_at),
-    "checkpoint_bytes": ("The size of the last checkpoint.", lambda each: each.saved_bytes),
+    "checkpoint_age_seconds": (
+        "Since the state was saved or taken over.",
+        lambda partition: time.time() - partition.saved_at,
+    ),
+    "checkpoint_bytes": ("The size of the last checkpoint.", lambda partition: partition.saved_bytes),
     "nodes": ("The nodes that are known.", _nodes),
     "nodes_reporting": ("Those of them that are not silent.", _nodes_reporting),
     "broker_clock_error_seconds": ("How far the broker's clock has jumped.", _clock_error_s),

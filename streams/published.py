@@ -30,7 +30,9 @@ def published_alerts(settings: KafkaSettings, stop: threading.Event) -> list[Pub
     except GpuvigilError as error:
         log.warning("%s Until then, an alert that was open when a checkpoint was lost has to be closed by hand.", error)
         return []
-    return [each for each, written_at in latest.values() if _matters(each.alert, time.time() - written_at)]
+    return [
+        published for published, written_at in latest.values() if _matters(published.alert, time.time() - written_at)
+    ]
 
 
 def _as_published(value: bytes) -> Published:

@@ -168,7 +168,9 @@ class SummariesToAlerts(Stage):
         before = engine.judged_until
         alerts = engine.process(self._entries(records, outgoing))
         outgoing += map(place.alert, alerts)
-        outgoing += [Outgoing(place.topics.health, each.encode(), each.cluster) for each in engine.take_rankings()]
+        outgoing += [
+            Outgoing(place.topics.health, ranking.encode(), ranking.cluster) for ranking in engine.take_rankings()
+        ]
         if engine.judged_until > before:
             beat = Heartbeat(
                 time=utc(engine.judged_until), partition=place.partition, partitions=place.layout.partitions

@@ -27,7 +27,11 @@ class Watchdog:
 
     def check(self, partitions: Collection[Partition], *, is_rebalancing: bool, kafka_answers: bool) -> None:
         now = time.monotonic()
-        waits = [_REBALANCE] if is_rebalancing else [(each.name, each.next_offset) for each in partitions if each.lag]
+        waits = (
+            [_REBALANCE]
+            if is_rebalancing
+            else [(partition.name, partition.next_offset) for partition in partitions if partition.lag]
+        )
         self._waiting_since = {wait: self._waiting_since.get(wait, now) for wait in waits if kafka_answers}
         for (what, _), since in self._waiting_since.items():
             if now - since > self._timeout_s:

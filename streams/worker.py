@@ -254,7 +254,7 @@ class Worker:
     async def _read_checkpoints(self, partitions: set[int]) -> None:
         """Partition 0 has the layout, which says where the others are."""
         checkpoints, wanted = self._checkpoints, None
-        while wanted != (needed := {0, *(each % self._layout.partitions for each in partitions)}):
+        while wanted != (needed := {0, *(partition % self._layout.partitions for partition in partitions)}):
             checkpoints.assign(wanted := needed)
             while not await asyncio.to_thread(checkpoints.catch_up):
                 pass
@@ -266,11 +266,13 @@ class Worker:
     async def _make_up_for_losses(self, partitions: Iterable[Partition]) -> None:
         """This comes before their next checkpoints, so it is done again if the worker dies first."""
         place = self._place(0)
-        stages = [(each, each.stage) for each in partitions if isinstance(each.stage, SummariesToAlerts)]
-        if lost := {each.number for each, _ in stages if each.has_lost_input}:
+        stages = [
+            (partition, partition.stage) for partition in partitions if isinstance(partition.stage, SummariesToAlerts)
+        ]
+        if lost := {partition.number for partition, _ in stages if partition.has_lost_input}:
             published = await asyncio.to_thread(published_alerts, self._settings, self._has_ended)
             records = (place.summary(each.encode(), each.cluster) for each in published)
-            await self._deliver(each for each in records if each.partition in lost)
+            await self._deliver(outgoing for outgoing in records if outgoing.partition in lost)
         for partition, stage in stages:
             if partition.has_lost_output:
                 await self._deliver(map(place.alert, stage.engine.known_alerts()))
@@ -315,5 +317,5 @@ class Worker:
 
     def _is_stalled(self) -> bool:
         """One broker may hang while the others answer. Ticks keep every telemetry partition moving otherwise."""
-        reads = (each.read_at for tp, each in self._owned.items() if tp.topic == self._topics.telemetry)
+        reads = (partition.read_at for tp, partition in self._owned.items() if tp.topic == self._topics.telemetry)
         return time.monotonic() - min([*self._deliveries.values(), *reads], default=time.monotonic()) > STALLED_S

@@ -24,14 +24,15 @@ collect_garbage_rarely()
 # The variable that tells the processes of one run where their shared files are.
 RUN_FOLDER = "TEST_RUN_FOLDER"
 # A test that uses one of these belongs to `make test-system`.
-SYSTEM_FIXTURES = {"kafka", "shared_kafka", "browser", "traces", "slurm", "wheel"}
+SYSTEM_FIXTURES = {"kafka", "shared_kafka", "browser", "traces", "slurm", "cluster", "alertmanager", "wheel"}
 SLOWEST = (
+    "tests/test_real_recordings",
     "tests/chaos",
+    "tests/sinks",
     "tests/pipeline",
     "tests/dashboard",
-    "tests/sinks",
     "tests/test_",
-    "tests/models/test_contract",
+    "tests/models",
 )
 
 
@@ -50,7 +51,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The files that take longest go first, so that no process is left with one at the end."""
-    items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
+    items.sort(key=lambda item: [not item.nodeid.startswith(start) for start in SLOWEST])
     for item in items:
         if SYSTEM_FIXTURES.intersection(item.fixturenames) and not item.get_closest_marker("quick"):
             item.add_marker("system")

@@ -106,6 +106,7 @@ def telemetry(records, chance):
     return with_gpus(record, records, chance, ["metrics"]) if model is Telemetry else record
 
 
+@pytest.mark.system
 def test_any_telemetry_passes_both_stages_a_checkpoint_and_the_history(seed):
     chance = random.Random(seed)
     records = AnyRecord(chance, START)
@@ -128,6 +129,7 @@ def test_any_telemetry_passes_both_stages_a_checkpoint_and_the_history(seed):
         assert database.row("SELECT count(*) AS rows FROM windows")["rows"] > 10
 
 
+@pytest.mark.system
 def test_any_summary_passes_the_fleet_stage_a_checkpoint_and_the_history(seed):
     chance = random.Random(seed)
     records = AnyRecord(chance, START)

@@ -93,6 +93,7 @@ def test_names_stay_text_on_the_terminal(tmp_path):
     assert r"GPU 0 on [/bold]\x1b[2Jn1 logged Xid 48" in table
 
 
+@pytest.mark.system
 def test_the_demo_shows_three_kinds_says_that_it_is_simulated_and_ends_cleanly(start):
     demo = start("demo", "--json", env={"GPUVIGIL_SASL_MECHANISM": "PLAIN"})
 
@@ -109,6 +110,7 @@ def test_the_demo_shows_three_kinds_says_that_it_is_simulated_and_ends_cleanly(s
     assert "warning" not in demo.stderr
 
 
+@pytest.mark.system
 def test_the_demo_waits_for_a_worker_that_falls_behind(start):
     eight_minutes_in_a_second = {"gpuvigil.demo": {"SECONDS": 1, "SPEED": 480, "PAST_S": 3600}}
 

@@ -13,7 +13,7 @@ from tests.support.commands import GPUVIGIL
 from tests.support.servers import require
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
-DOCS = (DEPLOY.parent / "docs/kubernetes.md").read_text(encoding="utf-8")
+DOCS = (DEPLOY.parent / "docs/operate/kubernetes.md").read_text(encoding="utf-8")
 
 
 def manifest(name):

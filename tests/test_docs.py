@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.results_page import show
 from gpuvigil import GpuWindow
 from gpuvigil.collectors.settings import PodSettings
 from gpuvigil.config import Settings, VerifySettings, load_settings
@@ -12,17 +13,18 @@ from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.features.readings import READINGS
 from gpuvigil.models.settings import Expectation, Rule, Threshold
 from gpuvigil.schemas.alerts import Alert
+from gpuvigil.schemas.export import metrics_table
 from gpuvigil.schemas.kinds import Action, Kind, Resolution
-from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.sinks.actions.settings import ActionSettings, KubernetesSettings, SlurmSettings
 from gpuvigil.sinks.settings import ReceiverSettings
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 
 def page(name):
-    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+    (path,) = ROOT.glob(f"docs/**/{name}")
+    return path.read_text(encoding="utf-8")
 
 
 def blocks(language, text):
@@ -39,7 +41,6 @@ def test_each_kind_has_a_section_with_the_runbook_that_its_alerts_carry(kind):
 @pytest.mark.parametrize(
     ("name", "terms"),
     [
-        ("metrics.md", METRICS),
         ("configuration.md", Settings.model_fields),
         ("notifications.md", ReceiverSettings.model_fields),
         ("actions.md", ActionSettings.model_fields.keys() - {"slurm", "kubernetes", "dry_run"}),
@@ -82,18 +83,45 @@ def test_the_examples_are_valid(tmp_path):
                 "costs",
                 "fitness",
                 "dashboard",
-                "managed-kafka",
             )
         ),
     )
+    configs += blocks("toml", page("configuration.md").partition("## Managed Kafka")[2])
     assert configs
     for text in configs:
         (tmp_path / "c.toml").write_text(text)
         Registry(load_settings(tmp_path / "c.toml"))
 
 
-def test_links_lead_somewhere():
-    links = [(path, target) for path in PAGES for target in re.findall(r"\]\(([^)#:]+)\)", path.read_text("utf-8"))]
+def test_the_table_of_metrics_is_current():
+    assert metrics_table() in page("metrics.md"), "run `make schemas`"
 
-    assert links
-    assert [(path.name, target) for path, target in links if not (path.parent / target).exists()] == []
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", path.read_text("utf-8")):
+        target = path.parent / file if file else path
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_manuals_index_lists_every_page():
+    listed = {(ROOT / "docs" / file) for file in re.findall(r"\]\(([^)#]+)", page("README.md"))}
+
+    assert listed == set(ROOT.glob("docs/**/*.md")) - {ROOT / "docs/README.md"}
+
+
+def test_a_benchmark_replaces_only_its_own_table_and_only_in_a_standard_run(tmp_path):
+    (copy := tmp_path / "results.md").write_text(before := page("results.md"), "utf-8")
+
+    show("real", ["| tuned |"], is_standard=False, page=copy)
+    show("injected", ["| old |"], page=copy)
+    show("injected", ["| new |"], page=copy)
+
+    head, table, tail = re.split(r"<!-- (?:end of )?injected -->", copy.read_text("utf-8"))
+    assert (before.startswith(head), table.strip(), before.endswith(tail)) == (True, "| new |", True)

@@ -1,4 +1,4 @@
-"""What a worker makes of records that no sound collector would send."""
+"""What a worker makes of records that no healthy collector would send."""
 
 import gc
 import json

@@ -16,7 +16,7 @@ def test_every_labelled_fault_is_found_and_hardly_anything_else(traces):
     assert workload_scores.missed(runs, raised) == []
     assert [each.severity for each in false] in ([], ["warning"]), false
     assert sum(each.severity == "info" for each in raised) <= 8
-    # An alert that names a sound GPU beside a faulty one counts as false.
+    # An alert that names a healthy GPU beside a faulty one counts as false.
     assert not {each.run for each in false} & {run.name for run in runs if run.faults}
 
 

@@ -1,4 +1,4 @@
-"""The simulator's sound behaviour, against ranges measured on real training runs.
+"""The simulator's healthy behaviour, against ranges measured on real training runs.
 
 Each test finds its nodes in one ordinary fleet by their readings, so it also checks that fleets have such nodes.
 """
@@ -12,8 +12,8 @@ import pytest
 
 from gpuvigil.simulator.faults import Fault
 from gpuvigil.simulator.fleet import Fleet
-from gpuvigil.simulator.hardware import HOUR, MINUTE
 from gpuvigil.simulator.training import any_training
+from tests.support.scenes import HOUR, MINUTE
 
 NODES, STEP_S = 96, 15
 

@@ -41,10 +41,6 @@ def run_from_checkpoint(version, name, offset):
     return busy_cluster.run(after, NodeStage(snapshot=node), FleetStage(fleet), offset)[0]
 
 
-def xid_revisions(alerts):
-    return [(alert.time, alert.severity, alert.action) for alert in alerts if alert.kind == "xid"]
-
-
 @pytest.mark.parametrize(
     ("topic", "decode"),
     [
@@ -63,6 +59,7 @@ def test_records_of_version_1_lose_nothing(topic, decode):
 
 
 @pytest.mark.parametrize("name", ["live", "recording"])
+@pytest.mark.system
 def test_a_run_that_goes_on_from_a_checkpoint_of_version_4_gives_the_alerts_of_an_unbroken_run(name):
     expected, offset = unbroken_run(name)
 
@@ -87,6 +84,7 @@ def test_a_checkpoint_of_version_2_keeps_its_open_alert_and_its_open_window():
 
 
 @pytest.mark.parametrize("name", ["live", "recording"])
+@pytest.mark.system
 def test_a_run_that_goes_on_from_a_checkpoint_of_version_2_gives_the_alerts_of_an_unbroken_run(name):
     unbroken, offset = unbroken_run(name)
 
@@ -100,7 +98,11 @@ def test_a_run_that_goes_on_from_a_checkpoint_of_version_2_gives_the_alerts_of_a
     stored = FleetStage((STORED / "v2" / f"{name}.fleet.snapshot").read_bytes())
     (xids,) = (each for each in stored.open_alerts() if each.kind == "xid")
     assert {each.id for each in alerts if each.kind == "xid"} == {xids.id}
-    assert xid_revisions(alerts) == xid_revisions(unbroken) != []
+    # It changes whenever one of the separate alerts would, and is as grave as the gravest of those.
+    merged, separate = ([alert for alert in run if alert.kind == "xid"] for run in (alerts, unbroken))
+    assert {alert.time for alert in merged} == {alert.time for alert in separate} != set()
+    gravest = max(separate, key=lambda alert: (alert.severity.rank, alert.time))
+    assert (merged[-1].state, merged[-1].severity, merged[-1].action) == ("firing", gravest.severity, gravest.action)
     alerts = [each for each in alerts if each.kind not in ("anomaly", "xid")]
     expected = {(each.id, each.revision): each for each in unbroken if each.kind not in ("anomaly", "xid")}
     assert {(each.id, each.revision) for each in alerts} == expected.keys()

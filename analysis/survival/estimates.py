@@ -33,16 +33,18 @@ class Estimator:
     """Holds a population's spells as arrays. A group is given by the places of its spells."""
 
     def __init__(self, spells: Sequence[Spell]) -> None:
-        self._start, self._end = np.array([(each.start, each.end) for each in spells]).T
-        self._life = np.array([each.life for each in spells])
-        self._node = _numbered(each.service.place[0] or each.life for each in spells)
-        self._faults = np.array([len(each.faults) for each in spells])
-        self._is_sound = np.array([each.is_sound for each in spells])
+        self._start, self._end = np.array([(spell.start, spell.end) for spell in spells]).T
+        self._life = np.array([spell.life for spell in spells])
+        self._node = _numbered(spell.service.place[0] or spell.life for spell in spells)
+        self._faults = np.array([len(spell.faults) for spell in spells])
+        self._is_sound = np.array([spell.is_sound for spell in spells])
         # Whole seconds, so that a spell leaves the risk set at just the age at which the next one enters it.
-        ages = [(each.age_s, (each.faults[0].time if each.faults else each.end) - each.start) for each in spells]
+        ages = [(spell.age_s, (spell.faults[0].time if spell.faults else spell.end) - spell.start) for spell in spells]
         self._entry, exits = np.cumsum(ages, axis=1).round().T
         self._exit = np.maximum(exits, self._entry + 1)
-        replaced = [(at, fault.time) for at, each in enumerate(spells) for fault in each.faults if fault.takes_a_spare]
+        replaced = [
+            (at, fault.time) for at, spell in enumerate(spells) for fault in spell.faults if fault.takes_a_spare
+        ]
         self._replaced_in = np.array([at for at, _ in replaced], dtype=np.intp)
         self._replaced_at = np.array([time for _, time in replaced])
 
@@ -87,7 +89,7 @@ class Estimator:
         own, now = np.array(members), self._end.max()
         is_own = np.isin(self._replaced_in, own)
         times, spells = self._replaced_at[is_own], self._replaced_in[is_own]
-        enough = (each for each in SPARES_PERIODS_DAYS if (times >= now - each * DAY_S).sum() >= ENOUGH_REPLACED)
+        enough = (day for day in SPARES_PERIODS_DAYS if (times >= now - day * DAY_S).sum() >= ENOUGH_REPLACED)
         since = max(now - next(enough, math.inf) * DAY_S, self._start[own].min())
         counts, days = np.bincount(spells[times >= since], minlength=len(self._end))[own], (now - since) / DAY_S
         replaced, exposure = int(counts.sum()), self._exposure(own, since, now)

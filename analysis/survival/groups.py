@@ -47,14 +47,14 @@ def survival_of(store: Store, cluster: str) -> list[Survival]:
 
 
 def _compute(database: Database, cluster: str) -> list[Survival]:
-    """That of its GPUs, and that of its nodes if a log has any."""
+    """The survival of the cluster's GPUs, and of its nodes if a repair log has any."""
     with database.transaction() as snapshot:
         services = read_service(snapshot, cluster)
     by_unit: dict[Unit, list[Service]] = {"gpu": [], "node": []}
-    for each in services:
-        by_unit["node" if each.is_of_a_node else "gpu"].append(each)
+    for service in services:
+        by_unit["node" if service.is_of_a_node else "gpu"].append(service)
     found = (_survival(cluster, unit, *lives_of(own)) for unit, own in by_unit.items())
-    return [each for each in found if each]
+    return [survival for survival in found if survival]
 
 
 def _survival(cluster: str, unit: Unit, spells: Sequence[Spell], in_service: Sequence[str | None]) -> Survival | None:
@@ -68,8 +68,8 @@ def _survival(cluster: str, unit: Unit, spells: Sequence[Spell], in_service: Seq
     return Survival(
         cluster=cluster,
         unit=unit,
-        time=utc(max(each.end for each in spells)),
-        sources=sorted({"history" if each.service.logged_at is None else "repair_log" for each in spells}),
+        time=utc(max(spell.end for spell in spells)),
+        sources=sorted({"history" if spell.service.logged_at is None else "repair_log" for spell in spells}),
         all=estimator.group("all", everything).model_copy(update={"curve": estimator.curve(everything), "ratio": None}),
         factors=[_factor(estimator, name, members) for name, members in factors.items()],
         spares=[
@@ -80,7 +80,7 @@ def _survival(cluster: str, unit: Unit, spells: Sequence[Spell], in_service: Seq
 
 
 def _factors(spells: Sequence[Spell]) -> dict[str, dict[str, list[int]]]:
-    """For each factor that tells any apart, the places of the spells that have each of its values."""
+    """For each factor that has more than one value, the indices of the spells with each value."""
     members: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     built_in = ("model", "slot", "first year")
     for place, spell in enumerate(spells):
@@ -101,5 +101,5 @@ def _factor(estimator: "Estimator", name: str, members: dict[str, list[int]]) ->
     groups = [estimator.group(value, members[value]) for value in sorted(members, key=natural_sort_key)]
     if len(groups) > MAX_CURVES:
         groups.sort(key=lambda group: -group.ratio.low if group.ratio else 0)
-    drawn = [each.model_copy(update={"curve": estimator.curve(members[each.name])}) for each in groups[:MAX_CURVES]]
+    drawn = [group.model_copy(update={"curve": estimator.curve(members[group.name])}) for group in groups[:MAX_CURVES]]
     return Factor(name=name, groups=[*drawn, *groups[MAX_CURVES:MAX_GROUPS]], more_groups=len(groups[MAX_GROUPS:]))

@@ -9,7 +9,7 @@ from gpuvigil.analysis.survival.service import GONE_S, Fault, Service
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.units import DAY_S
 
-# One fault shows in several ways, comes back until it is mended, and reaches a repair log with only its date.
+# One fault shows in several ways, comes back until it is repaired, and reaches a repair log with only its date.
 SAME_FAULT_S = DAY_S
 
 
@@ -36,9 +36,11 @@ def lives_of(services: Iterable[Service]) -> tuple[list[Spell], list[str | None]
     spells: list[Spell] = []
     in_service = []
     for own in by_unit.values():
-        own.sort(key=lambda each: (each.start, each.end))
+        own.sort(key=lambda service: (service.start, service.end))
         if own_spells := [*_without_overlap(own)]:
-            is_current = any(each.is_current for each in own if each is own[-1] or each.end >= own_spells[-1].end)
+            is_current = any(
+                service.is_current for service in own if service is own[-1] or service.end >= own_spells[-1].end
+            )
             _add_faults(own_spells, own, is_current=is_current)
             _add_ages(own_spells, first_life=len(spells))
             spells += own_spells
@@ -48,15 +50,15 @@ def lives_of(services: Iterable[Service]) -> tuple[list[Spell], list[str | None]
 
 def _without_overlap(services: Sequence[Service]) -> Iterator[Spell]:
     covered = 0.0
-    for each in services:
-        if each.end > max(each.start, covered):
-            yield Spell(each, max(each.start, covered), each.end)
-            covered = each.end
+    for service in services:
+        if service.end > max(service.start, covered):
+            yield Spell(service, max(service.start, covered), service.end)
+            covered = service.end
 
 
 def _add_faults(spells: Sequence[Spell], services: Sequence[Service], *, is_current: bool) -> None:
     starts = [spell.start for spell in spells]
-    faults = _merged(fault for each in services for fault in each.faults)
+    faults = _merged(fault for service in services for fault in service.faults)
     for fault in faults:
         spell = spells[max(bisect_left(starts, fault.time) - 1, 0)]
         if fault.takes_a_spare is None:
@@ -69,12 +71,12 @@ def _add_faults(spells: Sequence[Spell], services: Sequence[Service], *, is_curr
 
 def _merged(faults: Iterable[Fault]) -> list[Fault]:
     merged: list[Fault] = []
-    for fault in sorted(faults, key=lambda each: each.time):
+    for fault in sorted(faults, key=lambda fault: fault.time):
         if not merged or fault.time > merged[-1].until + SAME_FAULT_S:
             merged.append(fault)
         else:
             first = merged[-1]
-            # The last word on a spare holds, unless one was taken already.
+            # The latest report decides whether a spare was used, unless one was used already.
             spare = first.takes_a_spare or (first.takes_a_spare if fault.takes_a_spare is None else fault.takes_a_spare)
             merged[-1] = Fault(first.time, max(first.until, fault.until), spare)
     return merged
@@ -83,12 +85,12 @@ def _merged(faults: Iterable[Fault]) -> list[Fault]:
 def _add_ages(spells: Sequence[Spell], first_life: int) -> None:
     """Age is time in service. A place gets a new life when its log says that what was in it was replaced."""
     # The history comes after the logs, so the driver's name for a GPU goes before a log's.
-    model = next((each.service.model for each in reversed(spells) if each.service.model), None)
+    model = next((spell.service.model for spell in reversed(spells) if spell.service.model), None)
     before = None
     for number, spell in enumerate(spells):
         service = spell.service
         spell.model = model if service.gpu else service.model
-        if not before or (not service.gpu and any(each.takes_a_spare for each in before.service.faults)):
+        if not before or (not service.gpu and any(fault.takes_a_spare for fault in before.service.faults)):
             spell.life, spell.first_year = first_life + number, utc(spell.start).year
             spell.is_sound = not service.came_faulty
         else:

@@ -52,7 +52,7 @@ class Service:
 
 def read_service(database: Database, cluster: str) -> list[Service]:
     logged, seen = _logged(database, cluster), _seen(database, cluster)
-    return [*logged, *_after_the_logs(seen, [each for each in logged if not each.is_of_a_node])]
+    return [*logged, *_after_the_logs(seen, [service for service in logged if not service.is_of_a_node])]
 
 
 def _logged(database: Database, cluster: str) -> list[Service]:
@@ -78,15 +78,15 @@ def _seen(database: Database, cluster: str) -> list[Service]:
             by_name[name].append(service)
     for row in database.rows("FROM faults WHERE cluster = $cluster ORDER BY time", cluster=cluster):
         time, uuid, place = row["time"], row["uuid"], (row["node"], str(row["gpu"]))
-        own = by_name.get(uuid) or [each for each in by_name.get(place, ()) if not (uuid and each.gpu)]
+        own = by_name.get(uuid) or [service for service in by_name.get(place, ()) if not (uuid and service.gpu)]
         if own and time <= own[0].start + ALREADY_FAULTY_S:
             own[0].came_faulty = True
-        elif (begun := [each for each in own if each.start <= time]) and time <= begun[-1].end + DAY_S:
+        elif (begun := [service for service in own if service.start <= time]) and time <= begun[-1].end + DAY_S:
             begun[-1].faults.append(
                 Fault(min(time, begun[-1].end), row["until"] or math.inf, row["to_replace"] or None)
             )
-    newest = max((each.end for each in found), default=0)
-    for occupant in {each.place: each for each in sorted(found, key=lambda each: each.end)}.values():
+    newest = max((service.end for service in found), default=0)
+    for occupant in {service.place: service for service in sorted(found, key=lambda service: service.end)}.values():
         occupant.is_current = occupant.end > newest - GONE_S
     return found
 
@@ -124,7 +124,7 @@ def _after_the_logs(seen: Sequence[Service], stays: Sequence[Service]) -> Iterat
 
 
 def _names(service: Service) -> set[str | None]:
-    """Those that a log shares with telemetry. A serial number with no node could be any GPU, which None stands for."""
+    """The names that a log shares with telemetry. None stands for any GPU, as when a serial number has no node."""
     names: set[str | None] = {name for name in (service.place[0], _has_a_uuid(service) and service.gpu) if name}
     return names or {None}
 

@@ -33,7 +33,7 @@ def collect_live(settings: Settings, targets: Targets, count: int | None, *, std
         records: Iterator[Telemetry] = islice(counted(source, monitor), count)
         # Events that were missed may come before the first readings.
         records, ahead = tee(records)
-        if not (first := next((each for each in ahead if each.gpus or not each.events), None)):
+        if not (first := next((record for record in ahead if record.gpus or not record.events), None)):
             return
         del ahead
         records = chain(records, _goodbye(first, stop))

@@ -50,7 +50,7 @@ def check(
         if detailed:
             status = NO_GPUS if checked.needs_no_gpus and not needs_gpus else STARTING if checked.is_starting else None
     show(answers, _lines(answers), as_json=as_json)
-    found = {each.fitness for each in answers}
+    found = {fitness.fitness for fitness in answers}
     raise Exit(status or (UNFIT if "unfit" in found else UNKNOWN if "unknown" in found else 0))
 
 
@@ -67,10 +67,10 @@ def _ask(settings: Settings, nodes: str, cluster: str | None) -> list[NodeFitnes
 
 
 def _lines(answers: Sequence[NodeFitness]) -> Iterator[str]:
-    for each in answers:
-        line = f"{each.node}: {each.fitness}"
-        if each.reasons:
-            line += f": {'; '.join(each.reasons)}"
-        elif each.unchecked:
-            line += f", but not checked for {', '.join(f'{kind} ({why})' for kind, why in each.unchecked.items())}"
+    for fitness in answers:
+        line = f"{fitness.node}: {fitness.fitness}"
+        if fitness.reasons:
+            line += f": {'; '.join(fitness.reasons)}"
+        elif fitness.unchecked:
+            line += f", but not checked for {', '.join(f'{kind} ({why})' for kind, why in fitness.unchecked.items())}"
         yield line

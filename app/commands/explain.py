@@ -61,7 +61,9 @@ def job(
     """Say whether a job's trouble was its own or the hardware's, and what it cost."""
     server = Server(load_settings(config, topic_prefix=topic_prefix, url=url))
     records = server.ask("explain/job", list[JobRecord], "jobs", job=name, cluster=cluster)
-    show(records, _as_text([section for each in records for section in _job_sections(each)]), as_json=as_json)
+    show(
+        records, _as_text([section for job_record in records for section in _job_sections(job_record)]), as_json=as_json
+    )
 
 
 @explain.command()
@@ -86,18 +88,18 @@ def _gpu_sections(record: GpuRecord) -> list[Section]:
     identity = {"Model": record.model, "UUID": record.uuid, "Serial": record.serial, "VBIOS": record.vbios}
     places = [
         [
-            f"{minute(each.first_at)} to {minute(each.last_at)}",
-            f"GPU {each.gpu} on {each.node}",
-            f"cluster {each.cluster}",
+            f"{minute(place.first_at)} to {minute(place.last_at)}",
+            f"GPU {place.gpu} on {place.node}",
+            f"cluster {place.cluster}",
         ]
-        for each in record.places
+        for place in record.places
     ]
     counters = [[f"{count:,.0f}", METRICS[name].meaning] for name, count in record.counters.items() if name in METRICS]
     return [
         Section("GPU", [[name, value or "not reported"] for name, value in identity.items()]),
         Section("Where it sat (UTC)", places),
         Section("Faults", [*map(_alert_row, record.faults)]),
-        Section("Log lines", [[minute(each.time), each.node, each.text] for each in record.log]),
+        Section("Log lines", [[minute(log_line.time), log_line.node, log_line.text] for log_line in record.log]),
         Section("Counters above zero", counters),
         Section("Repairs and notes", [*map(_step_row, record.repairs)]),
     ]
@@ -137,5 +139,5 @@ def _as_html(sections: Sequence[Section]) -> str:
     parts = [f'<!doctype html>\n<meta charset="utf-8">\n<title>A GPU\'s record</title>\n<style>{_STYLE}</style>']
     for title, rows in sections:
         cells = ("".join(f"<td>{escape(cell)}" for cell in row) for row in rows or [["None"]])
-        parts.append(f"<h2>{escape(title)}</h2>\n<table>{''.join(f'<tr>{each}' for each in cells)}</table>")
+        parts.append(f"<h2>{escape(title)}</h2>\n<table>{''.join(f'<tr>{cell}' for cell in cells)}</table>")
     return "\n".join(parts) + "\n"

@@ -92,7 +92,7 @@ def _print_tables(figures: Sequence["Figure"]) -> None:
     for cluster, grouped in groupby(figures, lambda figure: figure.cluster):
         own = list(grouped)
         # Prices are those of the server that was asked, and so is the currency.
-        currency = next((each.currency for each in own if each.currency), None)
+        currency = next((figure.currency for figure in own if figure.currency), None)
         span = f"{own[0].start:%Y-%m-%d %H:%M} to {own[0].end:%Y-%m-%d %H:%M} UTC"
         console.print(Text(printable(f"Cluster {cluster}, {span}. In brackets: the period before."), "bold"))
         for section, members in groupby(own, lambda figure: figure.section):
@@ -115,7 +115,7 @@ def _table(section: str, figures: Sequence["Figure"], currency: str | None) -> T
         )
 
     def table(*headings: str) -> Table:
-        numbers = (Column(Text(each), justify="right") for each in headings)
+        numbers = (Column(Text(heading), justify="right") for heading in headings)
         return Table(Column(section.capitalize()), *numbers, box=None, pad_edge=False)
 
     if section not in _COLUMNS:

@@ -54,7 +54,7 @@ def silence(
 
 
 def _list(settings: Settings, cluster: str | None, *, as_json: bool) -> None:
-    found = [each for each in _in_force(settings) if not cluster or each.cluster in (None, cluster)]
+    found = [silence for silence in _in_force(settings) if not cluster or silence.cluster in (None, cluster)]
     if not found:
         say("No silence is in force.")
     show(found, map(describe_silence, found), as_json=as_json)
@@ -65,9 +65,9 @@ def _in_force(settings: Settings) -> list[Silence]:
 
 
 def _find(settings: Settings, silence_id: str) -> Silence:
-    for each in _in_force(settings):
-        if each.id == silence_id:
-            return each
+    for silence in _in_force(settings):
+        if silence.id == silence_id:
+            return silence
     raise InputError(f"No silence {silence_id} is in force. See `gpuvigil silence --list`.")
 
 
@@ -86,6 +86,6 @@ def _known(kinds: list[str], settings: Settings) -> list[str]:
 
 
 def _pairs(labels: list[str]) -> dict[str, str]:
-    if not all("=" in each for each in labels):
+    if not all("=" in label for label in labels):
         raise InputError("Write --label as in rack=r12.")
-    return dict(each.split("=", 1) for each in labels)
+    return dict(label.split("=", 1) for label in labels)

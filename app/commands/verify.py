@@ -45,7 +45,7 @@ def verify(
         settings = settings.model_copy(update={"verify": own})
     who, server = operator(settings, by, "it has passed verify"), Server(settings)
     found = server.ask("nodes", list[NodeFitness], "nodes", node=nodes, cluster=cluster)
-    if unknown := [each.node for each in found if not each.cluster] or [nodes] * (not found):
+    if unknown := [fitness.node for fitness in found if not fitness.cluster] or [nodes] * (not found):
         raise InputError(f"No node {unknown[0]} has reported. `verify` needs its collector to run.")
     prepare_topics(settings, [settings.topics.actions, settings.topics.telemetry])
     results = set()
@@ -54,8 +54,8 @@ def verify(
         closed = [f"Closed: {', '.join(verdict.closed)}"] * bool(verdict.closed)
         show(
             [verdict],
-            [f"{node.node}: {verdict.result}", *(f"  {each}" for each in verdict.reasons), *closed],
+            [f"{node.node}: {verdict.result}", *(f"  {reason}" for reason in verdict.reasons), *closed],
             as_json=as_json,
         )
         results.add(verdict.result)
-    raise typer.Exit(_STATUS["failed"] if "failed" in results else max(_STATUS[each] for each in results))
+    raise typer.Exit(_STATUS["failed"] if "failed" in results else max(_STATUS[result] for result in results))

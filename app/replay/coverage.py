@@ -79,7 +79,7 @@ class Coverage:
             detector = detectors.get(kind)
             return kind + " (in part)" * bool(detector and not self._metrics.issuperset(detector.also_uses))
 
-        detectors = {each.kind: each for each in self._registry.node_detectors}
+        detectors = {detector.kind: detector for detector in self._registry.node_detectors}
         of_the_driver = [] if _WITH_DRIVER.isdisjoint(self._sources) else [Kind.DRIVER_STALLED]
         kinds = [Kind.XID, Kind.GPU_LOST, *of_the_driver, *self._kinds_of_readings()]
         return ", ".join(describe(kind) for kind in kinds if any(kind not in reasons for reasons in by_node))
@@ -103,7 +103,9 @@ class Coverage:
     def remedies(self) -> Iterator[str]:
         """What to record as well, in the source's own words."""
         detectors = self._registry.node_detectors
-        wanted = [name for each in detectors for name in (*(one[0] for one in self._unmet(each)), *each.also_uses)]
+        wanted = [
+            name for detector in detectors for name in (*(one[0] for one in self._unmet(detector)), *detector.also_uses)
+        ]
         missing = [name for name in dict.fromkeys(wanted) if name not in self._metrics]
         if self._for_xids():
             yield f"To check for Xids, add {_KERNEL_LOG}."
@@ -122,7 +124,7 @@ class Coverage:
 
     def _kinds_of_readings(self) -> list[str]:
         of_the_fleet = (Kind.LOAD_IMBALANCE, Kind.STRAGGLER, Kind.THROUGHPUT_DROP, Kind.ANOMALY)
-        return [*(each.kind for each in self._registry.node_detectors), *of_the_fleet]
+        return [*(detector.kind for detector in self._registry.node_detectors), *of_the_fleet]
 
     def _unmet(self, detector: NodeDetector[Any]) -> list[tuple[str, ...]]:
         return [choices for choices in detector.choices() if self._metrics.isdisjoint(choices)]

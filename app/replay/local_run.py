@@ -90,7 +90,7 @@ class _Page:
         from gpuvigil.history.present import ReceivedSummary
 
         if summaries or alerts:
-            self._store.add([ReceivedSummary(each, time.time()) for each in summaries], alerts)
+            self._store.add([ReceivedSummary(summary, time.time()) for summary in summaries], alerts)
 
     def write(self, notes: list[str]) -> None:
         from gpuvigil.dashboard.standalone import standalone_page

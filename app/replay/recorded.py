@@ -75,7 +75,7 @@ class RecordCounts:
 
     @property
     def hours(self) -> float:
-        """Without the gaps. A kernel log has none, since its silence shows that nothing happened."""
+        """The hours covered, without gaps. A kernel log has no gaps, since its silence shows that nothing happened."""
         spans = sorted(self._minutes.values())
         pauses = [later[0] - earlier[1] for earlier, later in pairwise(spans)]
         if pauses and self.has_readings:

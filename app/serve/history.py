@@ -24,7 +24,7 @@ class HistoryFile:
 
     def survival(self) -> list[Survival]:
         clusters = [self._cluster] if self._cluster else self._store.clusters()
-        return [each for cluster in clusters for each in survival_of(self._store, cluster)]
+        return [survival for cluster in clusters for survival in survival_of(self._store, cluster)]
 
 
 class HistoryServer:

@@ -63,7 +63,7 @@ def logged_faults(
     for repair in (None, *REPAIRS):
         if events := without_repeats([*_not_mended_by(repair, logged, check)]):
             found = faults_in([record.model_copy(update={"events": events})], registry)
-            faults += [each for each in found if _repair_of(each) == repair]
+            faults += [finding for finding in found if _repair_of(finding) == repair]
     return faults
 
 

@@ -15,7 +15,7 @@ def faults_in(records: Sequence[Telemetry], registry: Registry) -> list[Finding]
     """Those that make the node unfit. A boot or a maintenance window excuses nothing here."""
     faults: dict[tuple[str, Subject], Finding] = {}
     outputs = NodeStage(registry=registry).process(Logged(*each) for each in enumerate(as_recording(records, "check")))
-    for report in (each for each in outputs if isinstance(each, NodeReport)):
+    for report in (report for report in outputs if isinstance(report, NodeReport)):
         for finding in report.findings:
             tuning = registry.policy.tuning_of(finding, report)
             ruled = finding.model_copy(update={"severity": tuning.severity or finding.severity})

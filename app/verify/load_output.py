@@ -31,29 +31,38 @@ class _DcgmiResult(NamedTuple):
 def outcome_of(output: str, passes_if: re.Pattern[str] | None = None) -> Outcome:
     """`passes_if` is for a program of the site's own. It excuses no failure of those that are known."""
     known = [each for read in (_dcgmi, _gpu_burn, _nccl_tests) if (each := read(output))]
-    doubts = [each.doubt for each in known if each.doubt]
+    doubts = [outcome.doubt for outcome in known if outcome.doubt]
     if passes_if and not passes_if.search(output):
         doubts.append(f"the load's output does not match {passes_if.pattern}")
     elif not (known or passes_if):
         doubts.append("the load's output has no verdict of dcgmi, gpu-burn or nccl-tests; for others, set passes_if")
-    return Outcome([*dict.fromkeys(each for outcome in known for each in outcome.failures)], next(iter(doubts), None))
+    return Outcome(
+        [*dict.fromkeys(failure for outcome in known for failure in outcome.failures)], next(iter(doubts), None)
+    )
 
 
 def _dcgmi(output: str) -> Outcome | None:
     reports = [*_reports(output)] or [*_reports(_PREFIX.sub("", output))]
-    results = [*(each for report in reports for each in _json_results(report, "")), *_table_results(output)]
+    results = [
+        *(dcgmi_result for report in reports for dcgmi_result in _json_results(report, "")),
+        *_table_results(output),
+    ]
     mentions = len(_DCGMI_JSON.findall(output))
     if not (results or mentions):
         return None
-    failed = [each for each in results if each.status == "fail"]
+    failed = [dcgmi_result for dcgmi_result in results if dcgmi_result.status == "fail"]
     # A test's summary repeats the failure of one of its GPUs.
-    told = [each for each in failed if each.detail or not any(other.detail for other in failed)]
-    failures = [f"dcgmi's test {each.test or 'run'} failed{each.detail}" for each in told]
-    if odd := next((each for each in results if each.status not in (*_DCGMI_HARMLESS, "fail")), None):
+    told = [dcgmi_result for dcgmi_result in failed if dcgmi_result.detail or not any(other.detail for other in failed)]
+    failures = [f"dcgmi's test {dcgmi_result.test or 'run'} failed{dcgmi_result.detail}" for dcgmi_result in told]
+    if odd := next(
+        (dcgmi_result for dcgmi_result in results if dcgmi_result.status not in (*_DCGMI_HARMLESS, "fail")), None
+    ):
         return Outcome(failures, f"dcgmi's test {odd.test or 'run'} gave {odd.status}{odd.detail}")
     if mentions > len(_DCGMI_JSON.findall(json.dumps(reports))):
         return Outcome(failures, "dcgmi's report is cut short or garbled")
-    return Outcome(failures, None if any(each.status == "pass" for each in results) else "dcgmi passed no test")
+    return Outcome(
+        failures, None if any(dcgmi_result.status == "pass" for dcgmi_result in results) else "dcgmi passed no test"
+    )
 
 
 def _reports(output: str) -> Iterator[Any]:
@@ -86,7 +95,7 @@ def _json_results(part: Any, test: str) -> Iterator[_DcgmiResult]:
 
 def _texts(warnings: Any) -> list[str]:
     entries = warnings if isinstance(warnings, list) else [warnings or ""]
-    return [str(each.get("warning", "") if isinstance(each, dict) else each) for each in entries]
+    return [str(entry.get("warning", "") if isinstance(entry, dict) else entry) for entry in entries]
 
 
 def _table_results(output: str) -> Iterator[_DcgmiResult]:

@@ -27,7 +27,7 @@ def verify_node(settings: Settings, server: Server, who: Operator, node: NodeFit
     sound = server.ask("nodes/sound", list[UnderLoad], "readings", cluster=node.cluster, node=node.node)
     trial = run_trial(settings, node.cluster, node.node, command)
     now = server.ask("nodes", list[NodeFitness], "nodes", node=as_node_names(node.node), cluster=node.cluster)
-    node = next((each for each in now if each.node == node.node and each.cluster), node)
+    node = next((fitness for fitness in now if fitness.node == node.node and fitness.cluster), node)
     verdict = judge(node, trial, sound, registry, settings.verify.min_loaded_s)
     # An alert that the node shares with others ends by itself.
     for alert in node.alerts if verdict.result == "passed" else ():

@@ -51,21 +51,23 @@ def check_this_machine(settings: Settings, registry: Registry, *, vouches: bool)
     if settings.reads("kernel_log"):
         try:
             logged = logged_faults(record, registry, settings.host_root, settings.state_dir, vouches=vouches)
-            faults += [each for each in logged if each not in faults]
+            faults += [finding for finding in logged if finding not in faults]
         except SourceError as error:
             unchecked[Kind.XID] = str(error).partition(",")[0]
 
     comparisons = list(compare(expected, record, record.ports))
     # An idle link's generation says nothing.
-    unread = sorted({each.setting for each in comparisons if each.is_met is None} - {"pcie_generation"})
+    unread = sorted(
+        {comparison.setting for comparison in comparisons if comparison.is_met is None} - {"pcie_generation"}
+    )
     doubts = [f"the driver is {record.driver_status}"] if record.driver_status else []
     doubts = doubts or [
         *(f"GPU {gpu.index} is {gpu.status}" for gpu in record.gpus if gpu.status),
         *(f"{setting} is expected, and cannot be read" for setting in unread),
     ]
     fitness: Fitness = "unfit" if faults else "unknown" if doubts else "fit"
-    may_come_up = all(each.kind in (Kind.LINK_DEGRADED, Kind.UNEXPECTED_HARDWARE) for each in faults) and all(
-        each.setting in _UP_AFTER_THE_DRIVER for each in comparisons if each.is_met is False
+    may_come_up = all(finding.kind in (Kind.LINK_DEGRADED, Kind.UNEXPECTED_HARDWARE) for finding in faults) and all(
+        comparison.setting in _UP_AFTER_THE_DRIVER for comparison in comparisons if comparison.is_met is False
     )
     reasons = [*dict.fromkeys(map(in_words, faults))] or doubts
     return Checked(

@@ -48,7 +48,7 @@ class _Telemetry:
         deadline = time.monotonic() + seconds
         while not until() and time.monotonic() < deadline:
             for _, entry in decoded(
-                (each for each in self.reader.read() if self._name in each.value), decode_telemetry
+                (record for record in self.reader.read() if self._name in record.value), decode_telemetry
             ):
                 if isinstance(entry, Telemetry) and (entry.cluster, entry.node, entry.recording) == self._key:
                     self.records.append(entry)
@@ -81,7 +81,7 @@ def run_trial(settings: Settings, cluster: str, node: str, command: Sequence[str
         output.seek(max(output.seek(0, os.SEEK_END) - OUTPUT_BYTES, 0))
         outcome = outcome_of(output.read().decode(errors="replace"), settings.verify.passes_if)
     trouble = f"the load did not end within {timeout_s:g} s" if status is None else f"the load exited with {status}"
-    records = sorted(telemetry.records, key=lambda each: each.time)
+    records = sorted(telemetry.records, key=lambda record: record.time)
     return Trial(records, outcome.failures, trouble if status != 0 else None, _other_load(telemetry) or outcome.doubt)
 
 

@@ -34,23 +34,26 @@ def under_load(records: Sequence[Telemetry], gpu: Gpu) -> tuple[UnderLoad, float
     loaded = [pair for pair in pairwise(records) if (reading(pair[1], "utilization_pct") or 0) >= BUSY_PCT]
     seconds = sum(min((now.time - before.time).total_seconds(), LONGEST_INTERVAL_S) for before, now in loaded)
     later = [now for _, now in loaded[len(loaded) // 2 :]]
-    medians = {name: _middle([reading(each, metric) for each in later]) for name, metric in UNDER_LOAD_METRICS.items()}
+    medians = {
+        name: _middle([reading(record, metric) for record in later]) for name, metric in UNDER_LOAD_METRICS.items()
+    }
     return UnderLoad(gpu=gpu.index, model=gpu.model, **medians), seconds
 
 
 def shortfalls(own: UnderLoad, on_node: Sequence[UnderLoad], sound: Sequence[UnderLoad]) -> Iterator[str]:
-    """Against its slot's sound past, and against like GPUs on its node or, failing those, on other nodes."""
+    """Against its slot's healthy past, and against like GPUs on its node or, failing those, on other nodes."""
     past, cohort = (
-        next((each for each in sound if (each.gpu, each.model) == (slot, own.model)), None) for slot in (own.gpu, None)
+        next((measured for measured in sound if (measured.gpu, measured.model) == (slot, own.model)), None)
+        for slot in (own.gpu, None)
     )
     if past:
         yield from _against(own, past, "this slot had", HOTTER_THAN_PAST_C, has_links=True)
-    peers = [each for each in on_node if each.model == own.model and each.gpu != own.gpu]
+    peers = [measured for measured in on_node if measured.model == own.model and measured.gpu != own.gpu]
     if peers:
         typical = UnderLoad(
             gpu=None,
             model=own.model,
-            **{name: _middle([getattr(each, name) for each in peers]) for name in UNDER_LOAD_METRICS},
+            **{name: _middle([getattr(measured, name) for measured in peers]) for name in UNDER_LOAD_METRICS},
         )
         # A slot may be narrower than its neighbours by design, which only its past can show.
         yield from _against(own, typical, "its peers have", HOTTER_THAN_PEERS_C, has_links=not past and len(peers) > 1)
@@ -79,5 +82,5 @@ def _against(own: UnderLoad, other: UnderLoad, whose: str, hotter_c: float, *, h
 
 
 def _middle(values: Sequence[float | None]) -> float | None:
-    known = [each for each in values if each is not None]
+    known = [value for value in values if value is not None]
     return median_low(known) if known else None

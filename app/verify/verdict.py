@@ -37,8 +37,8 @@ def judge(
     def verdict(result: Result, reasons: list[str], gpus: Sequence[UnderLoad] = ()) -> Verdict:
         return Verdict(cluster=node.cluster, node=node.node, result=result, reasons=reasons, gpus=list(gpus))
 
-    samples = [each for each in trial.records if each.gpus]
-    counts_errors = any("ecc_uncorrected_total" in each.metrics for each in samples)
+    samples = [record for record in trial.records if record.gpus]
+    counts_errors = any("ecc_uncorrected_total" in record.metrics for record in samples)
     failures = [
         *missing_repairs(node, counts_errors=counts_errors),
         *trial.failures,
@@ -60,7 +60,7 @@ def judge(
         doubts.append(f"GPU {', '.join(short)} had too little load: as little as {seconds:.0f} s of {min_loaded_s:g}")
     if doubts:
         return verdict("inconclusive", doubts, loaded)
-    with_past = sum(any((each.gpu, each.model) == (own.gpu, own.model) for each in sound) for own in loaded)
+    with_past = sum(any((measured.gpu, measured.model) == (own.gpu, own.model) for measured in sound) for own in loaded)
     return verdict(
         "passed", [f"{len(loaded)} GPUs held their load; {with_past} had a sound past to compare with"], loaded
     )

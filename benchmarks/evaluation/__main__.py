@@ -2,7 +2,7 @@ import argparse
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from operator import call
@@ -29,14 +29,19 @@ from benchmarks.evaluation import (
     unnamed,
     workload_report,
 )
+from benchmarks.evaluation.cases import Case
 from benchmarks.evaluation.contenders import ANOMALY_ALONE, EVERYONE, GPUVIGIL, run
 from benchmarks.evaluation.report import report
+from benchmarks.results_page import show
 
 PARTS = ("workloads", "held-out", "real", "injected", "unnamed", "simulated", "sampling", "fleet", "risk", "cost")
+WITH_BASELINES = ("real", "injected", "unnamed", "simulated")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="make evaluate", description="Measures detection against two baselines.")
+    parser = argparse.ArgumentParser(
+        prog="make evaluate", description="Measures detection, and updates docs/results.md."
+    )
     parser.add_argument("--part", action="append", choices=PARTS, help="only this part; may be repeated")
     parser.add_argument(
         "--seed", type=int, default=simulated.HELD_OUT_SEED, help="tune only on seeds below the default"
@@ -52,37 +57,48 @@ def main() -> None:
     if not traces and set(parts) - {"simulated", "sampling", "cost"}:
         print("Skipping what needs real data: set GPUVIGIL_TEST_DATA (see CONTRIBUTING.md).", file=sys.stderr)
 
-    if "workloads" in parts and traces:
-        _show(workload_report.report(traces, arguments.seed, _run_all))
-    if "held-out" in parts and traces:
-        _show(held_out.report(traces, arguments.seed, _run_all))
-    cases = simulated.cases(arguments.seed) if "simulated" in parts else []
+    for name, lines in _reports(parts, traces, arguments.seed, with_baselines=not arguments.no_baselines):
+        has_baselines = not arguments.no_baselines or name not in WITH_BASELINES
+        has_data = bool(traces) or name != "fleet"
+        show(name, lines, is_standard=arguments.seed == simulated.HELD_OUT_SEED and has_baselines and has_data)
+
+
+def _reports(
+    parts: Sequence[str], traces: Path | None, seed: int, *, with_baselines: bool
+) -> Iterator[tuple[str, Iterable[str]]]:
+    """Each has the name of its place on the results page."""
+    contenders = EVERYONE if with_baselines else (GPUVIGIL, ANOMALY_ALONE)
     if traces:
-        cases += real.cases(traces) * ("real" in parts) + injected.cases(traces) * ("injected" in parts)
-    contenders = (GPUVIGIL, ANOMALY_ALONE) if arguments.no_baselines else EVERYONE
-    outcomes = _run_all([partial(run, case, contenders) for case in cases])
-    for part in sorted(
-        {outcome.part for outcome in outcomes}, key=lambda part: (PARTS.index(part.split(",")[0]), part)
-    ):
-        _show(report(part, [outcome for outcome in outcomes if outcome.part == part], contenders))
-    if "unnamed" in parts and traces:
-        _show(unnamed.report(traces, arguments.seed, _run_all, with_ablation=not arguments.no_baselines))
+        if "workloads" in parts:
+            yield "workloads", workload_report.report(traces, seed, _run_all)
+        if "held-out" in parts:
+            yield "held-out", held_out.report(traces, seed, _run_all)
+        if "real" in parts:
+            yield "real", _compare(real.cases(traces), contenders)
+        if "injected" in parts:
+            yield "injected", _compare(injected.cases(traces), contenders)
+        if "unnamed" in parts:
+            yield "unnamed", unnamed.report(traces, seed, _run_all, with_ablation=with_baselines)
+    if "simulated" in parts:
+        yield "simulated", _compare(simulated.cases(seed), contenders)
     if "sampling" in parts:
-        _show(sampling.report(arguments.seed, _run_all))
+        yield "sampling", sampling.report(seed, _run_all)
     if "fleet" in parts:
-        _show(
-            fleet_report.report(
-                _run_all(large_fleets.trials(arguments.seed) + eight_nodes.trials(traces, arguments.seed))
-            )
-        )
+        yield "fleet", fleet_report.report(_run_all(large_fleets.trials(seed) + eight_nodes.trials(traces, seed)))
     if "risk" in parts:
         if traces:
-            _show(repeat_faults.report(traces))
-            _show(titan.report(traces, arguments.seed))
-            _show(real_signs.report(traces))
-        _show(precursors.report(_run_all(precursors.trials(arguments.seed))))
+            yield "infinitehbd", repeat_faults.report(traces)
+            yield "titan", titan.report(traces, seed)
+            yield "gwdg", real_signs.report(traces)
+        yield "precursors", precursors.report(_run_all(precursors.trials(seed)))
     if "cost" in parts:
-        _show(fleet_cost.report())
+        yield "cost", fleet_cost.report()
+
+
+def _compare(cases: list[Case], contenders: Sequence[str]) -> Iterator[str]:
+    outcomes = _run_all([partial(run, case, contenders) for case in cases])
+    for part in sorted({outcome.part for outcome in outcomes}):
+        yield from report(part, [outcome for outcome in outcomes if outcome.part == part], contenders)
 
 
 def _run_all(trials: list[Callable[[], Any]]) -> list[Any]:
@@ -91,10 +107,6 @@ def _run_all(trials: list[Callable[[], Any]]) -> list[Any]:
         return list(
             track(pool.map(call, trials), "Evaluating", len(trials), console=console, disable=not console.is_terminal)
         )
-
-
-def _show(lines: Iterable[str]) -> None:
-    print(*lines, sep="\n", flush=True)
 
 
 if __name__ == "__main__":

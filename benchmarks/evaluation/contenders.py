@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
     part: str
     name: str
     labels: list[Label]
-    gpu_days: float  # of sound GPUs that were reporting
+    gpu_days: float  # of healthy GPUs that were reporting
     calls: dict[str, list[Call]]
 
 

@@ -56,7 +56,7 @@ class Trouble(NamedTuple):
 
 
 TROUBLES = {
-    "eight sound nodes": Trouble(()),
+    "eight healthy nodes": Trouble(()),
     # With no names, nothing says whose job it holds back.
     "one node 20 % slow from the start": Trouble((Kind.STRAGGLER, Kind.SLOW_GPU), 1, _slow, "slow_node", True),
     "one node 20 °C hot from the start": Trouble((Kind.COOLING_DEGRADED,), 1, _hot, "hot_node", True),
@@ -107,7 +107,7 @@ def alerts_for(traces: Path | None, name: str, source: str, seed: int) -> tuple[
 
 
 def judge(traces: Path | None, name: str, source: str, seed: int) -> Verdict:
-    """Right is one alert of the right kind that comes to name those nodes and no other; for sound nodes, none."""
+    """Right is one alert of the right kind that comes to name those nodes and no other; for healthy nodes, none."""
     (revisions, faulty), trouble = alerts_for(traces, name, source, seed), TROUBLES[name]
     loud = [alert for alert in revisions if alert.severity != "info"]
     named = [{subject.node for subject in alert.subjects} for alert in loud]

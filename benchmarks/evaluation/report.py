@@ -39,7 +39,7 @@ def report(part: str, outcomes: list[Outcome], contenders: Sequence[str]) -> Ite
     scores = {name: score(outcomes, name) for name in contenders}
     alone, columns = scores.pop(ANOMALY_ALONE, None), list(scores.values())
     first = columns[0]
-    yield f"### {part[0].upper()}{part[1:]}: {len(outcomes)} cases, {first.gpu_days:,.0f} sound GPU-days\n"
+    yield f"### {part[0].upper()}{part[1:]}: {len(outcomes)} cases, {first.gpu_days:,.0f} healthy GPU-days\n"
     yield row("Found, and median delay", *scores)
     yield row(*["---"] * (len(scores) + 1))
     for name in sorted({str(result.label.row) for result in first.results}):

@@ -1,6 +1,6 @@
 """Calls against labels.
 
-A call is true if it comes during a fault and names no sound GPU. gpuvigil must also name the right kind;
+A call is true if it comes during a fault and names no healthy GPU. gpuvigil must also name the right kind;
 a baseline gets credit for any rule at all, and is excused its bystanders. Every other call is false.
 """
 

@@ -14,7 +14,7 @@ from gpuvigil.simulator.faults import Fault, draw_fault
 from gpuvigil.simulator.fleet import START, Fleet, node_name
 from gpuvigil.simulator.scenarios import SCENARIOS
 
-# Seeds below this are for tuning. docs/evaluation.md names what was changed in answer to those from here up.
+# Seeds below this are for tuning. docs/results.md names what was changed in answer to those from here up.
 HELD_OUT_SEED = 1000
 
 NODES = 24

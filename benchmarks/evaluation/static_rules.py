@@ -1,6 +1,6 @@
 """The rules that a good team would write for dcgm-exporter, from DCGM's limits and published rule sets.
 
-Rules that fire on sound GPUs (high utilisation, full memory, power capping, any Xid) are left out, since
+Rules that fire on healthy GPUs (high utilisation, full memory, power capping, any Xid) are left out, since
 they would flatter gpuvigil. So are two whose metrics no case has: the driver's recovery action, and SM
 activity, for which utilisation stands in.
 """

@@ -1,4 +1,4 @@
-"""`anomaly` on real runs: how seldom it speaks on sound ones, and what it finds of the faults that nobody named."""
+"""`anomaly` on real runs: how seldom it speaks on healthy ones, and what it finds of the faults that nobody named."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -145,7 +145,13 @@ def report(traces: Path, seed: int, run_all: Callable[[list[Any]], list[Any]], *
     )
     trials = [each for own in by_fault for each in own]
 
-    yield from ("", "## Real: `anomaly` on sound runs", "", "| Runs | GPU-days | False alerts |", "| --- | --- | --- |")
+    yield from (
+        "",
+        "## Real: `anomaly` on healthy runs",
+        "",
+        "| Runs | GPU-days | False alerts |",
+        "| --- | --- | --- |",
+    )
     shipped = [each for each in sound if each.variant == SHIPPED]
     for name, is_unseen in (("Set aside", True), ("Used for tuning", False)):
         own = [each for each in shipped if each.is_unseen == is_unseen]
@@ -164,7 +170,10 @@ def report(traces: Path, seed: int, run_all: Callable[[list[Any]], list[Any]], *
 
     if with_ablation:
         yield from ("", "## Each model's share", "")
-        yield from ("| Models | Injected faults found | Bystanders | False alerts on sound runs |", "| --- " * 4 + "|")
+        yield from (
+            "| Models | Injected faults found | Bystanders | False alerts on healthy runs |",
+            "| --- " * 4 + "|",
+        )
         for variant in variants:
             own = [each for each in trials if each.variant == variant]
             false = sum(len(each.false_alerts) for each in sound if each.variant == variant)

@@ -24,7 +24,7 @@ def _is_a_rank(after: Series, gpu: int) -> bool:
 
 
 def _temperature_changes(after: Series, gpu: int) -> bool:
-    """Otherwise a stuck sensor reads as a sound one does."""
+    """Otherwise a stuck sensor reads as a healthy one does."""
     low, high = np.nanquantile(after["temperature_c"][:, gpu], [0.05, 0.95])
     return bool(high - low >= 3)
 

@@ -62,7 +62,7 @@ def report(traces: Path, first_seed: int, run_all: RunAll) -> Iterator[str]:
 
     results = run_all([partial(_when_thinned, traces, seed) for seed in seeds])
     counts, raised = sum((each for each, _ in results), Counter()), [each for _, own in results for each in own]
-    yield "\n### Sound runs, thinned\n"
+    yield "\n### Healthy runs, thinned\n"
     yield row("One sample in", *(f"{step_s} s" for step_s in sorted(counts)))
     yield row(*["---"] * (len(counts) + 1))
     yield row("Replays", *(str(counts[step_s]) for step_s in sorted(counts)))

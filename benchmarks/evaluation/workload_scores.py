@@ -86,7 +86,7 @@ def with_faults(
 
 
 def when_thinned(runs: Sequence[Run], seed: int) -> tuple[Counter[int], list[tuple[int, Raised]]]:
-    """How many sound runs were thinned to each interval, and what they raised. No run is made denser than it is."""
+    """How many healthy runs were thinned to each interval, and what they raised. No run is made denser than it is."""
     rng = random.Random(seed)
     sound = [run for run in runs if not (run.faults or run.unclear)]
     paces = {run.name: median(np.diff([each.time.timestamp() for each in run.records])) for run in sound}

@@ -21,7 +21,7 @@ from gpuvigil.schemas.telemetry import Telemetry
 from gpuvigil.schemas.timeline import as_recording
 
 THINNED_TO_S = (5, 15, 30, 60, 300)
-# The label calls this alert unclear because it names two sound GPUs beside the faulty one.
+# The label calls this alert unclear because it names two healthy GPUs beside the faulty one.
 _FAULTY_GPUS = {"encodec/5hxzeyx8": frozenset({5})}
 
 

@@ -1,4 +1,4 @@
-"""gpuvigil's speed and memory, on real Kafka. It prints Markdown, and takes about two hours, or 4 with --quick."""
+"""gpuvigil's speed and memory, on real Kafka. It updates docs/results.md, and takes about two hours."""
 
 import argparse
 from collections import defaultdict
@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from statistics import median, quantiles
 
+from benchmarks.results_page import show
 from benchmarks.speed import backlog, churn, large, live, replay
 from benchmarks.speed.rig import real_kafka
 from benchmarks.speed.tape import GPUS, Tape
@@ -79,7 +80,6 @@ def in_real_time(kafka: Kafka, tape: Tape) -> Iterator[str]:
         ("Worst lag in each minute, s", ", ".join(f"{each:.1f}" for each in outcome.worst_lag_s)),
         ("Memory after each minute, MB", ", ".join(f"{each:.0f}" for each in outcome.memory_mb)),
         ("Peak memory", f"{outcome.peak_mb:.0f} MB"),
-        ("CPU per GPU sample", f"{outcome.cpu_us:.1f} µs"),
         (
             f"From Xid to alert, of {len(delays)}: median, 99th percentile, worst",
             ", ".join(f"{each:.2f} s" for each in (median(delays), quantiles(delays, n=100)[98], max(delays))),
@@ -130,17 +130,21 @@ def over_a_week() -> Iterator[str]:
     )
 
 
-def report(parts: Sequence[str], repeats: int, *, quick: bool) -> Iterator[str]:
+def report(parts: Sequence[str], repeats: int, *, quick: bool) -> None:
     if "backlog" in parts or "live" in parts:
         tape = Tape(max(backlog.SECONDS, live.SECONDS))
         with real_kafka() as kafka:
-            yield from side_by_side(kafka, tape, repeats, quick=quick) if "backlog" in parts else ()
-            yield from in_real_time(kafka, tape) if "live" in parts else ()
+            if "backlog" in parts:
+                show("backlog", side_by_side(kafka, tape, repeats, quick=quick), is_standard=not quick)
+            if "live" in parts:
+                show("live", in_real_time(kafka, tape))
     if "large" in parts:
         with real_kafka() as kafka:
-            yield from at_scale(kafka)
-    yield from replay_memory() if "replay" in parts else ()
-    yield from over_a_week() if "churn" in parts else ()
+            show("large", at_scale(kafka))
+    if "replay" in parts:
+        show("replay", replay_memory())
+    if "churn" in parts:
+        show("churn", over_a_week())
 
 
 if __name__ == "__main__":
@@ -151,5 +155,4 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     parts = ["backlog"] if arguments.quick else arguments.part or PARTS
-    for line in report(parts, arguments.repeats, quick=arguments.quick):
-        print(line, flush=True)
+    report(parts, arguments.repeats, quick=arguments.quick)

@@ -45,10 +45,12 @@ class Exporter:
         body = self.endpoint.fetch(self.endpoint.path or "/metrics", TIMEOUT_S)
         now = time.time()
         samples = list(filter(None, map(read_sample, body.decode(errors="replace").splitlines())))
-        rows = filter(None, (self._series.row(now, each.name, each.labels, each.value) for each in samples))
+        rows = filter(None, (self._series.row(now, sample.name, sample.labels, sample.value) for sample in samples))
         records = list(assemble(rows, self._builder))
         site_samples = [
-            own for each in samples for own in self._series.site.samples(now, each.name, each.labels, each.value)
+            own
+            for sample in samples
+            for own in self._series.site.samples(now, sample.name, sample.labels, sample.value)
         ]
         if not records and not site_samples:
             raise HttpError("it serves no DCGM metrics of a GPU")

@@ -81,7 +81,7 @@ class Exporters:
 
     def _follow(self, listed: Sequence[Target]) -> Iterator[Telemetry]:
         """A node that no target has any more has left on purpose, and so is not silent."""
-        wanted = {(each.url, each.node): each for each in listed}
+        wanted = {(target.url, target.node): target for target in listed}
         removed = [self._watched.pop(key) for key in self._watched.keys() - wanted.keys()]
         added = [key for key in wanted if key not in self._watched]
         if self._listed and (added or removed):
@@ -93,23 +93,25 @@ class Exporters:
             self._watched[url, node] = _Watched(wanted[url, node], exporter, due_at, nodes={node} if node else set())
         for key, target in wanted.items():
             self._watched[key].target = target
-        for each in removed:
-            each.is_removed = True
-        remaining = {node for each in self._watched.values() for node in each.nodes}
-        for node, target in {node: each.target for each in removed for node in each.nodes - remaining}.items():
+        for watched in removed:
+            watched.is_removed = True
+        remaining = {node for watched in self._watched.values() for node in watched.nodes}
+        for node, target in {node: watched.target for watched in removed for node in watched.nodes - remaining}.items():
             self._repeats.forget(node)
             yield self._without_gpus(node, target, goodbye=True)
 
     def _start_those_due(self) -> Iterator[Telemetry]:
         now = time.monotonic()
-        for each in [each for each in self._watched.values() if each.due_at <= now and not each.is_busy]:
-            each.due_at += self._interval_s * (1 + (now - each.due_at) // self._interval_s)
-            if each.exporter:
-                each.is_busy = True
+        for watched in [watched for watched in self._watched.values() if watched.due_at <= now and not watched.is_busy]:
+            watched.due_at += self._interval_s * (1 + (now - watched.due_at) // self._interval_s)
+            if watched.exporter:
+                watched.is_busy = True
                 # A thread of its own, since a pool could fill with scrapes that hang.
-                threading.Thread(target=self._scrape, args=(each, each.exporter), daemon=True).start()
+                threading.Thread(target=self._scrape, args=(watched, watched.exporter), daemon=True).start()
             else:
-                yield from (self._without_gpus(node, each.target, driver_status="released") for node in each.nodes)
+                yield from (
+                    self._without_gpus(node, watched.target, driver_status="released") for node in watched.nodes
+                )
 
     def _scrape(self, watched: _Watched, exporter: Exporter) -> None:
         try:
@@ -138,7 +140,7 @@ class Exporters:
         if not isinstance(error, GpuvigilError):
             raise error
         is_first, watched.has_failed = not watched.has_failed, True
-        if self._needs_an_answer and all(each.has_failed for each in self._watched.values()):
+        if self._needs_an_answer and all(watched.has_failed for watched in self._watched.values()):
             raise GpuvigilError(f"{message} Check that dcgm-exporter listens there.")
         if is_first:
             log.warning("%s Retrying.", message)

@@ -141,7 +141,7 @@ class History:
 
     def _page(self, names: list[str], after: int, until: int) -> list[Row | SiteSample]:
         rows: list[Row | SiteSample] = []
-        for series in (each for name in names for each in self._series_of(name, after, until)):
+        for series in (series for name in names for series in self._series_of(name, after, until)):
             name, labels = series.metric.pop("__name__", "").upper(), tuple(series.metric.items())
             # Prometheus 2 includes a range's start, and Prometheus 3 does not.
             points = [(time, value) for time, value in series.values if after < time <= until]

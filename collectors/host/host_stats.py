@@ -23,7 +23,7 @@ class HostStats:
         self._drops: dict[str, int] = {}
         self._read_at = 0.0
         labels = sorted((root / "sys/class/hwmon").glob("*/temp*_label"))
-        self._inlets = [each.with_name(each.name.replace("_label", "_input")) for each in labels if _is_inlet(each)]
+        self._inlets = [path.with_name(path.name.replace("_label", "_input")) for path in labels if _is_inlet(path)]
 
     def read(self) -> Host:
         cpu, iowait = self._cpu_shares()

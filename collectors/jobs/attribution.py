@@ -42,7 +42,7 @@ class Attribution:
     def poll(self) -> dict[str, Any]:
         """The record's fields for processes, instances and jobs. Empty if no source has a new reading."""
         readings = [self.processes.poll(), *(source.poll() for source in self.schedulers)]
-        if all(each is None for each in readings):
+        if all(reading is None for reading in readings):
             return {}
         running = self._running()
         jobs_on, users = {gpu: set(jobs) for gpu, jobs in running.items()}, dict(self._users)

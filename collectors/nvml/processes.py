@@ -33,9 +33,9 @@ class ProcessReader:
         # Each instance is queried separately, since querying the whole GPU needs privileges.
         mig_devices = self._mig_devices()
         instances = {}
-        for each in mig_devices:
-            if (number := each.first_of(nvml.nvmlDeviceGetGpuInstanceId)) is not None and number not in instances:
-                instances[number] = self._describe(each, number)
+        for caller in mig_devices:
+            if (number := caller.first_of(nvml.nvmlDeviceGetGpuInstanceId)) is not None and number not in instances:
+                instances[number] = self._describe(caller, number)
         for number in self._activity.keys() - instances.keys():
             self._activity.pop(number).close()
         return _processes(mig_devices), list(instances.values())

@@ -100,7 +100,7 @@ class _TargetFile:
 
 
 def _targets(content: bytes, is_yaml: bool = False) -> list[Target]:
-    """An empty file is an error, since that is how one looks while it is written. An empty list is none."""
+    """Parses a list of targets. An empty list is valid. An empty file is not, as it may be half written."""
     try:
         groups = _GROUPS.validate_python(yaml.load(content, yaml.BaseLoader) if is_yaml else json.loads(content))
         return [_target(address, group.labels or {}) for group in groups for address in group.targets or ()]

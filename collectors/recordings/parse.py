@@ -137,7 +137,10 @@ class FileParser:
         kept = [each for each in others if not items or type(each) is not type(section)][: OPEN_SECTIONS - 1]
         self._sections = [section, *kept]
         self._current = section if items else self._current
-        return [*items, *(item for each in others if each not in kept for item in self._from(each, each.close()))]
+        return [
+            *items,
+            *(item for section in others if section not in kept for item in self._from(section, section.close())),
+        ]
 
     def _from(self, section: Section, items: Sequence[Parsed]) -> Sequence[Parsed]:
         """Notes the format and the times of what a section has yielded."""
@@ -181,7 +184,7 @@ class FileParser:
         if given := self._file.options.columns:
             return f"no line has the {len(given)} columns of --columns, or those name no metric."
         return (
-            "it is in no known format (see docs/recordings.md). "
+            "it is in no known format (see docs/sources/recordings.md). "
             "For a CSV with no header pass --columns, and for one with names of its own, --map."
         )
 

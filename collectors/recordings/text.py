@@ -85,8 +85,9 @@ def _only_member(archive: zipfile.ZipFile) -> Any:
 
 def _decoded(stream: io.BufferedIOBase) -> io.TextIOWrapper:
     buffered = io.BufferedReader(_UntilDamage(stream), BUFFER_BYTES)
-    # A crash leaves NULs at the end of a log.
-    start = buffered.peek().rstrip(b"\0")
+    # A crash leaves NULs at the end of a log. They go four at a time, which keeps a UTF-32 character whole.
+    start = buffered.peek()
+    start = start[: (len(start.rstrip(b"\0")) + 3) // 4 * 4]
     if start.startswith(b"PK\3\4"):
         raise UnusableFileError("it is a zip file that is cut short, nested or piped. Copy it again, or unpack it.")
     encoding = chardet.detect(start, include_encodings=_ENCODINGS)["encoding"]

@@ -72,7 +72,7 @@ class Columns:
         self.labels = [place for place, role in mapped.items() if role == LABEL]
         free = [place for place, name in enumerate(self._names) if name and place not in mapped]
         for role, patterns in _ROLES.items():
-            for place in [place for each in patterns for place in free if re.fullmatch(each, self._names[place])]:
+            for place in [place for pattern in patterns for place in free if re.fullmatch(pattern, self._names[place])]:
                 self.roles.setdefault(role, place)
                 free.remove(place)
         cut = {place for place, _ in self._splits}
@@ -100,7 +100,7 @@ class Columns:
         """A column called `gpu` may hold each GPU's index in its node, which is no identity."""
         for place in (place for place, name in enumerate(self._names) if name in ("gpu", "gpuid")):
             cells = {row[place].lower() for row in rows} - {""}
-            if "node" in self.roles and cells and all(re.fullmatch(r"(gpu ?)?\d\d?([.,]0+)?", each) for each in cells):
+            if "node" in self.roles and cells and all(re.fullmatch(r"(gpu ?)?\d\d?([.,]0+)?", cell) for cell in cells):
                 if self.roles.get("gpu") == place:
                     del self.roles["gpu"]
                 self.roles.setdefault("slot", place)
@@ -125,7 +125,7 @@ class Columns:
 
 def known_headings(headings: Sequence[str], renames: Mapping[str, str]) -> int:
     patterns = [*(each for own in _ROLES.values() for each in own), *map(normalize_name, renames)]
-    return sum(bool(re.fullmatch("|".join(patterns), normalize_name(each[:200]))) for each in headings if each)
+    return sum(bool(re.fullmatch("|".join(patterns), normalize_name(heading[:200]))) for heading in headings if heading)
 
 
 def _role(target: str) -> str:

@@ -67,7 +67,7 @@ def read_log(path: Path, options: LogOptions) -> Log:
     hindsight = _drop_hindsight(rows)
     strays = sorted(line for own, stretches in units for line in _place_faults(own, stretches))
     as_of = as_of or max(max(row.start or 0, row.end or 0, row.fault.time if row.fault else 0) for row in rows)
-    stays = [stay for _, stretches in units for each in stretches for stay in _stays(each, as_of)]
+    stays = [stay for _, stretches in units for stretch in stretches for stay in _stays(stretch, as_of)]
     if not stays:
         raise InputError(f"{path}: it has no row with a start{' before --as-of' * bool(options.as_of)}.")
     notes = [columns.describe(without=hindsight), *_notes(stays, strays, None if options.as_of else as_of)]
@@ -102,7 +102,7 @@ def _stretches(rows: Sequence[Row], bad: BadRows) -> list[_Stretch]:
 
 def _place_faults(rows: Sequence[Row], stretches: Sequence[_Stretch]) -> Iterator[int]:
     """Gives each of a unit's faults to the stretch that it lies in, and yields the lines of those that lie in none."""
-    starts = [each.start for each in stretches]
+    starts = [stretch.start for stretch in stretches]
     for fault in (row.fault for row in rows if row.fault):
         place = bisect_left(starts, fault.time) - 1
         if place < 0 or fault.time > stretches[place].end:

@@ -54,7 +54,7 @@ class Row:
 class RowReader:
     def __init__(self, columns: Columns, options: ReadOptions, not_faults: Collection[str]) -> None:
         self._columns = columns
-        self._not_faults = {each.strip().lower() for each in not_faults}
+        self._not_faults = {fault.strip().lower() for fault in not_faults}
         self._read_time = cache(TimeReader(options).read_date_or_time)
         self._latest = time.time() + DAY_S
 

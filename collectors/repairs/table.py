@@ -91,7 +91,7 @@ def _find_header(top: Sequence[Line], renames: Mapping[str, str], bad: BadRows) 
             best, most = (place, delimiter, headings), known
     if not best:
         why = "it has no header such as gpu,start,end,failure" if top else "it is empty"
-        raise InputError(f"{why}. See docs/repair-logs.md, or name its columns with --map.")
+        raise InputError(f"{why}. See docs/sources/repair-logs.md, or name its columns with --map.")
     return best
 
 

@@ -67,13 +67,13 @@ def alert_page(view: View, alert: Alert) -> Row:
     grid = Grid(store, alert.cluster, start, end)
     marks = [{"time": onset, "label": "Onset"}] + [{"time": ended, "label": "Resolved"}] * (alert.state == "resolved")
     main = _main_subject(alert)
-    subjects = [each.model_dump() | {"is_main": each == main} for each in alert.subjects]
+    subjects = [subject.model_dump() | {"is_main": subject == main} for subject in alert.subjects]
     return store.db.row(f"SELECT * EXCLUDE {TERMS} FROM ({ALERTS.format(where='id = $id')})", id=alert.id) | {
         **alert.model_dump(include={"runbook", "users", "merged_into"}),
         "range": (start, end),
         "evidence": in_words(alert.evidence),
         "subjects": view.lists.of_rows("subjects", subjects, _SUBJECT, f"is_main DESC, {natural('node')}, node, gpu"),
-        "history": [each.model_dump() | {"time": each.time.timestamp()} for each in history_of(store.db, alert)],
+        "history": [step.model_dump() | {"time": step.time.timestamp()} for step in history_of(store.db, alert)],
         "jobs": sorted({stem if number is None else job for job in alert.jobs for stem, number in [numbered(job)]}),
         "charts": [
             *_departure_chart(grid, alert, main, marks),
@@ -85,9 +85,9 @@ def alert_page(view: View, alert: Alert) -> Row:
 
 def _main_subject(alert: Alert) -> Subject:
     """The subject that the alert's summary names, or else the first."""
-    named = (each for each in alert.subjects if alert.summary.startswith(f"GPU {each.gpu} on {each.node} "))
+    named = (subject for subject in alert.subjects if alert.summary.startswith(f"GPU {subject.gpu} on {subject.node} "))
     return next(named, None) or next(
-        (each for each in alert.subjects if alert.summary.startswith(f"{each.node} ")), alert.subjects[0]
+        (subject for subject in alert.subjects if alert.summary.startswith(f"{subject.node} ")), alert.subjects[0]
     )
 
 
@@ -131,7 +131,7 @@ def _peer_quantiles(
     # A parameter for each node, since DuckDB tests a list parameter row by row, which is far slower.
     named = {f"node{number}": node for number, node in enumerate(nodes)}
     where = f"node IN (${', $'.join(named)}) AND NOT list_contains($faulty, gpu || '/' || node)"
-    faulty = [subject_key(each.node, each.gpu) for each in alert.subjects if each.node in nodes]
+    faulty = [subject_key(subject.node, subject.gpu) for subject in alert.subjects if subject.node in nodes]
     return grid.lines(quantiles, where, faulty=faulty or [""], **named)
 
 
@@ -153,7 +153,7 @@ def _peer_nodes(store: Store, alert: Alert, main: Subject) -> tuple[str, list[st
     """Its own node, if that has healthy GPUs. Otherwise nodes of the same job, or else of the same model."""
     summaries = {seen.summary.node: seen.summary for seen in store.present.nodes_of(alert.cluster)}
     home = summaries.get(main.node)
-    faulty = {(each.node, each.gpu) for each in alert.subjects}
+    faulty = {(subject.node, subject.gpu) for subject in alert.subjects}
     has_healthy_neighbours = not home or any((main.node, gpu.index) not in faulty for gpu in home.gpus)
     if main.gpu is not None and has_healthy_neighbours and alert.evidence.get("compared_with") != "other_nodes":
         return "Other GPUs of its node", [main.node]

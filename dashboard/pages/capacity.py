@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from statistics import linear_regression
 
-from gpuvigil.analysis.costs import Books
+from gpuvigil.analysis.costs import Costs
 from gpuvigil.analysis.gpus import healthy_gpus
 from gpuvigil.dashboard.charts import Grid, Signal
 from gpuvigil.dashboard.pages.common import View
@@ -24,7 +24,7 @@ _FREE = {"node": "TEXT", "model": "TEXT", "gpus": "INT[]", "free": "INT"}
 def capacity_page(view: View) -> Row:
     store, cluster = view.store, view.cluster
     start, end = view.period(USUAL_RANGE_S)
-    books = Books(store, cluster, start, end)
+    books = Costs(store, cluster, start, end)
     first = store.db.row("SELECT min(time) AS time FROM hours WHERE cluster = $cluster", cluster=cluster)["time"]
     gpus = sum(len(seen.summary.gpus) for seen in store.present.nodes_of(cluster))
     grid = Grid(store, cluster, max(start, first or start), end, gpus)
@@ -42,8 +42,8 @@ def capacity_page(view: View) -> Row:
 
 def _unallocated(view: View) -> Row:
     by_node: dict[tuple[str, str | None], list[int]] = defaultdict(list)
-    for each in (free := healthy_gpus(view.store.present, view.cluster, unallocated=True)):
-        by_node[each.summary.node, each.gpu.model].append(each.gpu.index)
+    for gpu in (free := healthy_gpus(view.store.present, view.cluster, unallocated=True)):
+        by_node[gpu.summary.node, gpu.gpu.model].append(gpu.gpu.index)
     rows = [{"node": node, "model": model, "gpus": own, "free": len(own)} for (node, model), own in by_node.items()]
     order = f"free DESC, {natural('node')}, node, model"
     return {"free_gpus": len(free), "free": view.lists.of_rows("free", rows, _FREE, order, LISTED)}
@@ -60,10 +60,10 @@ def _projection(view: View, end: float) -> Row | None:
     )
     if len(days) < MIN_DAYS:
         return None
-    per_day, now_pct = linear_regression([each["day"] for each in days], [each["pct"] for each in days])
-    axis = [*(each["day"] for each in days), *(day + 0.5 for day in range(PROJECTED_DAYS))]
+    per_day, now_pct = linear_regression([day["day"] for day in days], [day["pct"] for day in days])
+    axis = [*(day["day"] for day in days), *(day + 0.5 for day in range(PROJECTED_DAYS))]
     fitted = [round(min(max(now_pct + per_day * day, 0), 100), 1) for day in axis]
-    seen = [round(each["pct"], 1) for each in days] + [None] * PROJECTED_DAYS
+    seen = [round(day["pct"], 1) for day in days] + [None] * PROJECTED_DAYS
     full_in_days = (FULL_PCT - now_pct) / per_day if per_day > 0 else None
     return {
         "points_per_week": 7 * per_day,
@@ -83,7 +83,7 @@ def _projection(view: View, end: float) -> Row | None:
     }
 
 
-def _faults_by_model(view: View, books: Books) -> list[Row]:
+def _faults_by_model(view: View, books: Costs) -> list[Row]:
     """An alert counts once for each model among its subjects."""
     usage, within = books.usage
     gpus = view.store.db.rows(f"SELECT node, gpu, model, sum(seconds) AS seconds FROM ({usage}) GROUP BY ALL", **within)

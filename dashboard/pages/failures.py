@@ -13,10 +13,10 @@ _FORECAST = {"node": "TEXT", "gpu": "INT", "health": "INT", "probability": "DOUB
 def failures_page(view: View) -> Row:
     present, cluster = view.store.present, view.cluster
     forecasts = [
-        {"node": each.summary.node, "gpu": each.gpu.index, "health": each.health}
-        | {"probability": each.forecast.probability, "reasons": each.forecast.reasons}
-        for each in present.gpus_of(cluster)
-        if each.forecast and not each.is_stale
+        {"node": gpu.summary.node, "gpu": gpu.gpu.index, "health": gpu.health}
+        | {"probability": gpu.forecast.probability, "reasons": gpu.forecast.reasons}
+        for gpu in present.gpus_of(cluster)
+        if gpu.forecast and not gpu.is_stale
     ]
     return {
         "forecasts": view.lists.of_rows("forecasts", forecasts, _FORECAST, "probability DESC, node, gpu", LISTED),

@@ -21,20 +21,20 @@ def fleet_page(view: View) -> Row:
     present, cluster = view.store.present, view.cluster
     gpus, alerts, (start, end) = present.gpus_of(cluster), present.current_alerts_of(cluster), view.period(DAY_S)
     ranking, by_node = present.rankings.get(cluster), defaultdict(list)
-    for each in gpus:
-        by_node[each.summary.node].append(each)
+    for gpu in gpus:
+        by_node[gpu.summary.node].append(gpu)
     cells = {node: _cells(by_node[node]) for node in sorted(by_node, key=natural_sort_key)}
-    risks = [each.model_dump() | each.subject.model_dump() for each in ranking.gpus] if ranking else []
+    risks = [risk.model_dump() | risk.subject.model_dump() for risk in ranking.gpus] if ranking else []
     # An alert may be closed by hand after the newest data.
     ended = {"start": start, "stop": view.until or float("inf")}
     return {
         "range": (start, end),
         "gpus": len(gpus),
-        "stale_gpus": sum(each.is_stale for each in gpus),
+        "stale_gpus": sum(gpu.is_stale for gpu in gpus),
         "open": Counter(alert.severity.value for alert in alerts if not alert.suppressed),
         "suppressed": Counter(alert.severity.value for alert in alerts if alert.suppressed),
         # These include the GPUs whose alerts were closed by hand.
-        "health": Counter(HEALTH[each.health] for each in gpus),
+        "health": Counter(HEALTH[gpu.health] for gpu in gpus),
         "alerts": view.alerts("open", "state = 'firing'"),
         "resolved": view.alerts("resolved", "state = 'resolved' AND time >= $start AND started_at < $stop", **ended),
         "racks": _racks(cells),
@@ -66,7 +66,7 @@ def _overview(gpus: list[LatestGpu], cells: Row) -> Row:
         "node": cells["name"],
         "rack": cells["rack"],
         "model": gpus[0].gpu.model,
-        TERMS: [*{job for each in gpus for job in each.gpu.jobs or ()}, *(gpus[0].summary.labels or {}).values()],
+        TERMS: [*{job for gpu in gpus for job in gpu.gpu.jobs or ()}, *(gpus[0].summary.labels or {}).values()],
         "is_stale": cells["is_stale"],
         "health": max(cells["health"]),
         "gpus": len(gpus),
@@ -94,6 +94,6 @@ def _cells(gpus: list[LatestGpu]) -> Row:
         "name": summary.node,
         "rack": (summary.labels or {}).get("rack", ""),
         "is_stale": gpus[0].is_stale,
-        "indices": [each.gpu.index for each in gpus],
-        "health": [each.health for each in gpus],
+        "indices": [gpu.gpu.index for gpu in gpus],
+        "health": [gpu.health for gpu in gpus],
     } | {name: [value and round(value) for value in values] for name, values in layers.items()}

@@ -18,8 +18,8 @@ _CHARTED = (Aggregate.MEAN, Aggregate.BUSY, Aggregate.RATE)
 def gpu_page(view: View, node: str, index: int, uuid: str | None) -> Row:
     """With no UUID, it is the GPU that was last in this slot."""
     store, slot = view.store, {"node": node, "gpu": index}
-    neighbours = [each for each in store.present.gpus_of(view.cluster) if each.summary.node == node]
-    now = next((each for each in neighbours if each.gpu.index == index and uuid in (None, each.gpu.uuid)), None)
+    neighbours = [gpu for gpu in store.present.gpus_of(view.cluster) if gpu.summary.node == node]
+    now = next((gpu for gpu in neighbours if gpu.gpu.index == index and uuid in (None, gpu.gpu.uuid)), None)
     own = "node = $node AND gpu = $gpu"
     seen = store.db.rows(
         f"FROM sightings WHERE cluster = $cluster AND {own} AND coalesce(uuid = $uuid, true) ORDER BY last_at DESC",
@@ -47,7 +47,7 @@ def gpu_page(view: View, node: str, index: int, uuid: str | None) -> Row:
     identity = store.db.rows("SELECT serial, vbios FROM identities WHERE uuid = $uuid", uuid=about["uuid"])
     return (about | slot | next(iter(identity), {})) | {
         "range": (start, end),
-        "neighbours": [each.gpu.index for each in neighbours],
+        "neighbours": [gpu.gpu.index for gpu in neighbours],
         "places": store.db.rows("FROM sightings WHERE uuid = $uuid ORDER BY first_at DESC", uuid=about["uuid"]),
         "alerts": alerts,
         "charts": [
@@ -78,5 +78,5 @@ def _at_present(view: View, now: LatestGpu) -> Row:
         "failure_probability": now.forecast.probability if now.forecast and not now.is_stale else None,
         "is_unproven": predictor_of(view.cluster, ranking).too_short,
         "ports": summary.ports or [],
-        "processes": [each for each in summary.processes or () if each.gpu == now.gpu.index],
+        "processes": [process for process in summary.processes or () if process.gpu == now.gpu.index],
     }

@@ -3,7 +3,7 @@
 import math
 from statistics import median
 
-from gpuvigil.analysis.costs import Books
+from gpuvigil.analysis.costs import Costs
 from gpuvigil.analysis.job_record import alerts_naming
 from gpuvigil.dashboard.charts import Grid, Signal
 from gpuvigil.dashboard.pages.common import View
@@ -32,7 +32,7 @@ def job_page(view: View, name: str, time: float | None) -> Row:
     store, cluster = view.store, view.cluster
     named = jobs_named(store.db, cluster, name)
     job = nearest_job(named, time)
-    life = Books(store, cluster, job["started_at"], job["seen_at"], job=job)
+    life = Costs(store, cluster, job["started_at"], job["seen_at"], job=job)
     count = store.db.row(f"SELECT count(DISTINCT (node, gpu)) AS gpus FROM ({life.usage.sql})", **life.usage.values)
     last = math.ceil(job["seen_at"])
     start, end = view.period(last - math.floor(job["started_at"]), last)
@@ -88,4 +88,4 @@ def _stragglers(grid: Grid, names: list[str]) -> list[Row] | None:
     if len(nodes) < 2:
         return None
     usual_s = median(each["compute_s"] for each in nodes[1:])
-    return [each | {"usual_s": usual_s} for each in nodes if each["compute_s"] > (1 + SLOWER_BY) * usual_s]
+    return [node | {"usual_s": usual_s} for node in nodes if node["compute_s"] > (1 + SLOWER_BY) * usual_s]

@@ -31,7 +31,7 @@ _JOBS = f"""
 def node_page(view: View, node: str) -> Row:
     store, place = view.store, {"cluster": view.cluster, "node": node}
     seen = store.present.nodes.get((view.cluster, node))
-    gpus = [each for each in store.present.gpus_of(view.cluster) if each.summary.node == node]
+    gpus = [gpu for gpu in store.present.gpus_of(view.cluster) if gpu.summary.node == node]
     on_it = "list_contains([each[instr(each, '/') + 1:] FOR each IN subjects], $node)"
     alerts = view.alerts("alerts", on_it, node=node)
     past = store.db.rows(
@@ -45,16 +45,16 @@ def node_page(view: View, node: str) -> Row:
     start, end = view.period(6 * HOUR_S, None if reports else seen_at)
     grid = Grid(store, view.cluster, start, end, len(past))
     jobs = Query(_JOBS.replace("{table}", grid.table), place | {"start": start, "stop": end})
-    verdicts = (each for each in fitness_of(store, [view.cluster], as_node_names(node)) if each.node == node)
-    here = {(each.gpu.index, each.gpu.uuid) for each in gpus}
+    verdicts = (fitness for fitness in fitness_of(store, [view.cluster], as_node_names(node)) if fitness.node == node)
+    here = {(gpu.gpu.index, gpu.gpu.uuid) for gpu in gpus}
     about = {"labels", "driver_version", "booted_at", "host", "ports", "blind"}
     return (seen.summary.model_dump(include=about) if seen else {}) | {
         "node": node,
         "range": (start, end),
         "seen_at": seen_at,
         "reports": reports,
-        "verdict": next((each.model_dump(include={"fitness", "reasons"}) for each in verdicts), None),
-        "gpus": [each.gpu.model_dump() | each.readings | {"health": HEALTH[each.health]} for each in gpus],
+        "verdict": next((fitness.model_dump(include={"fitness", "reasons"}) for fitness in verdicts), None),
+        "gpus": [gpu.gpu.model_dump() | gpu.readings | {"health": HEALTH[gpu.health]} for gpu in gpus],
         "former_gpus": [each for each in past if (each["gpu"], each["uuid"]) not in here],
         "jobs": view.lists.of_query("jobs", jobs, "seen_at DESC, job, started_at", LISTED_JOBS),
         "alerts": alerts,

@@ -2,7 +2,7 @@
 
 from io import StringIO
 
-from gpuvigil.analysis.costs import MEASURES, Books, Grouping
+from gpuvigil.analysis.costs import MEASURES, Costs, Grouping
 from gpuvigil.dashboard.pages.common import View
 from gpuvigil.history.rows import Row
 from gpuvigil.schemas.base import utc
@@ -13,14 +13,14 @@ USUAL_RANGE_S = 7 * DAY_S
 LISTED = 10
 
 
-def spending(view: View, books: Books, *groupings: Grouping) -> Row:
+def spending(view: View, books: Costs, *groupings: Grouping) -> Row:
     lists = {by: view.lists.of_query(by, books.by(by), books.order(by), LISTED) for by in groupings}
     return {"total": books.total(), "by": lists}
 
 
 def user_page(view: View, user: str) -> Row:
     start, end = view.period(USUAL_RANGE_S)
-    books = Books(view.store, view.cluster, start, end, user=user)
+    books = Costs(view.store, view.cluster, start, end, user=user)
     alerts = view.alerts(
         "alerts",
         """list_contains(json_extract_string(record, '$.users[*]'), $user)
@@ -47,7 +47,7 @@ def costs_csv(view: View, by: Grouping, user: str | None) -> str:
         | shared
         | {by: row["name"], "job_start": row.get("started_at") and _time(row["started_at"])}
         | {name: row[name] and round(row[name], 4) for name in MEASURES}
-        for row in Books(view.store, view.cluster, start, end, user=user).rows(by)
+        for row in Costs(view.store, view.cluster, start, end, user=user).rows(by)
     )
     write_csv(text := StringIO(), fields, ([row[name] for name in fields] for row in rows))
     return text.getvalue()

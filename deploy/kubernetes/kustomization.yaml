@@ -1,4 +1,4 @@
-# Name your image and your brokers here. docs/kubernetes.md gives the reason for each privilege.
+# Name your image and your brokers here. docs/operate/kubernetes.md gives the reason for each privilege.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: gpuvigil

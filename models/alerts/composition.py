@@ -72,7 +72,7 @@ def essentials(alert: Alert) -> tuple[object, ...]:
 
 
 def _shared(episode: Episode, traits: NodeTraits) -> dict[str, str]:
-    per_node = ({workload_of(job) for each in own for job in each.jobs} for own in episode.members.values())
+    per_node = ({workload_of(job) for finding in own for job in finding.jobs} for own in episode.members.values())
     jobs = set.intersection(*per_node)
     return traits.shared_by(episode.members) | ({"job": min(jobs)} if jobs else {})
 

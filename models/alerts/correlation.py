@@ -38,7 +38,7 @@ class _Incident:
     @classmethod
     def of(cls, key: EpisodeKey, episode: Episode, traits: NodeTraits) -> "_Incident":
         findings = episode.findings()
-        onsets = [min(each.since for each in own).timestamp() for own in episode.members.values()]
+        onsets = [min(finding.since for finding in own).timestamp() for own in episode.members.values()]
         return cls(
             keys=[key],
             first=min(onsets),
@@ -47,7 +47,7 @@ class _Incident:
             jobs={workload_of(job) for finding in findings for job in finding.jobs},
             is_of_workload=findings[0].category in ("workload", "efficiency"),
             is_wide=any(len(own) > 1 or own[0].subject.gpu is None for own in episode.members.values()),
-            handling=(all(episode.suppressed.values()), all(each.severity is Severity.INFO for each in findings)),
+            handling=(all(episode.suppressed.values()), all(finding.severity is Severity.INFO for finding in findings)),
         )
 
     def absorbs(self, later: "_Incident", kind: str) -> bool:
@@ -72,7 +72,7 @@ class _Incident:
 
 def continues(finding: Finding, others: list[Finding]) -> bool:
     """Whether it has the same cause as these, which are of its kind and on its node."""
-    apart_s = abs((finding.since - min(each.since for each in others)).total_seconds())
+    apart_s = abs((finding.since - min(finding.since for finding in others)).total_seconds())
     return finding.kind not in _OF_ONE_GPU or apart_s <= LONGEST_SPREAD_S
 
 
@@ -82,16 +82,16 @@ def incidents(episodes: Mapping[EpisodeKey, Episode], kind: str, traits: NodeTra
     growing: list[_Incident] = []
     by_job: dict[str, _Incident] = {}
     found = []
-    for each in sorted(candidates, key=lambda incident: (incident.first, incident.keys)):
-        growing = [incident for incident in growing if each.first - incident.last <= TOGETHER_S]
-        of_its_jobs = (by_job[job] for job in sorted(each.jobs) if job in by_job)
-        home = next((incident for incident in (*of_its_jobs, *growing) if incident.absorbs(each, kind)), None)
+    for candidate in sorted(candidates, key=lambda incident: (incident.first, incident.keys)):
+        growing = [incident for incident in growing if candidate.first - incident.last <= TOGETHER_S]
+        of_its_jobs = (by_job[job] for job in sorted(candidate.jobs) if job in by_job)
+        home = next((incident for incident in (*of_its_jobs, *growing) if incident.absorbs(candidate, kind)), None)
         if home:
-            home.add(each)
+            home.add(candidate)
         else:
-            found.append(each)
-            growing += [each] * (kind not in _NEVER_SHARED)
-        by_job |= dict.fromkeys(each.jobs, home or each)
+            found.append(candidate)
+            growing += [candidate] * (kind not in _NEVER_SHARED)
+        by_job |= dict.fromkeys(candidate.jobs, home or candidate)
     return (incident.keys for incident in found if len(incident.keys) > 1)
 
 

@@ -54,8 +54,8 @@ class Episode:
         return all(
             self.suppressed[node]
             or any(
-                each.covers(cluster, own.kind, own.category, own.subject, self.labels.get(node, {}))
-                for each in silences
+                silence.covers(cluster, own.kind, own.category, own.subject, self.labels.get(node, {}))
+                for silence in silences
             )
             for node, findings in self.members.items()
             for own in findings

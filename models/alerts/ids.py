@@ -42,8 +42,8 @@ class Ids:
         return alert
 
     def drop_expired(self, now: float) -> None:
-        self.ended = {alert_id: each for alert_id, each in self.ended.items() if now < each.until}
-        self.recent = {key: each for key, each in self.recent.items() if now - each.time.timestamp() < REMEMBERED_S}
+        self.ended = {alert_id: ended for alert_id, ended in self.ended.items() if now < ended.until}
+        self.recent = {key: alert for key, alert in self.recent.items() if now - alert.time.timestamp() < REMEMBERED_S}
 
 
 def _hash(text: str) -> str:

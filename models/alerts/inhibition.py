@@ -42,10 +42,10 @@ class Inhibitor:
         """A cause never inhibits a symptom that is more severe than itself."""
         causes = causes_of(symptom.kind)
         found = [
-            each
-            for each in self._on_node.get(symptom.subject.node, ())
-            if each.kind in causes.on_the_node
-            and still_explains(each, symptom.action, self._now, on_its_gpu=each.subject == symptom.subject)
+            finding
+            for finding in self._on_node.get(symptom.subject.node, ())
+            if finding.kind in causes.on_the_node
+            and still_explains(finding, symptom.action, self._now, on_its_gpu=finding.subject == symptom.subject)
         ]
         for job in symptom.jobs or [""]:
             for cause in self._in_job.get(workload_of(job), {}).values():

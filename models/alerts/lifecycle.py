@@ -44,8 +44,10 @@ class Lifecycle:
     def report(self, source: Source, report: NodeReport, findings: list[Finding], policy: Policy) -> None:
         node = report.node
         before = self.episodes_of.pop((source, node), [])
-        ruled = [_with_rules(each, policy.tuning_of(each, report)) for each in findings]
-        enabled = [each for each in self._still_open(source, node, ruled) if policy.tuning_of(each, report).enabled]
+        ruled = [_with_rules(finding, policy.tuning_of(finding, report)) for finding in findings]
+        enabled = [
+            finding for finding in self._still_open(source, node, ruled) if policy.tuning_of(finding, report).enabled
+        ]
         grouped = self._group(source, node, enabled, before) if enabled else {}
         for key in before:
             if key not in grouped:
@@ -54,7 +56,7 @@ class Lifecycle:
                 self.changed[key] = report.time, resolution
         for key, members in grouped.items():
             episode = self.episodes.setdefault(key, Episode())
-            suppressed = all(policy.suppresses(each.subject, each.jobs, report) for each in members)
+            suppressed = all(policy.suppresses(finding.subject, finding.jobs, report) for finding in members)
             if (episode.members.get(node), episode.suppressed.get(node)) != (members, suppressed):
                 episode.update(report, members, suppressed=suppressed)
                 self.changed[key] = report.time, Resolution.RECOVERED
@@ -84,12 +86,14 @@ class Lifecycle:
 
     def reconcile(self, published: Alert) -> list[Alert]:
         """Takes the revision that subscribers have, which may come from state that was lost. Ours must outrank it."""
-        episode = next((each for each in self.episodes.values() if each.alert and each.alert.id == published.id), None)
+        episode = next(
+            (episode for episode in self.episodes.values() if episode.alert and episode.alert.id == published.id), None
+        )
         ended = self.ids.ended.get(published.id)
         if episode and (own := episode.alert):
             is_alike = published.state == own.state and essentials(published) == essentials(own)
             if published.revision < own.revision or is_alike:
-                episode.alert = max(own, published, key=lambda each: each.revision)
+                episode.alert = max(own, published, key=lambda alert: alert.revision)
             elif published.resolution in (Resolution.BY_HAND, Resolution.FALSE_ALARM, Resolution.VERIFIED):
                 self._take_open(published.id)
                 self._take_ended(published)
@@ -102,7 +106,7 @@ class Lifecycle:
             self.orphans.take(published.id)
             self._take_ended(published)
         elif heir := next(
-            (each.alert for each in self.episodes.values() if is_found_again(published, each.findings())), None
+            (episode.alert for episode in self.episodes.values() if is_found_again(published, episode.findings())), None
         ):
             return [self.ids.end(resolved(published, heir.time, Resolution.MERGED, heir.id))]
         else:
@@ -111,7 +115,7 @@ class Lifecycle:
 
     def observe_repairs(self, summaries: Mapping[str, Summary], time: datetime, policy: Policy) -> list[Alert]:
         """Revises the alerts whose findings are gone, by what their nodes report now."""
-        alerts = [self._end(each) for each in self.orphans.observe(summaries, time)]
+        alerts = [self._end(ending) for ending in self.orphans.observe(summaries, time)]
         for each, resolution in self.unrepaired.observe(summaries, policy):
             alert = with_evidence(each.alert, UNREPAIRED, False)
             if resolution:
@@ -122,7 +126,7 @@ class Lifecycle:
         return alerts
 
     def retire_orphans(self, node: str, time: datetime) -> list[Alert]:
-        return [self._end(each) for each in self.orphans.retire(node, time)]
+        return [self._end(ending) for ending in self.orphans.retire(node, time)]
 
     def has(self, finding: Finding) -> bool:
         """Whether its node has this kind of window finding in an alert already."""
@@ -133,7 +137,7 @@ class Lifecycle:
         alert_id = command.alert.id
         is_orphan, before = alert_id in self.orphans.by_id, self.unrepaired.by_id.pop(alert_id, None)
         known = (command.alert, self._take_open(alert_id), self.ids.recent.get(alert_id), before and before.alert)
-        alert = max((each for each in known if each), key=lambda each: each.revision)
+        alert = max((alert for alert in known if alert), key=lambda alert: alert.revision)
         is_unseen = not command.vouches and bool(before or (is_orphan and repair_for(alert)))
         closed = resolved(with_evidence(alert, UNREPAIRED, is_watched or is_unseen), command.time, command.resolution)
         if is_watched:
@@ -198,9 +202,10 @@ class Lifecycle:
         self, source: Source, node: str, findings: list[Finding], before: list[EpisodeKey]
     ) -> dict[EpisodeKey, list[Finding]]:
         """A finding stays in its episode. A new one joins an episode that goes on, if it has the same cause."""
-        homes = {_names(source, each)[0]: key for key in before for each in self.episodes[key].members[node]}
+        homes = {_names(source, finding)[0]: key for key in before for finding in self.episodes[key].members[node]}
         placed = [
-            (next((homes[name] for name in _names(source, each) if name in homes), None), each) for each in findings
+            (next((homes[name] for name in _names(source, finding) if name in homes), None), finding)
+            for finding in findings
         ]
         grouped: dict[EpisodeKey, list[Finding]] = {}
         for home, finding in sorted(placed, key=lambda each: each[0] is None):
@@ -221,7 +226,9 @@ class Lifecycle:
         if not closed:
             return findings
         as_closed = {_onset(finding): finding for finding in closed}
-        no_worse = [each for each in findings if (old := as_closed.get(_onset(each))) and not _is_worse(each, old)]
+        no_worse = [
+            finding for finding in findings if (old := as_closed.get(_onset(finding))) and not _is_worse(finding, old)
+        ]
         if no_worse:
             self.closed[source, node] = [as_closed[_onset(finding)] for finding in no_worse]
         return [finding for finding in findings if finding not in no_worse]
@@ -230,7 +237,11 @@ class Lifecycle:
         """The oldest alert continues. Returns the others, each with the episode that it was merged into."""
         merged = []
         for kind in sorted({key.kind for key in self.changed if key.source == "windows"}):
-            alike = {key: each for key, each in self.episodes.items() if key[:2] == ("windows", kind) and each.members}
+            alike = {
+                key: episode
+                for key, episode in self.episodes.items()
+                if key[:2] == ("windows", kind) and episode.members
+            }
             for keys in incidents(alike, kind, traits):
                 if times := [self.changed[key][0] for key in keys if key in self.changed]:
                     home, *others = sorted(keys, key=self._oldest_first)
@@ -252,7 +263,7 @@ class Lifecycle:
             into.members[node] = [*into.members.get(node, ()), *members]
             into.suppressed[node] = episode.suppressed[node]
             own = self.episodes_of[key.source, node]
-            own[:] = dict.fromkeys(home if each == key else each for each in own)
+            own[:] = dict.fromkeys(home if episode_key == key else episode_key for episode_key in own)
         return episode.alert
 
     def _revise(self, key: EpisodeKey, time: datetime, resolution: Resolution, traits: NodeTraits) -> Alert | None:

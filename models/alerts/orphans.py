@@ -44,12 +44,12 @@ class Orphan:
     nodes: dict[str, NodeSeen] = stored("nodes", factory=dict)
 
     def hear(self, summaries: Iterable[Summary]) -> None:
-        self.nodes |= {each.node: NodeSeen(each.labels, each.booted_at, each.gpus) for each in summaries}
+        self.nodes |= {summary.node: NodeSeen(summary.labels, summary.booted_at, summary.gpus) for summary in summaries}
 
     def is_suppressed(self, silences: list[Silence], time: datetime, policy: Policy) -> bool:
         alert = self.alert
-        covered = [[self._is_in_maintenance(each, time, policy) for each in alert.subjects]]
-        covered += [each.covered(alert) for each in silences]
+        covered = [[self._is_in_maintenance(subject, time, policy) for subject in alert.subjects]]
+        covered += [silence.covered(alert) for silence in silences]
         return all(map(any, zip(*covered, strict=True)))
 
     def _is_in_maintenance(self, subject: Subject, time: datetime, policy: Policy) -> bool:
@@ -69,17 +69,17 @@ class Orphans:
         if alert.id not in self.by_id or alert.revision > self.by_id[alert.id].alert.revision:
             orphan = self.by_id[alert.id] = Orphan(alert, alert.time)
             # Until its nodes report, a suppression that no silence explains may be that of a boot.
-            if alert.suppressed and not any(all(each.covered(alert)) for each in silences):
-                orphan.nodes = {each.node: _as_in_alert(alert, alert.time) for each in alert.subjects}
+            if alert.suppressed and not any(all(silence.covered(alert)) for silence in silences):
+                orphan.nodes = {subject.node: _as_in_alert(alert, alert.time) for subject in alert.subjects}
 
     def take(self, alert_id: str) -> Alert | None:
         return orphan.alert if (orphan := self.by_id.pop(alert_id, None)) else None
 
     def take_for(self, findings: list[Finding]) -> Alert | None:
         """Does not attach a lesser finding to an alert that awaits a repair, which would then end with that finding."""
-        for each in self.by_id.values():
-            if is_found_again(each.alert, findings):
-                return self.take(each.alert.id)
+        for orphan in self.by_id.values():
+            if is_found_again(orphan.alert, findings):
+                return self.take(orphan.alert.id)
         return None
 
     def observe(self, by_node: Mapping[str, Summary], time: datetime) -> Iterator[Ending]:
@@ -109,22 +109,25 @@ class Orphans:
 
     def revise_suppression(self, silences: list[Silence], time: datetime, policy: Policy) -> list[Alert]:
         orphans = self.by_id.values()
-        changed = [each for each in orphans if each.is_suppressed(silences, time, policy) != each.alert.suppressed]
+        changed = [
+            orphan for orphan in orphans if orphan.is_suppressed(silences, time, policy) != orphan.alert.suppressed
+        ]
         for orphan in changed:
             alert = orphan.alert
             update = {"suppressed": not alert.suppressed, "revision": alert.revision + 1, "time": max(time, alert.time)}
             orphan.alert = alert.model_copy(update=update)
-        return [each.alert for each in changed]
+        return [orphan.alert for orphan in changed]
 
     def alerts(self) -> list[Alert]:
-        return [each.alert for each in self.by_id.values()]
+        return [orphan.alert for orphan in self.by_id.values()]
 
 
 def is_found_again(alert: Alert, findings: Iterable[Finding]) -> bool:
     """Whether one of these is the alert's fault, and asks for no lesser repair."""
     places = {place_of(subject) for subject in alert.subjects}
     return any(
-        each.kind == alert.kind and place_of(each.subject) in places and covers_repair(each, alert) for each in findings
+        finding.kind == alert.kind and place_of(finding.subject) in places and covers_repair(finding, alert)
+        for finding in findings
     )
 
 
@@ -134,7 +137,7 @@ def cannot_be_found_again(alert: Alert) -> bool:
 
 
 def repair_seen(alert: Alert, shown_at: datetime, heard: Iterable[tuple[Subject, Summary]]) -> Resolution | None:
-    """How the alert ends, if every one of its subjects has been mended since that time."""
+    """How the alert ends, if every one of its subjects has been repaired since that time."""
     repairs = [_repair(alert, shown_at, *each) for each in heard]
     return repairs[0] if all(repairs) else None
 

@@ -54,29 +54,34 @@ class UnrepairedAlerts:
 
     def lose_track(self, node: str, gpus: list[Gpu]) -> None:
         """The node stage has forgotten the node, which had these GPUs."""
-        for each in self.by_id.values():
-            if any(subject.node == node for subject in each.alert.subjects):
-                each.is_watched, each.uuids = False, [gpu.uuid for gpu in gpus if gpu.uuid] or each.uuids
+        for unrepaired in self.by_id.values():
+            if any(subject.node == node for subject in unrepaired.alert.subjects):
+                unrepaired.is_watched, unrepaired.uuids = (
+                    False,
+                    [gpu.uuid for gpu in gpus if gpu.uuid] or unrepaired.uuids,
+                )
 
     def observe(self, by_node: Mapping[str, Summary], policy: Policy) -> Iterator[tuple[Unrepaired, Resolution | None]]:
         """Takes out those that have been repaired, and, with no resolution, those that must be raised again."""
-        for each in list(self.by_id.values()):
-            alert = each.alert
+        for unrepaired in list(self.by_id.values()):
+            alert = unrepaired.alert
             heard = [(subject, by_node[subject.node]) for subject in alert.subjects if subject.node in by_node]
-            heard = [pair for pair in heard if pair[1].time.timestamp() > each.closed_after]
+            heard = [pair for pair in heard if pair[1].time.timestamp() > unrepaired.closed_after]
             # A kind that is switched off reports nothing, whether or not its fault holds.
             if len(heard) < len(alert.subjects) or not all(
                 policy.tuning_of(finding_of(alert, subject), summary).enabled for subject, summary in heard
             ):
                 continue
             if any(is_found_again(alert, [*(summary.standing or ()), *summary.findings]) for _, summary in heard):
-                each.is_watched = True
-            elif (resolution := each.repair_in(heard)) or cannot_be_found_again(alert):
+                unrepaired.is_watched = True
+            elif (resolution := unrepaired.repair_in(heard)) or cannot_be_found_again(alert):
                 yield self.by_id.pop(alert.id), resolution
 
     def drop_expired(self, now: float) -> None:
-        kept = (each for each in self.by_id.values() if now - each.alert.time.timestamp() < REMEMBERED_S)
-        self.by_id = {each.alert.id: each for each in kept}
+        kept = (
+            unrepaired for unrepaired in self.by_id.values() if now - unrepaired.alert.time.timestamp() < REMEMBERED_S
+        )
+        self.by_id = {unrepaired.alert.id: unrepaired for unrepaired in kept}
 
     def alerts(self) -> list[Alert]:
-        return [each.alert for each in self.by_id.values()]
+        return [unrepaired.alert for unrepaired in self.by_id.values()]

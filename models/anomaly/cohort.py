@@ -1,4 +1,4 @@
-"""What is normal for one model of GPU in one cluster, learned from a moving sample of its sound GPUs."""
+"""What is normal for one model of GPU in one cluster, learned from a moving sample of its healthy GPUs."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -35,7 +35,7 @@ class Cohort:
         self._ensemble: Ensemble | None = None
 
     def points_of(self, signals: Sequence[str], values: Floats, possible: Iterable[str]) -> Floats:
-        """From values with a column for each of `signals`. One that a GPU lacks counts as being as expected."""
+        """Builds points from values with a column for each of `signals`. A missing signal counts as zero."""
         has_any = any_of(known(values), 0).tolist()
         shown = {name: column for name, column, is_shown in zip(signals, values.T, has_any, strict=True) if is_shown}
         self._take_signals([name for name in possible if name in shown or name in self.signals])
@@ -62,7 +62,7 @@ class Cohort:
             self.reference, self.upcoming, self._ensemble = np.array(self.upcoming), [], None
 
     def _take_signals(self, signals: list[str]) -> None:
-        """What it has learned of the others is kept. A new signal is taken to have been as expected."""
+        """Adds new signals, with zeros for their past, and keeps what was learned of the others."""
         if signals != self.signals:
             points = np.array([*self.reference, *self.upcoming])
             points = _columns(signals, dict(zip(self.signals, points.T, strict=True)), len(points))

@@ -1,4 +1,4 @@
-"""Three models of a cohort's sound points, and the one score that they give together."""
+"""Three models of a cohort's healthy points, and the one score that they give together."""
 
 import zlib
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def build_models(settings: AnomalySettings, reference: Floats, groups: Sequence[
     return {
         "z-score": z_score(reference),
         "covariance": mahalanobis(reference, groups),
-        # They assume no shape, so they know where a cohort's GPUs have never been.
+        # Trees assume no distribution, so they find regions where the cohort has no points.
         "trees": river_scorer(settings, reference, groups),
     }
 

@@ -36,7 +36,7 @@ def build_model(settings: AnomalySettings, signals: int) -> Any:
 
 
 def check_model(settings: AnomalySettings) -> None:
-    """So that a wrong setting is refused at the start, not at the first loaded GPU."""
+    """Builds the model once, so that a wrong setting is refused at the start and not at the first loaded GPU."""
     points = np.eye(3)
     try:
         river_scorer(settings, points, [range(3)])(points)

@@ -15,7 +15,7 @@ Places = NDArray[np.intp]
 
 
 class Splits(NamedTuple):
-    """Of each tree's branches, level by level: the children of branch n are 2n + 1 and 2n + 2."""
+    """The splits of each tree's branches, level by level: the children of branch n are 2n + 1 and 2n + 2."""
 
     signals: Places
     thresholds: Floats

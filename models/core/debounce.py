@@ -1,6 +1,6 @@
 """The debouncer, which turns scores that come and go into findings that do not flap.
 
-A score of 1 or more is faulty, and a low one is sound. One in between is borderline, and NaN says nothing.
+A score of 1 or more is faulty, and a low one is healthy. One in between is borderline, and NaN says nothing.
 It works alike on single numbers and on arrays.
 """
 
@@ -17,7 +17,7 @@ Numbers = Any  # a float or a bool, or an array of them
 
 
 class Hold(NamedTuple):
-    """How long a score must be faulty before a finding fires, and sound before it resolves. All minimums apply."""
+    """How long a score must be faulty before a finding fires, and healthy before it resolves. All minimums apply."""
 
     fire_s: float
     fire_samples: float
@@ -25,7 +25,7 @@ class Hold(NamedTuple):
     resolve_samples: float = 0
     resolve_windows: float = 0
     sound_below: float = SOUND_BELOW
-    # How many faulty seconds are taken back by each sound second, and by each borderline one.
+    # How many faulty seconds are taken back by each healthy second, and by each borderline one.
     sound_cancels: float = math.inf
     borderline_cancels: float = 1
     # Samples are never quite evenly spaced. Falling short by this share of a window must not cost another.
@@ -44,7 +44,7 @@ class Debounced(NamedTuple):
     counts: Counts
     faulty: Numbers
     fires: Numbers  # faulty now, and for long enough
-    resolves: Numbers  # sound now, and for long enough
+    resolves: Numbers  # healthy now, and for long enough
 
 
 def debounce(

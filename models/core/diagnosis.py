@@ -43,10 +43,10 @@ class Diagnosis(NamedTuple):
 def with_present_subjects(findings: Findings, gpus: Gpus) -> Findings:
     """A finding follows its GPU to another index."""
     return {
-        (kind, key): each.model_copy(update={"subject": subject})
-        if key in gpus and (subject := subject_of(each.subject.node, gpus[key])).gpu != each.subject.gpu
-        else each
-        for (kind, key), each in findings.items()
+        (kind, key): finding.model_copy(update={"subject": subject})
+        if key in gpus and (subject := subject_of(finding.subject.node, gpus[key])).gpu != finding.subject.gpu
+        else finding
+        for (kind, key), finding in findings.items()
     }
 
 

@@ -12,4 +12,4 @@ class Metrics:
         self.site = tuple(site)
         self.all = all_metrics(site)
         wanted = set(sampled)
-        self.series = tuple(name for name, each in self.all.items() if each.shape is Shape.SERIES or name in wanted)
+        self.series = tuple(name for name, metric in self.all.items() if metric.shape is Shape.SERIES or name in wanted)

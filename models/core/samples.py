@@ -95,7 +95,7 @@ class Samples:
     def same_job(self) -> Mask:
         """Where jobs are not reported, GPUs that hold about the same memory are taken to be ranks of one job."""
         jobs, places = self._distinct(lambda gpu: tuple(gpu.jobs or ()))
-        named = np.array([bool(each) for each in jobs])[places]
+        named = np.array([bool(job) for job in jobs])[places]
         unlike_memory = np.abs(arrays.ratios(self.mean["memory_used_bytes"]) - 1) > 0.1
         agree: Mask = _pairs_agree(places) & (named[..., None] | ~unlike_memory) & self.same_model
         return agree

@@ -1,4 +1,4 @@
-"""The public API for a detector in another package. docs/extending.md shows its use."""
+"""The public API for a detector in another package. docs/reference/extending.md shows its use."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ class GpuWindow:
 
 @dataclass(frozen=True)
 class Score:
-    """1 or more is faulty, and under 0.5 is sound."""
+    """1 or more is faulty, and under 0.5 is healthy."""
 
     value: float
     text: str  # completes "GPU 3 on n17 ..."

@@ -49,7 +49,7 @@ Settings = TypeVar("Settings", bound=DetectorSettings)
 
 
 class Verdict(NamedTuple):
-    """A score of 1 or more is faulty, under 0.5 is sound, and NaN says nothing either way.
+    """A score of 1 or more is faulty, under 0.5 is healthy, and NaN says nothing either way.
 
     A fault that shows only under load scores NaN at idle, and so resolves only under load.
     """
@@ -80,7 +80,7 @@ class NodeDetector(ABC, Generic[Settings]):
     settings: type[Settings]
     needs: tuple[str | tuple[str, ...], ...]  # of a tuple of metrics, any one will do
     also_uses: tuple[str, ...] = ()  # it runs without these, but misses some faults
-    # The fewest faulty samples that fire a finding. Twice as many sound ones resolve it.
+    # The fewest faulty samples that fire a finding. Twice as many healthy ones resolve it.
     fire_samples: int = 1
     # A lighter load may hide the fault, so only a load like the one that showed it can resolve it.
     needs_like_load: bool = False

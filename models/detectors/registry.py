@@ -129,10 +129,12 @@ class Registry:
         by_kind = groupby(sorted(config.thresholds, key=attrgetter("kind")), attrgetter("kind"))
         site: list[NodeDetector[Any]] = [*(Thresholds(list(own)) for _, own in by_kind), *plugins]
         self.node_detectors, self.broken = (*NODE_DETECTORS, *site), broken
-        needed = [name for each in site for need in each.choices() for name in need]
-        self.metrics = Metrics(config.metrics, needed + [each.metric for each in READINGS])
+        needed = [name for detector in site for need in detector.choices() for name in need]
+        self.metrics = Metrics(config.metrics, needed + [reading.metric for reading in READINGS])
 
-        settings = {each.kind: each for each in _OTHER_SETTINGS} | {each.kind: each.settings for each in NODE_DETECTORS}
+        settings = {setting.kind: setting for setting in _OTHER_SETTINGS} | {
+            detector.kind: detector.settings for detector in NODE_DETECTORS
+        }
         kinds = {kind.value: KindInfo(kind.category, settings.get(kind, DetectorSettings)) for kind in Kind}
         for detector in site:
             if detector.kind in kinds:

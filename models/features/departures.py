@@ -29,17 +29,17 @@ class _Part:
     """The readings that one baseline takes, and the owners of their state."""
 
     def __init__(self, baseline: str, readings: Sequence[Reading], takes: Callable[[Reading], bool]) -> None:
-        self.places = [place for place, each in enumerate(readings) if takes(each)]
+        self.places = [place for place, reading in enumerate(readings) if takes(reading)]
         self.table = ranks.Table([readings[place] for place in self.places])
-        self.owners = [f"{SITE * each.is_site}{baseline}.{each.metric}" for each in self.table.readings]
+        self.owners = [f"{SITE * reading.is_site}{baseline}.{reading.metric}" for reading in self.table.readings]
 
 
 class Departures:
     def __init__(self, site_metrics: Sequence[str] = ()) -> None:
         readings, self._signals = all_readings(site_metrics), all_signals(tuple(site_metrics))
         self._levels = _Part("ranks", readings, lambda each: True)
-        self._swings = _Part("swings", readings, lambda each: each.noise.can_swing)
-        self._stuck = _Part("stuck", readings, lambda each: each.noise.can_stick)
+        self._swings = _Part("swings", readings, lambda reading: reading.noise.can_swing)
+        self._stuck = _Part("stuck", readings, lambda reading: reading.noise.can_stick)
         parts = (self._levels, ranks.COLUMNS), (self._swings, swings.COLUMNS), (self._stuck, stuck.COLUMNS)
         self.columns: dict[str, Columns] = {owner: columns for part, columns in parts for owner in part.owners}
         self.columns["departures"] = {"is_odd": Column(0), "signals": Column(0)}

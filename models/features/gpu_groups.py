@@ -82,9 +82,9 @@ def _group(
     steady = [place for place in compared if utilization[place] >= BUSY_PCT]
     readings = max((summary.samples - 1) * len(compared), 1)
     same = (
-        each
-        for each in before
-        if each.job == job and each.memory_bytes / LIKE_MEMORY <= memory <= each.memory_bytes * LIKE_MEMORY
+        group
+        for group in before
+        if group.job == job and group.memory_bytes / LIKE_MEMORY <= memory <= group.memory_bytes * LIKE_MEMORY
     )
     return GpuGroup(
         node=summary.node,
@@ -93,7 +93,7 @@ def _group(
         utilization={gpus[place].index: busy for place, busy in utilization.items()},
         compared=tuple(gpus[place].index for place in compared),
         memory_bytes=memory,
-        began_at=next((each.began_at for each in same), summary.start.timestamp()),
+        began_at=next((group.began_at for group in same), summary.start.timestamp()),
         until=summary.time.timestamp() + 1.5 * summary.seconds,
         limit_w=median_of("power_limit_w.latest", places),
         clock_mhz=median_of("sm_clock_mhz.busy", compared),

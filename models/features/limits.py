@@ -17,7 +17,7 @@ class Limits(NamedTuple):
     slowdown: float
 
 
-# For sources that report no limits. A card that is sound at 85 °C must stay quiet when its model is unknown.
+# For sources that report no limits. A card that is healthy at 85 °C must stay quiet when its model is unknown.
 _LIMITS_BY_MODEL = {
     "A100": Limits(85, 89),
     "T4": Limits(85, 93),
@@ -93,7 +93,7 @@ _RATINGS = {
 @lru_cache(maxsize=256)
 def _ratings(model: str | None) -> Ratings:
     unknown = Ratings(np.nan, np.nan, np.nan)
-    return next((each for name, each in _RATINGS.items() if {*name.split()} <= {*_words(model)}), unknown)
+    return next((ratings for name, ratings in _RATINGS.items() if {*name.split()} <= {*_words(model)}), unknown)
 
 
 def power_limit(samples: Samples) -> Floats:

@@ -50,7 +50,7 @@ def _departures(reading: Reading, ranks: Ranks) -> Iterator[tuple[Summary, int, 
     means = [fmean(own.values()) for _, own in nodes]
     typical = middle(means)
     least = float(np.hypot(reading.noise.floor, reading.noise.share * typical))
-    scatter = max(least, 1.4826 * median_low(abs(each - typical) for each in means))
+    scatter = max(least, 1.4826 * median_low(abs(mean - typical) for mean in means))
     watts = median_high(feature_of(summary, "power_w.mean", next(iter(own))) or 0 for summary, own in nodes)
     for summary, own in nodes:
         for place, level in own.items():

@@ -1,6 +1,6 @@
 """The signals that `anomaly` scores. Each is zero for a GPU that does as expected, whatever its job.
 
-They are scaled so that sound GPUs scatter by 1 at most. The node stage computes them, and they travel in the window's
+They are scaled so that healthy GPUs scatter by 1 at most. The node stage computes them, and they travel in the window's
 summary as `signal.NAME`. One that is far from zero brings `observed.NAME` and `expected.NAME`, in its unit.
 """
 

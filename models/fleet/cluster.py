@@ -112,7 +112,9 @@ class Cluster:
         self.lifecycle.unrepaired.drop_expired(now)
         alerting = {subject.node for alert in self.lifecycle.open_alerts() for subject in alert.subjects}
         self.unheard = {node: self.unheard.get(node, window) for node in alerting - self.senders.by_node.keys()}
-        heard_in = self.unheard | {node: each.heard_in for node, each in self.senders.by_node.items() if each.heard_in}
+        heard_in = self.unheard | {
+            node: sender.heard_in for node, sender in self.senders.by_node.items() if sender.heard_in
+        }
         alerts = []
         for node, last in sorted(heard_in.items()):
             if (window - last) * WINDOW_S > policy.config.forget_after_s + 86_400:
@@ -124,8 +126,10 @@ class Cluster:
 
     def _start_afresh(self, report: NodeReport) -> list[Alert]:
         node = report.node
-        self.waiting = {at: [each for each in own if each.node != node] for at, own in self.waiting.items()}
-        self.waiting_facts = {at: [each for each in own if each.node != node] for at, own in self.waiting_facts.items()}
+        self.waiting = {at: [summary for summary in own if summary.node != node] for at, own in self.waiting.items()}
+        self.waiting_facts = {
+            at: [facts for facts in own if facts.node != node] for at, own in self.waiting_facts.items()
+        }
         for by_node in (self.facts, self.node_findings, self.decided_until):
             by_node.pop(node, None)
         self.lifecycle.lose_track(node, report.time)
@@ -137,15 +141,17 @@ class Cluster:
 
     def _decide_window(self, number: int, policy: Policy) -> list[Alert]:
         facts = self._note_facts(self.waiting_facts.pop(number, []), policy)
-        retired = {each.node for each in facts if each.retired}
-        summaries = [each for each in self.waiting.pop(number, []) if each.node not in retired]
+        retired = {fact.node for fact in facts if fact.retired}
+        summaries = [summary for summary in self.waiting.pop(number, []) if summary.node not in retired]
         # A node that catches up has many summaries in one window. Each is decided in its turn.
-        rounds = _rounds([each for each in summaries if each.time.timestamp() >= self.decided_until.get(each.node, 0)])
+        rounds = _rounds(
+            [summary for summary in summaries if summary.time.timestamp() >= self.decided_until.get(summary.node, 0)]
+        )
         latest = {summary.node: summary for summary in chain.from_iterable(rounds)}
         self._note_boots([*facts, *latest.values()], fleet_window_start(number), policy)
         window = self._compare_nodes(list(latest.values()), fleet_window_start(number), policy)
 
-        across = self._fleet_findings([each for each in facts if not each.retired], window)
+        across = self._fleet_findings([fact for fact in facts if not fact.retired], window)
         for each in facts:
             if each.retired:
                 self.lifecycle.report("windows", each, [], policy)
@@ -162,7 +168,7 @@ class Cluster:
                 self._report(summary, summary.findings, across, window)
             alerts += self.lifecycle.revise_all(self.traits)
         alerts += self.lifecycle.revise_all(self.traits)
-        for each in (each for each in facts if each.retired):
+        for each in (fact for fact in facts if fact.retired):
             self.lifecycle.unrepaired.lose_track(each.node, each.gpus)
         return alerts + self.lifecycle.observe_repairs(latest, utc(window.start), policy)
 
@@ -187,17 +193,23 @@ class Cluster:
         return window
 
     def _fleet_findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> ByNode:
-        return _by_node(chain.from_iterable(each.findings(reports, window) for each in self.detectors if reports))
+        return _by_node(
+            chain.from_iterable(
+                fleet_detector.findings(reports, window) for fleet_detector in self.detectors if reports
+            )
+        )
 
     def _report(self, report: NodeReport, own: list[Finding], across: ByNode, window: FleetWindow) -> None:
         """Reports all that holds on a node, except its urgent facts and new findings that have another explanation."""
         findings = [
             *(with_job_cost(finding, window.fleet) for finding in own),
-            *(each for each in self.facts.get(report.node, ()) if _can_wait(each, report, window.policy)),
+            *(finding for finding in self.facts.get(report.node, ()) if _can_wait(finding, report, window.policy)),
             *across.get(report.node, ()),
         ]
         unexplained = [
-            each for each in findings if self.lifecycle.has(each) or not self._is_explained(each, report, window)
+            finding
+            for finding in findings
+            if self.lifecycle.has(finding) or not self._is_explained(finding, report, window)
         ]
         self.lifecycle.report("windows", report, unexplained, window.policy)
 
@@ -225,9 +237,9 @@ class Cluster:
             detector.forget(node)
 
     def _is_explained(self, finding: Finding, report: NodeReport, window: FleetWindow) -> bool:
-        return any(each.explains(finding, report, window) for each in self.detectors) or self.inhibitor.inhibits(
-            finding
-        )
+        return any(
+            fleet_detector.explains(finding, report, window) for fleet_detector in self.detectors
+        ) or self.inhibitor.inhibits(finding)
 
 
 def _by_node(findings: Iterable[Finding]) -> ByNode:

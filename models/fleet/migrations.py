@@ -17,7 +17,7 @@ def _from_2(state: Any) -> None:
             run["watch"] = run["watch"] and _count_watch(run["watch"])
         for suspects in anomaly.get("suspects", {}).values():
             for each in suspects.values():
-                # Sound samples were not counted. One a second leaves it to the sound time to resolve the finding.
+                # Healthy samples were not counted. One a second leaves it to the healthy time to resolve the finding.
                 sound_s = each.pop("ordinary_s")
                 each["counts"] = each.pop("strange_s"), each.pop("strange_samples"), sound_s, sound_s
         cluster["groups"] = compared.get("loads", {})

@@ -42,7 +42,7 @@ class Senders:
 
 def _is_absence(report: NodeReport) -> bool:
     return isinstance(report, Facts) and bool(
-        report.retired or any(each.kind == Kind.NODE_SILENT for each in report.findings)
+        report.retired or any(finding.kind == Kind.NODE_SILENT for finding in report.findings)
     )
 
 

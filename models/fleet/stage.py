@@ -89,7 +89,11 @@ class FleetStage:
     def known_alerts(self) -> list[Alert]:
         """The open alerts, and the last revisions of those that await a repair or have lately ended."""
         lifecycles = [cluster.lifecycle for cluster in self._state.clusters.values()]
-        ended = (alert for each in lifecycles for alert in (*each.ids.recent.values(), *each.unrepaired.alerts()))
+        ended = (
+            alert
+            for lifecycle in lifecycles
+            for alert in (*lifecycle.ids.recent.values(), *lifecycle.unrepaired.alerts())
+        )
         return [*self.open_alerts(), *{alert.id: alert for alert in ended}.values()]
 
     def _is_new(self, entry: NodeOutput) -> bool:
@@ -118,9 +122,9 @@ class FleetStage:
         """A note is only for the history."""
         silences = self._state.silences
         if isinstance(operation, Silence) and operation.until.timestamp() > self.judged_until:
-            silences = [*(each for each in silences if each.id != operation.id), operation]
+            silences = [*(silence for silence in silences if silence.id != operation.id), operation]
         elif isinstance(operation, EndSilence):
-            silences = [each for each in silences if each.id != operation.silence]
+            silences = [silence for silence in silences if silence.id != operation.silence]
         return self._set_silences(silences, operation.time)
 
     def _set_silences(self, silences: list[Silence], time: datetime) -> list[Alert]:
@@ -129,8 +133,8 @@ class FleetStage:
         self._state.silences = silences
         return [
             alert
-            for each in self._state.clusters.values()
-            for alert in each.lifecycle.set_silences(silences, time, each.traits, self._policy)
+            for cluster in self._state.clusters.values()
+            for alert in cluster.lifecycle.set_silences(silences, time, cluster.traits, self._policy)
         ]
 
     def _resolve(self, command: Resolve, *, unrepaired: bool) -> Alert:
@@ -141,15 +145,17 @@ class FleetStage:
             for (name, recording), cluster in self._state.clusters.items()
             if (name, bool(recording)) == (alert.cluster, alert.recorded)
         ]
-        holding = [each for each in own if any(known.id == alert.id for known in each.lifecycle.open_alerts())]
-        lifecycle = next((each.lifecycle for each in holding or own), None) or Lifecycle(alert.cluster)
+        holding = [cluster for cluster in own if any(known.id == alert.id for known in cluster.lifecycle.open_alerts())]
+        lifecycle = next((cluster.lifecycle for cluster in holding or own), None) or Lifecycle(alert.cluster)
         for cluster in holding:
             for detector, subject in product(cluster.detectors, alert.subjects):
                 detector.dismiss(command, subject)
         for cluster in own if command.false_alarm else ():
             cluster.detectors.failure_risk.retract(alert, command.time.timestamp())
         closed = lifecycle.close(command, is_watched=unrepaired)
-        lifecycle.unrepaired.disregard(alert.id, (each for one in own for due in one.waiting.values() for each in due))
+        lifecycle.unrepaired.disregard(
+            alert.id, (summary for one in own for due in one.waiting.values() for summary in due)
+        )
         return closed
 
     def _cluster(self, name: str, recording: str | None) -> Cluster:
@@ -205,7 +211,7 @@ class FleetStage:
         ranks = _is_time_to_rank(state.live_window, passed)
         state.live_window, state.resent_in = passed, state.resent_in or passed
         now = utc(self.judged_until)
-        alerts = self._set_silences([each for each in state.silences if each.until > now], now)
+        alerts = self._set_silences([silence for silence in state.silences if silence.until > now], now)
         for (name, recording), cluster in list(state.clusters.items()):
             cluster.last_window = cluster.last_window or passed
             if not recording:
@@ -224,7 +230,7 @@ class FleetStage:
                     alerts += cluster.drop_expired(passed, self._policy)
                     # The topic's retention would otherwise take away the only sign of these faults.
                     unrepaired = cluster.lifecycle.unrepaired.alerts() if is_new_day else []
-                    alerts += [each for each in unrepaired if (now - each.time).days]
+                    alerts += [alert for alert in unrepaired if (now - alert.time).days]
             alerts += self.open_alerts()
         return alerts
 

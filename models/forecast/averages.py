@@ -23,14 +23,14 @@ REMAPPED, REMAPPED_AT, QUICK_ERRORS, ERRORS, SLOW_ERRORS, RESIDUAL, USUAL, COMPA
 _ERRORS_OVER_S = {QUICK_ERRORS: HOUR_S, ERRORS: 4 * HOUR_S, SLOW_ERRORS: DAY_S}
 _HEAT_OVER_S = {HEAT: 4 * HOUR_S, SLOW_HEAT: DAY_S}
 
-# The few errors an hour of a sound GPU come by chance, and how they change means nothing.
+# The few errors an hour of a healthy GPU come by chance, and how they change means nothing.
 MANY_ERRORS = 20
-# A GPU that is hardly warmer than the room says little of its cooling. A window counts in full from the second rise.
+# A GPU barely warmer than the room says little about its cooling. A window's weight grows between these two rises.
 LEAST_RISE_C, FULL_RISE_C = 15.0, 35.0
 LIKE_DRAW = 0.1
-# Where a GPU usually stands among its node's is first known after the one, and then follows over the other.
+# A GPU's usual heat among its node's GPUs is first estimated over the first period, then averaged over the second.
 USUAL_AFTER_S, USUAL_OVER_S = 6 * HOUR_S, 7 * DAY_S
-# The most by which one window pulls that upwards, so that a slow fault does not become usual.
+# Limits how far one window raises that average, so that a slow fault is not learned as normal.
 MOST_PULL = 0.05
 
 
@@ -49,7 +49,7 @@ def update(table: Floats, readings: Floats, span_s: Floats, nodes: Rows, now: fl
 
 
 def _compare_heat(column: Floats, rise_c: Floats, power: Floats, span_s: Floats, nodes: Rows) -> None:
-    """With the other GPUs of its node at a like draw, which cancels the room and the program."""
+    """Compares heat with the node's other GPUs at similar power, which cancels out the room and the workload."""
     peers_c, peers_w = _node_medians(rise_c, nodes), _node_medians(power, nodes)
     is_alike = (np.abs(power - peers_w) < LIKE_DRAW * peers_w) & (peers_c >= LEAST_RISE_C)
     standing = only(is_alike, np.log(rise_c / peers_c))
@@ -64,7 +64,7 @@ def _compare_heat(column: Floats, rise_c: Floats, power: Floats, span_s: Floats,
 
 
 def forget_symptoms(table: Floats, rows: list[int]) -> None:
-    """What led up to a fault says nothing of the GPU once it is mended. What goes on shows again within hours."""
+    """Resets the averages after a fault, since they do not describe the repaired GPU."""
     table[np.ix_(rows, [*_ERRORS_OVER_S, *_HEAT_OVER_S, RESIDUAL])] = 0
 
 

@@ -1,4 +1,4 @@
-"""How much likelier a fault is for having had one. The evaluation fits this on a public record of 400 servers."""
+"""How much a past fault raises the rate of further faults. It is fitted on a public record of 400 servers."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Hazard(NamedTuple):
         return self.lasting + self.recent * float(np.exp(-max(age_days, 0) / self.fades_in_days))
 
     def added_within_horizon(self, age_s: Floats) -> Floats:
-        """The further faults to expect for each past one. They are taken to fall on the GPU that had it."""
+        """The expected number of further faults for each past one, all attributed to the same GPU."""
         fades_in_s = self.fades_in_days * DAY_S
         fading_s = -fades_in_s * np.expm1(-HORIZON_S / fades_in_s) * np.exp(-age_s / fades_in_s)
         added: Floats = self.per_day * (self.lasting * HORIZON_S + self.recent * fading_s) / DAY_S

@@ -32,7 +32,7 @@ Values = dict[str, Floats]  # by input, with NaN where it does not apply
 
 
 class Input(NamedTuple):
-    """Steps that fall are reached by smaller values. Inputs whose words are the same are one reason."""
+    """With descending steps, smaller values reach further. Inputs with the same wording give one reason."""
 
     steps: tuple[float, ...]
     words: Callable[[Mapping[str, float]], str]
@@ -40,7 +40,7 @@ class Input(NamedTuple):
 
 
 def _hours(*steps: float) -> tuple[float, ...]:
-    return tuple(each * HOUR_S for each in steps)
+    return tuple(step * HOUR_S for step in steps)
 
 
 def _count(number: float, noun: str) -> str:
@@ -149,7 +149,7 @@ def traits_of(model: str | None, slot: object, since: float, labels: Mapping[str
 
 
 class Cases(NamedTuple):
-    """GPUs as the model takes them."""
+    """The model's inputs for a set of GPUs."""
 
     repeats: Floats  # the faults that the hazard expects to follow from past ones
     levels: NDArray[np.uint8]  # by GPU and input, how many steps it has reached

@@ -1,6 +1,6 @@
 """A logistic model of a hard fault within the horizon, which starts from the hazard and learns where that is wrong.
 
-River has the loss and takes each step. The gradient is summed on arrays, since one lesson may span 100,000 GPUs.
+River has the loss and takes each step. The gradient is summed on arrays, since a batch may span 100,000 GPUs.
 """
 
 import math
@@ -16,21 +16,26 @@ from gpuvigil.models.forecast.inputs import AGE, INPUTS, Cases
 
 INTERCEPT = "intercept"
 MAX_WEIGHTS = 20_000
-# The share of a weight's past gradients that each lesson forgets, so that learning never stops.
+# The share of a weight's past gradients that each training batch forgets, so that learning never stops.
 FORGETS = 0.003
 
 _STEPS = {name: [f"{name}:{step:g}" for step in each.steps] for name, each in INPUTS.items()}
 
 
-class Pace(NamedTuple):
-    """A weight moves by `rate` times its gradient, over the root of `caution` and its past squared gradients."""
+class StepSize(NamedTuple):
+    """A weight moves by `rate` times its gradient, divided by the root of `caution` plus its past squared gradients."""
 
     rate: float
     caution: float
 
 
 # A symptom can multiply the odds a thousandfold, and few GPUs show it. A rack's effect is small, and racks are many.
-OF_THE_FLEET, OF_FAULTS, OF_SYMPTOMS, OF_TRAITS = Pace(0.3, 1.0), Pace(0.05, 1.0), Pace(0.5, 0.1), Pace(0.15, 1.0)
+OF_THE_FLEET, OF_FAULTS, OF_SYMPTOMS, OF_TRAITS = (
+    StepSize(0.3, 1.0),
+    StepSize(0.05, 1.0),
+    StepSize(0.5, 0.1),
+    StepSize(0.15, 1.0),
+)
 _FROM_FAULTS = ("faulty_s", "sound_s", "faults_in_month", "neighbours")
 
 
@@ -81,17 +86,17 @@ class Logistic:
             self.squares = {name: self.squares[name] for name in self.weights}
 
     def _base(self, cases: Cases) -> Floats | float:
-        """The intercept scales only this part of the hazard: a fleet that fails often need not also repair badly."""
+        """The base rate. The intercept scales only this, since frequent first faults do not imply frequent repeats."""
         return cases.gpus * FITTED.of_a_clean_gpu * math.exp(self.weights.get(INTERCEPT, 0))
 
     def _log_odds(self, cases: Cases) -> Floats:
         log_odds: Floats = np.log(self._base(cases) + cases.repeats) + self.effects(cases).sum(-1)
         return log_odds
 
-    def _step(self, pace: Pace, gradient: dict[Any, float]) -> None:
+    def _step(self, pace: StepSize, gradient: dict[Any, float]) -> None:
         from river.optim import RMSProp
 
-        # RMSProp keeps the mean of the squares, where a pace speaks of their sum.
+        # RMSProp keeps the mean of the squared gradients, whereas `caution` is on the scale of their sum.
         optimiser = RMSProp(lr=pace.rate * FORGETS**0.5, rho=1 - FORGETS, eps=pace.caution * FORGETS)
         optimiser.g2 = {name: self.squares.get(name, 0.0) for name in gradient}
         weights: dict[Any, float] = {name: self.weights.get(name, 0.0) for name in gradient}

@@ -10,7 +10,7 @@ from gpuvigil.models.core.arrays import Floats
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.units import DAY_S, HOUR_S
 
-# One fault shows in several ways, and comes and goes with the load until it is mended.
+# One fault shows in several ways, and comes and goes with the load until it is repaired.
 SAME_FAULT_S = 6 * HOUR_S
 REMEMBERED_S, REMEMBERED_FAULTS = 365 * DAY_S, 16
 LESSER_REMEMBERED_S = 7 * DAY_S
@@ -38,7 +38,9 @@ class FaultTable(NamedTuple):
 
     @classmethod
     def of(cls, faults: Iterable[tuple[int, HardFault]]) -> "FaultTable":
-        table = np.array([(row, each.start, each.end, each.resumed) for row, each in faults]).reshape(-1, 4)
+        table = np.array(
+            [(row, hard_fault.start, hard_fault.end, hard_fault.resumed) for row, hard_fault in faults]
+        ).reshape(-1, 4)
         return cls(table[:, 0].astype(np.intp), *table.T[1:])
 
     def begun_in(self, after: float, until: float) -> Rows:
@@ -48,7 +50,7 @@ class FaultTable(NamedTuple):
 
 @state
 class Past:
-    """By the key of each GPU."""
+    """Past faults, by GPU key."""
 
     hard: dict[str, list[HardFault]] = stored("hard", factory=dict)
     holding: list[str] = stored("holding", factory=list)  # the GPUs that have a hard fault now
@@ -70,15 +72,18 @@ class Past:
         return new
 
     def add_logged(self, key: str, logged: Iterable[HardFault]) -> None:
-        """Leaves out those that are known already, from telemetry or from another log."""
+        """Adds a repair log's faults, except those already known from telemetry or another log."""
         faults = self.hard.setdefault(key, [])
         for fault in logged:
-            if all(not each.start - SAME_FAULT_S <= fault.start <= each.end + SAME_FAULT_S for each in faults):
+            if all(
+                not hard_fault.start - SAME_FAULT_S <= fault.start <= hard_fault.end + SAME_FAULT_S
+                for hard_fault in faults
+            ):
                 faults.append(fault)
-        faults[:] = sorted(faults, key=lambda each: each.start)[-REMEMBERED_FAULTS:]
+        faults[:] = sorted(faults, key=lambda hard_fault: hard_fault.start)[-REMEMBERED_FAULTS:]
 
     def retract(self, key: str, kind: str, start: float, end: float) -> None:
-        """A fault that also showed as another kind stays."""
+        """Removes a fault that was a false alarm, unless it also showed as another kind."""
         if self.lesser.get(key, {}).get(kind, -np.inf) >= start:
             del self.lesser[key][kind]
         for fault in list(self.hard.get(key, ())):
@@ -93,7 +98,9 @@ class Past:
         return not self.hard.get(key) or now - self.hard[key][-1].end > SAME_FAULT_S
 
     def table(self, rows: Mapping[str, int]) -> FaultTable:
-        return FaultTable.of((rows[key], each) for key, own in self.hard.items() if key in rows for each in own)
+        return FaultTable.of(
+            (rows[key], hard_fault) for key, own in self.hard.items() if key in rows for hard_fault in own
+        )
 
     def drop_expired(self, now: float) -> None:
         self.hard = {key: own for key, own in self.hard.items() if own and now - own[-1].end < REMEMBERED_S}

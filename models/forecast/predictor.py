@@ -18,13 +18,13 @@ from gpuvigil.models.forecast.scorecard import Outcome, Scorecard
 from gpuvigil.schemas.units import DAY_S, HOUR_S
 
 FORECAST_EVERY_S, LESSON_EVERY_S = HOUR_S, 12 * HOUR_S
-# So many lessons see each fault coming, and together they count as one.
+# This many training batches precede each fault, so each counts for that fraction.
 OVERLAP = round(HORIZON_S / LESSON_EVERY_S)
 # An operator has this long to resolve a fault's alert as a false alarm, before anything is learned from it.
 REVIEW_S = DAY_S
 SETTLES_AFTER_S = HORIZON_S + REVIEW_S
 ABSENT_REMEMBERED_S = 30 * DAY_S
-# By then, all that a sound GPU can teach has been learned. A cloud's GPUs seldom come back.
+# By then all training on a healthy GPU is done, so it can be dropped. A cloud's GPUs seldom come back.
 TAKEN_OUT_REMEMBERED_S = REVIEW_S + LESSON_EVERY_S
 
 _LESSON_ROW = np.dtype([("repeats", "<f2"), ("probability", "<f4")])
@@ -39,7 +39,7 @@ def _stored_as(dtype: Any) -> PlainValidator:
 
 
 @state
-class Lesson:
+class TrainingBatch:
     """The forecasts of one moment, by the roster's rows, until their outcome is known."""
 
     time: float = stored("time")
@@ -48,7 +48,7 @@ class Lesson:
     levels: dict[str, Annotated[NDArray[np.uint8], _stored_as("u1"), PlainSerializer(_pack)]] = stored("levels")
 
     def present(self, count: int) -> Mask:
-        """For the first `count` rows of the roster, which may have grown since."""
+        """Which of the roster's first `count` rows had a forecast. The roster may have grown since."""
         return np.pad(~np.isnan(self.rows["probability"][:count]), (0, max(count - len(self.rows), 0)))
 
     def keep(self, kept: Mask) -> None:
@@ -63,7 +63,7 @@ class OpenWarning(NamedTuple):
 
 
 class Outlook(NamedTuple):
-    """All rows of the roster at one moment."""
+    """The forecasts for all rows of the roster at one moment."""
 
     values: Values
     cases: Cases
@@ -76,7 +76,7 @@ class Predictor:
     past: Past = stored("past", factory=Past)
     model: Logistic = stored("model", factory=Logistic)
     scorecard: Scorecard = stored("scorecard", factory=Scorecard)
-    lessons: list[Lesson] = stored("lessons", factory=list)
+    batches: list[TrainingBatch] = stored("lessons", factory=list)
     warnings: list[OpenWarning] = stored("warnings", factory=list)  # until the outcome is known
     warned_at: dict[str, float] = stored("warned_at", factory=dict)  # by key
     observed_at: float = stored("observed_at", default=0.0)
@@ -91,7 +91,7 @@ class Predictor:
         for key, fault in self.past.hold(now, hard).items():
             row = self.roster.rows[key]
             fault.node = self.roster.seats[row].node
-            if any(each.present(row + 1)[row] for each in self.lessons):
+            if any(batch.present(row + 1)[row] for batch in self.batches):
                 fault.warned = now - self.warned_at.get(key, -np.inf) <= HORIZON_S
         for key, kind in lesser:
             self.past.lesser.setdefault(key, {})[kind] = now
@@ -101,24 +101,24 @@ class Predictor:
 
     def forecast(self, now: float, due: Mapping[str, float]) -> Outlook:
         """Settles the forecasts whose time is up, and makes new ones. `due` is when each GPU's trend meets a limit."""
-        begins_a_lesson = now // LESSON_EVERY_S > self.forecast_at // LESSON_EVERY_S
+        begins_a_batch = now // LESSON_EVERY_S > self.forecast_at // LESSON_EVERY_S
         self.forecast_at = now
         while self.warnings and now - self.warnings[0].time >= SETTLES_AFTER_S:
             self._settle_warning(self.warnings.pop(0))
-        while self.lessons and now - self.lessons[0].time >= SETTLES_AFTER_S:
-            self._settle(self.lessons.pop(0))
-        if begins_a_lesson:
+        while self.batches and now - self.batches[0].time >= SETTLES_AFTER_S:
+            self._settle(self.batches.pop(0))
+        if begins_a_batch:
             self._count_faults(now - REVIEW_S)
             self._drop_expired(now)
 
         outlook, in_service = self.outlook(due), self.roster.in_service(now)
-        if begins_a_lesson:
-            self.lessons.append(_lesson_of(now, outlook, in_service))
+        if begins_a_batch:
+            self.batches.append(_batch_of(now, outlook, in_service))
         self._open_warnings(np.flatnonzero(in_service & (outlook.probabilities >= self.scorecard.warns_from)), now)
         return outlook
 
     def outlook(self, due: Mapping[str, float]) -> Outlook:
-        """As of the last observation. It changes nothing."""
+        """The forecasts as of the last observation. It changes no state."""
         now, roster = self.observed_at, self.roster
         repeats, values = from_faults(self.past.table(roster.rows), roster.layout.nodes, now)
         values |= roster.values(now)
@@ -138,9 +138,11 @@ class Predictor:
 
     def _open_warnings(self, rows: Rows, now: float) -> None:
         """A node has one warning at a time, which all its GPUs share."""
-        current = {each.node: each for each in self.warnings if now - each.time < HORIZON_S}
+        current = {
+            open_warning.node: open_warning for open_warning in self.warnings if now - open_warning.time < HORIZON_S
+        }
         for seat in (self.roster.seats[row] for row in rows.tolist()):
-            # It takes no skill to foresee that a GPU which is failing will fail.
+            # A GPU that is already failing gets no warning, which would inflate the precision.
             if not self.past.is_sound(seat.key, now):
                 continue
             self.warned_at[seat.key] = now
@@ -150,23 +152,23 @@ class Predictor:
             if seat.key not in current[seat.node].keys:
                 current[seat.node].keys.append(seat.key)
 
-    def _settle(self, lesson: Lesson) -> None:
+    def _settle(self, batch: TrainingBatch) -> None:
         """A GPU that left without a fault counts only for the share of the horizon in which it was seen."""
-        count, layout = len(lesson.rows), self.roster.layout
+        count, layout = len(batch.rows), self.roster.layout
         failed = np.zeros(len(self.roster.seats), bool)
-        failed[self.past.table(self.roster.rows).begun_in(lesson.time, lesson.time + HORIZON_S)] = True
-        last = lesson.time // LESSON_EVERY_S + OVERLAP
-        seen = sum(each.present(count) for each in self.lessons if each.time // LESSON_EVERY_S <= last)
-        weights = np.where(failed[:count], 1, seen / OVERLAP) * lesson.present(count)
+        failed[self.past.table(self.roster.rows).begun_in(batch.time, batch.time + HORIZON_S)] = True
+        last = batch.time // LESSON_EVERY_S + OVERLAP
+        seen = sum(batch.present(count) for batch in self.batches if batch.time // LESSON_EVERY_S <= last)
+        weights = np.where(failed[:count], 1, seen / OVERLAP) * batch.present(count)
         if not (rows := np.flatnonzero(weights)).size:
             return
-        self.scorecard.add_forecasts(lesson.rows["probability"][rows].astype(float), failed[rows], weights[rows])
-        levels = np.column_stack([lesson.levels.get(name, np.zeros(count, np.uint8)) for name in INPUTS])
-        cases = Cases(lesson.rows["repeats"].astype(float), levels, layout.traits).pick(rows)
+        self.scorecard.add_forecasts(batch.rows["probability"][rows].astype(float), failed[rows], weights[rows])
+        levels = np.column_stack([batch.levels.get(name, np.zeros(count, np.uint8)) for name in INPUTS])
+        cases = Cases(batch.rows["repeats"].astype(float), levels, layout.traits).pick(rows)
         self.model.learn(cases, failed[rows], weights[rows] / OVERLAP)
 
     def _settle_warning(self, warning: OpenWarning) -> None:
-        """One whose GPUs have left counts neither way: they may have been taken out because of it."""
+        """Scores a warning. If its GPUs have left it is not scored, since it may be why they were removed."""
         node, time, keys = warning
         faults = (fault for key in keys for fault in self.past.hard.get(key, ()))
         came_true = any(time < fault.start <= time + HORIZON_S for fault in faults)
@@ -175,10 +177,10 @@ class Predictor:
             self.scorecard.add_warning(Outcome(node, came_true))
 
     def _count_faults(self, until: float) -> None:
-        """Those of one node that begin together are one incident."""
-        faults = (each for own in self.past.hard.values() for each in own if each.warned is not None)
+        """Counts faults for the recall. Faults that begin together on one node count once."""
+        faults = (hard_fault for own in self.past.hard.values() for hard_fault in own if hard_fault.warned is not None)
         began: dict[str, float] = {}
-        for fault in sorted(faults, key=lambda each: (each.start, not each.warned)):
+        for fault in sorted(faults, key=lambda hard_fault: (hard_fault.start, not hard_fault.warned)):
             if fault.start - began.get(fault.node, -np.inf) > SAME_FAULT_S:
                 began[fault.node] = fault.start
                 if self.counted_until < fault.start <= until:
@@ -195,12 +197,12 @@ class Predictor:
             kept[row] = key in self.past.hard or key in roster.logged_since or not roster.was_taken_out(key)
         if not kept.all():
             roster.keep(kept)
-            for lesson in self.lessons:
-                lesson.keep(kept)
+            for batch in self.batches:
+                batch.keep(kept)
 
 
-def _lesson_of(now: float, outlook: Outlook, in_service: Mask) -> Lesson:
+def _batch_of(now: float, outlook: Outlook, in_service: Mask) -> TrainingBatch:
     rows = np.zeros(len(in_service), _LESSON_ROW)
     rows["repeats"], rows["probability"] = outlook.cases.repeats, np.where(in_service, outlook.probabilities, np.nan)
     columns = zip(INPUTS, outlook.cases.levels.T, strict=True)
-    return Lesson(now, rows, {name: levels.copy() for name, levels in columns if levels.any()})
+    return TrainingBatch(now, rows, {name: levels.copy() for name, levels in columns if levels.any()})

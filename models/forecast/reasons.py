@@ -24,7 +24,7 @@ def percent(share: float) -> str:
 
 
 def reasons_for(rows: Sequence[int], outlook: Outlook, model: Logistic) -> dict[int, list[str]]:
-    """By row, the strongest first. An ordinary GPU is left out."""
+    """Returns the reasons by row, the strongest first. A GPU with none is left out."""
     cases = outlook.cases.pick(np.array(rows, np.intp))
     effects = model.effects(outlook.cases)
     usual = effects.mean(0)

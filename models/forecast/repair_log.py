@@ -1,4 +1,4 @@
-"""Teaches the predictor a site's own repair log, in time order. No GPU teaches the same days twice."""
+"""Trains the predictor on a site's repair log, in time order. No GPU's days are used twice."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,11 +15,11 @@ from gpuvigil.models.forecast.roster import SINCE, Roster
 from gpuvigil.schemas.repairs import RepairLog, Stay
 from gpuvigil.schemas.units import DAY_S
 
-# These bound the time for which an import holds up the worker. The second counts the stays of all lessons.
+# These bound the time for which an import holds up the worker. The second counts the stays of all training batches.
 LEARNED_S, MAX_CASES = 6 * 365 * DAY_S, 15_000_000
 # An import that was cut short leaves its pages behind.
 MAX_INCOMPLETE = 2
-# The GPUs and nodes of which it remembers what they have taught.
+# The most GPUs and nodes for which it records the days already trained on.
 MAX_UNITS = 250_000
 LOGGED = "logged"
 
@@ -42,8 +42,8 @@ class RepairLogs:
             self._learn(StayTable(stays, log.time.timestamp(), predictor.roster), predictor)
 
     def _learn(self, log: "StayTable", predictor: Predictor) -> None:
-        """Its lessons lie a whole horizon apart, on a grid that all logs share. They earn no alerts."""
-        times, end = log.lesson_times(), log.time // HORIZON_S * HORIZON_S
+        """Trains on snapshots 72 h apart, aligned to the epoch. They do not count towards enabling alerts."""
+        times, end = log.batch_times(), log.time // HORIZON_S * HORIZON_S
         first = min(times, default=end)
         before = np.array([self.taught.get(stay.unit, (0, 0)) for stay in log.stays]).T
         watched_from = _watched_from(log.stays, predictor.roster)
@@ -68,10 +68,10 @@ class StayTable:
     """A log as columns, with one row for each stay."""
 
     def __init__(self, stays: Sequence[Stay], time: float, roster: Roster) -> None:
-        self.stays, self.time = sorted(stays, key=lambda each: each.start), time
-        self.start = np.array([each.start.timestamp() for each in self.stays])
-        self.end = np.array([each.end.timestamp() if each.end else time for each in self.stays])
-        self.failed = np.array([bool(each.failure) for each in self.stays])
+        self.stays, self.time = sorted(stays, key=lambda stay: stay.start), time
+        self.start = np.array([stay.start.timestamp() for stay in self.stays])
+        self.end = np.array([stay.end.timestamp() if stay.end else time for stay in self.stays])
+        self.failed = np.array([bool(stay.failure) for stay in self.stays])
         self.since: dict[str, float] = {}
         self.faults: dict[str, list[HardFault]] = {}
         for stay, start, end in zip(self.stays, self.start.tolist(), self.end.tolist(), strict=True):
@@ -83,25 +83,27 @@ class StayTable:
                 self.faults.setdefault(stay.unit, []).append(HardFault(end, end, end, [LOGGED]))
 
         numbers = {unit: number for number, unit in enumerate(self.since)}
-        self._units = np.array([numbers[each.unit] for each in self.stays])
-        self._faults = FaultTable.of((numbers[unit], each) for unit, own in self.faults.items() for each in own)
-        self._since = np.array([self.since[each.unit] for each in self.stays])
-        self._traits = Traits.of(
-            [traits_of(each.model, each.slot, self.since[each.unit], each.labels) for each in self.stays]
+        self._units = np.array([numbers[stay.unit] for stay in self.stays])
+        self._faults = FaultTable.of(
+            (numbers[unit], hard_fault) for unit, own in self.faults.items() for hard_fault in own
         )
-        self._nodes = np.unique([each.node or each.unit for each in self.stays], return_inverse=True)[1]
+        self._since = np.array([self.since[stay.unit] for stay in self.stays])
+        self._traits = Traits.of(
+            [traits_of(stay.model, stay.slot, self.since[stay.unit], stay.labels) for stay in self.stays]
+        )
+        self._nodes = np.unique([stay.node or stay.unit for stay in self.stays], return_inverse=True)[1]
         per_node = len(roster.seats) / len(roster.layout.rows_of) if roster.seats else GPUS_PER_SERVER
-        self._gpus = np.array([per_node if each.is_of_a_node else 1 for each in self.stays])
+        self._gpus = np.array([per_node if stay.is_of_a_node else 1 for stay in self.stays])
 
-    def lesson_times(self) -> list[float]:
-        """The latest that the limits allow, of those whose whole horizon lies in the log."""
+    def batch_times(self) -> list[float]:
+        """The latest training times that the limits allow, among those whose whole horizon lies in the log."""
         first = max(self.start[0], self.time - LEARNED_S)
         times = np.arange(np.ceil(first / HORIZON_S), self.time // HORIZON_S) * HORIZON_S
         in_service = np.searchsorted(self.start, times, "right") - np.searchsorted(np.sort(self.end), times, "right")
         return list(times[np.cumsum(in_service[::-1])[::-1] <= MAX_CASES].tolist())
 
     def cases(self, rows: Rows, now: float) -> Cases:
-        """These stays as they looked at the time."""
+        """The model's inputs for these stays, as of that time."""
         units, count = self._units[rows], len(self.since)
         # A GPU is on the node of its present stay, or else on that of its last.
         nodes = np.zeros(count, np.intp)
@@ -114,13 +116,13 @@ class StayTable:
 
 
 def _watched_from(stays: Sequence[Stay], roster: Roster) -> Floats:
-    """From when telemetry has taught the same days. The log may name a GPU otherwise, so its node counts too."""
+    """When training on telemetry began for each stay. The node is matched too, as the log may name GPUs differently."""
     since = roster.table[:, SINCE]
     of_nodes = {node: since[rows].min() for node, rows in roster.layout.rows_of.items()}
     return np.array(
         [
-            since[roster.rows[each.unit]] if each.unit in roster.rows else of_nodes.get(each.node or "", np.inf)
-            for each in stays
+            since[roster.rows[stay.unit]] if stay.unit in roster.rows else of_nodes.get(stay.node or "", np.inf)
+            for stay in stays
         ]
     )
 
@@ -130,6 +132,8 @@ def _remember(log: StayTable, predictor: Predictor) -> None:
     roster = predictor.roster
     for unit in dict.fromkeys(stay.unit for stay in log.stays if not stay.is_of_a_node):
         roster.logged_since[unit] = min(log.since[unit], roster.logged_since.get(unit, np.inf))
-        if recent := [each for each in log.faults.get(unit, ()) if log.time - each.end < REMEMBERED_S]:
+        if recent := [
+            hard_fault for hard_fault in log.faults.get(unit, ()) if log.time - hard_fault.end < REMEMBERED_S
+        ]:
             predictor.past.add_logged(unit, recent)
     roster.forget_layout()

@@ -38,7 +38,7 @@ class History:
 
     def retract(self, kind: str, start: float, end: float) -> None:
         name = "Xid" if kind == Kind.XID else kind
-        kept = [each for each in self.faults if not (start <= each[0] <= end and each[1].startswith((name, kind)))]
+        kept = [fault for fault in self.faults if not (start <= fault[0] <= end and fault[1].startswith((name, kind)))]
         if kept[-1:] != self.faults[-1:]:
             self.faulty_at = kept[-1][0] if kept else 0.0
         self.faults = kept

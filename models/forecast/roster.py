@@ -1,4 +1,4 @@
-"""Every GPU of a cluster: where it stands, and running averages of its readings. Each keeps one row of an array."""
+"""Every GPU of a cluster: its location, and running averages of its readings. Each keeps one row of an array."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +22,7 @@ SINCE, UNTIL, AVERAGES = range(3)
 GRACE_S = HOUR_S
 
 
-class Seat(NamedTuple):
+class Slot(NamedTuple):
     node: str
     gpu: int
     uuid: str | None
@@ -39,7 +39,7 @@ class Seat(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """What follows from where the GPUs stand, by row."""
+    """Values derived from the GPUs' locations, by row."""
 
     nodes: Rows
     traits: Traits
@@ -48,7 +48,7 @@ class Layout(NamedTuple):
 
 @state
 class Roster:
-    seats: list[Seat] = stored("seats", factory=list)
+    seats: list[Slot] = stored("seats", factory=list)
     labels: dict[str, dict[str, str]] = stored("labels", factory=dict)  # by node
     table: StoredFloats = stored("table", factory=lambda: np.zeros((0, AVERAGES + averages.WIDTH)))
     retired: dict[str, None] = stored("retired", factory=dict)  # the nodes that have left for good
@@ -157,7 +157,7 @@ class Roster:
             if row == len(self.seats) or (
                 self.seats[row] != seat and (not gpu.status or (gpu.displaced and self.seats[row].node == node))
             ):
-                self.seats[row : row + 1] = [Seat(*seat)]
+                self.seats[row : row + 1] = [Slot(*seat)]
                 self._changed.add(node)
                 self.forget_layout()
             rows.append(row if self.seats[row].node == node else -1)

@@ -1,4 +1,4 @@
-"""How the forecasts have turned out, and whether that earns them alerts."""
+"""How the forecasts have turned out, and whether they are precise enough to raise alerts."""
 
 import math
 from typing import NamedTuple
@@ -10,9 +10,9 @@ from gpuvigil.models.core.stored import state, stored
 from gpuvigil.schemas.health import CalibrationBin, TrackRecord
 
 EDGES = (0.0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9, 1.0)
-# Precision is that of the latest warnings, so that a predictor which goes wrong loses its alerts.
+# Precision is that of the latest warnings, so that a predictor that goes wrong stops alerting.
 LATEST_WARNINGS = 200
-# The bound is looked at again after each warning, and one node can fail again and again.
+# The bound is retested after each warning and one node can fail repeatedly, so several nodes must confirm it.
 MIN_NODES = 10
 Z_95 = 1.96
 WARNS_FROM, NEEDS_PRECISION = 0.9, 0.5
@@ -35,7 +35,7 @@ class Scorecard:
     latest: list[Outcome] = stored("latest", factory=list)
 
     def set_standard(self, warns_from: float, needs_precision: float) -> None:
-        """Warnings from one probability earn nothing for those from another."""
+        """Sets the thresholds. A new warning threshold starts the record of warnings afresh."""
         if warns_from != self.warns_from:
             self.faults, self.foreseen, self.warnings, self.latest = 0, 0, 0, []
         self.warns_from, self.needs_precision = warns_from, needs_precision
@@ -50,8 +50,8 @@ class Scorecard:
     def add_fault(self, *, warned: bool) -> None:
         self.faults, self.foreseen = self.faults + 1, self.foreseen + warned
 
-    def has_earned(self) -> bool:
-        nodes = {each.node for each in self.latest if each.came_true}
+    def may_alert(self) -> bool:
+        nodes = {outcome.node for outcome in self.latest if outcome.came_true}
         return len(nodes) >= MIN_NODES and self._precision_low() >= self.needs_precision
 
     def track_record(self) -> TrackRecord:
@@ -79,11 +79,11 @@ class Scorecard:
             ],
             warns_from=self.warns_from,
             needs_precision=self.needs_precision,
-            alerting=self.has_earned(),
+            alerting=self.may_alert(),
         )
 
     def _hits(self) -> int:
-        return sum(each.came_true for each in self.latest)
+        return sum(outcome.came_true for outcome in self.latest)
 
     def _precision_low(self) -> float:
         return wilson_interval(self._hits(), len(self.latest))[0]

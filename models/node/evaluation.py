@@ -33,10 +33,12 @@ from gpuvigil.schemas.telemetry import Readings
 class Blindness:
     def __init__(self, registry: Registry) -> None:
         self._kinds, self._broken = [detector.kind for detector in registry.node_detectors], dict(registry.broken)
-        self._needs = [(each.kind, choices) for each in registry.node_detectors for choices in each.choices()]
+        self._needs = [
+            (detector.kind, choices) for detector in registry.node_detectors for choices in detector.choices()
+        ]
 
     def by_node(self, window: Window, verdicts: Sequence[Verdict]) -> list[dict[str, str]]:
-        """A metric that is missing comes before any reason of the detector's own."""
+        """The kinds that cannot run on each node, and why. A missing metric is reported before other reasons."""
         spots: list[dict[str, str]] = [{} for _ in range(window.shape[0])]
         for place, need in np.argwhere(window.derive(self._unmet_needs)).tolist():
             kind, choices = self._needs[need]
@@ -58,8 +60,8 @@ class Blindness:
 
 Shape = tuple[int, int]  # GPUs and samples
 
-_EXPLAINING = [place for place, each in enumerate(NODE_DETECTORS) if each.kind not in NOT_EXPLAINED_BY]
-_INPUT_BOUND = [each.kind for each in NODE_DETECTORS].index(Kind.INPUT_BOUND)
+_EXPLAINING = [place for place, detector in enumerate(NODE_DETECTORS) if detector.kind not in NOT_EXPLAINED_BY]
+_INPUT_BOUND = [detector.kind for detector in NODE_DETECTORS].index(Kind.INPUT_BOUND)
 
 
 class Evaluator:
@@ -76,9 +78,9 @@ class Evaluator:
         """Takes each node's windows in order, and in each round those of one shape together."""
         batches: dict[tuple[int, Shape], list[ClosedWindow]] = defaultdict(list)
         rounds: Counter[int] = Counter()
-        for each in closed:
-            rounds[id(each.owner)] += 1
-            batches[rounds[id(each.owner)], (len(each.buffer.gpus), len(each.buffer.times))].append(each)
+        for window in closed:
+            rounds[id(window.owner)] += 1
+            batches[rounds[id(window.owner)], (len(window.buffer.gpus), len(window.buffer.times))].append(window)
         shapes: dict[Shape, list[ClosedWindow]] = defaultdict(list)
         parts: list[tuple[Shape, slice]] = []
         for (_, shape), batch in sorted(batches.items()):
@@ -86,17 +88,21 @@ class Evaluator:
             shapes[shape] += batch
         with np.errstate(all="ignore"):
             samples = {shape: self._samples_of(alike) for shape, alike in shapes.items()}
-            return [each for shape, part in parts for each in self._evaluate(shapes[shape][part], samples[shape], part)]
+            return [
+                summary
+                for shape, part in parts
+                for summary in self._evaluate(shapes[shape][part], samples[shape], part)
+            ]
 
     def _samples_of(self, alike: list[ClosedWindow]) -> Samples:
-        lost = np.array([[(Kind.GPU_LOST, key) in each.facts for key in each.buffer.gpus] for each in alike])
-        is_stuck = np.array([[STUCK_SOURCE in each.facts] for each in alike])
-        return Samples([each.buffer for each in alike], lost | is_stuck, self._metrics)
+        lost = np.array([[(Kind.GPU_LOST, key) in window.facts for key in window.buffer.gpus] for window in alike])
+        is_stuck = np.array([[STUCK_SOURCE in window.facts] for window in alike])
+        return Samples([window.buffer for window in alike], lost | is_stuck, self._metrics)
 
     def _evaluate(self, batch: list[ClosedWindow], samples: Samples, part: slice) -> list[Summary]:
-        rows = np.array([each.owner.windows.rows_for(list(each.buffer.gpus), self.layout) for each in batch])
+        rows = np.array([window.owner.windows.rows_for(list(window.buffer.gpus), self.layout) for window in batch])
         state_of = partial(GpuState, self.layout, rows)
-        window = Window(samples, part, [each.node for each in batch], state_of("window"))
+        window = Window(samples, part, [window.node for window in batch], state_of("window"))
         baselines = update_baselines(window, state_of)
 
         verdicts, scores, outcome = scored = self._scorer.score(batch, window, baselines, rows)
@@ -156,7 +162,7 @@ def _summarise(
         features=features,
         blind=blind,
     )
-    standing = [each for each in closed.info.standing or () if policy.tuning_of(each, summary).enabled]
+    standing = [finding for finding in closed.info.standing or () if policy.tuning_of(finding, summary).enabled]
     return summary.model_copy(update={"standing": standing}) if standing else summary
 
 
@@ -168,7 +174,7 @@ def per_process(reports: Iterable[Steps]) -> list[Steps]:
 
 
 def _joined(reports: list[Steps]) -> Steps:
-    """Where there are two medians it takes the quicker, since a pause can only make a step slower."""
+    """Merges one process's reports. Of two medians it takes the faster, since a pause can only slow a step."""
     joined: dict[str, float] = {"count": min(sum(report.count for report in reports), 2**31 - 1)}
     for names, middle in ((("step_s", "collective_s"), median_low), (("samples_per_s", "tokens_per_s"), median_high)):
         for name in names:

@@ -58,7 +58,7 @@ class Intake:
         if other := state.nodes.get((node.cluster, node.recording, alias)):
             self._take_telemetry(other, renamed, appended_at)
         else:
-            # So that making room for the other cannot evict it.
+            # Confirm the first machine, so that making room for the second cannot evict it.
             state.confirm(node)
             self._take_first(renamed, appended_at)
         node.namesakes.aliases = sorted({alias, *(each.name for each in state.namesakes_of(node))})

@@ -81,7 +81,7 @@ class Node:
         return identity | times | {"origin": origin, "jobs": info.jobs}
 
     def are_events_new(self, record: Telemetry, *, is_late: bool) -> bool:
-        """A late record from before all those that are remembered is taken for a repeat."""
+        """Whether a record's events were not seen before. One older than all remembered records counts as a repeat."""
         seen, time = self.event_times, record.time.timestamp()
         if time in seen or (is_late and len(seen) == REMEMBERED_EVENT_RECORDS and time < min(seen)):
             return False
@@ -140,7 +140,7 @@ class Node:
         return activity.quiet_s >= config.forget_after_s
 
     def successor(self, record: Telemetry) -> "Node":
-        """Another machine that has taken its name. One with like GPUs may be this one, with all of them swapped."""
+        """Makes the node that has taken this one's name. With similar GPUs it may be this machine with all swapped."""
         is_alike = [gpu.model for gpu in record.gpus] == [gpu.model for gpu in self.inventory.gpus.values()]
         windows = self.windows if is_alike else WindowState()
         return Node(self.name, self.cluster, self.recording, known_since=self.known_since, windows=windows)
@@ -153,7 +153,7 @@ class Node:
         self.activity.note_record()
         if not (self.facts and self.is_silent):
             return False
-        self.facts = {key: each for key, each in self.facts.items() if key != SILENT}
+        self.facts = {key: finding for key, finding in self.facts.items() if key != SILENT}
         return True
 
     def dismiss(self, command: Resolve, rows: Rows) -> bool:
@@ -172,7 +172,7 @@ class Node:
 
 
 def _about(findings: Findings, kind: str, subject: Subject) -> list[Finding]:
-    return [each for each in findings.values() if (each.kind, each.subject) == (kind, subject)]
+    return [finding for finding in findings.values() if (finding.kind, finding.subject) == (kind, subject)]
 
 
 class ClosedWindow(NamedTuple):

@@ -23,7 +23,7 @@ from gpuvigil.schemas.summaries import Finding
 
 
 class Scored(NamedTuple):
-    """By detector."""
+    """The verdicts and debounced outcomes of one batch, by detector."""
 
     verdicts: list[Verdict]
     scores: Floats
@@ -34,22 +34,24 @@ class Scorer:
     def __init__(self, layout: Rows, policy: Policy) -> None:
         self._layout, self._policy = layout, policy
         self._detectors = detectors = list(layout.detectors.values())
-        self._settings = [policy.default_tuning(each.kind).settings for each in detectors]
-        holds = np.array([each.hold(own) for each, own in zip(detectors, self._settings, strict=True)])
+        self._settings = [policy.default_tuning(detector.kind).settings for detector in detectors]
+        holds = np.array([detector.hold(own) for detector, own in zip(detectors, self._settings, strict=True)])
         self._holds = holds[:, None, None, :]
-        self._max_scores = np.array([each.max_score for each in detectors])[:, None, None]
-        self._needs_like_load = np.array([each.needs_like_load for each in detectors])[:, None, None]
+        self._max_scores = np.array([detector.max_score for detector in detectors])[:, None, None]
+        self._needs_like_load = np.array([detector.needs_like_load for detector in detectors])[:, None, None]
 
     def score(self, batch: Sequence[ClosedWindow], window: Window, baselines: Baselines, rows: Floats) -> Scored:
         if self._policy.has_rules:
-            tuned = [self._run_with_rules(each, batch, window, baselines, rows) for each in self._detectors]
+            tuned = [self._run_with_rules(detector, batch, window, baselines, rows) for detector in self._detectors]
             verdicts = [verdict for verdict, _, _ in tuned]
             gains, holds = np.array([gain for _, gain, _ in tuned]), np.array([hold for _, _, hold in tuned])
         else:
             pairs = zip(self._detectors, self._settings, strict=True)
-            verdicts = [self._run(each, settings, window, baselines, rows) for each, settings in pairs]
+            verdicts = [self._run(detector, settings, window, baselines, rows) for detector, settings in pairs]
             gains, holds = np.ones(1), self._holds
-        scores = np.minimum(only(gains > 0, np.array([each.score for each in verdicts]) * gains), self._max_scores)
+        scores = np.minimum(
+            only(gains > 0, np.array([verdict.score for verdict in verdicts]) * gains), self._max_scores
+        )
         errors, may_fire = np.full(scores.shape, np.nan), np.ones(scores.shape, bool)
         is_standing = np.zeros(scores.shape, bool)
         for number, each in enumerate(verdicts):
@@ -63,7 +65,7 @@ class Scorer:
         steadied, is_certain = weigh_evidence(scores, errors * gains, state)
         outcome = debounce_all(steadied, Hold(*holds.transpose(3, 0, 1, 2)), self._needs_like_load, window, state)
         fires, resolves = outcome.fires & is_certain & may_fire, outcome.resolves | (gains == 0)
-        fires |= is_standing & (scores >= 1) & np.array([each.buffer.is_snapshot for each in batch])[:, None]
+        fires |= is_standing & (scores >= 1) & np.array([window.buffer.is_snapshot for window in batch])[:, None]
         return Scored(verdicts, scores, outcome._replace(fires=fires, resolves=resolves))
 
     def _run(
@@ -84,15 +86,15 @@ class Scorer:
         baselines: Baselines,
         rows: Floats,
     ) -> tuple[Verdict, Floats, Floats]:
-        """Its verdict, and each GPU's gain and hold. It runs once for each set of settings that is in use."""
+        """Runs a detector once for each set of settings in use. Returns its verdict, and each GPU's gain and hold."""
         tunings = [
-            [self._policy.tuning(detector.kind, each, gpu) for gpu in each.buffer.gpus.values()] for each in batch
+            [self._policy.tuning(detector.kind, window, gpu) for gpu in window.buffer.gpus.values()] for window in batch
         ]
         variants: list[DetectorSettings] = []
-        for settings in {id(each.settings): each.settings for own in tunings for each in own}.values():
+        for settings in {id(tuning.settings): tuning.settings for own in tunings for tuning in own}.values():
             variants += [settings] * (settings not in variants)
-        chosen = np.array([[variants.index(each.settings) for each in own] for own in tunings])
-        gains = np.array([[each.gain for each in own] for own in tunings])
+        chosen = np.array([[variants.index(tuning.settings) for tuning in own] for own in tunings])
+        gains = np.array([[tuning.gain for tuning in own] for own in tunings])
         holds = np.array([detector.hold(settings) for settings in variants])[chosen]
 
         verdicts = []
@@ -110,23 +112,23 @@ def _merged(verdicts: list[Verdict], chosen: Any) -> Verdict:
     def pick(arrays: list[Any]) -> Any:
         return None if arrays[0] is None else np.take_along_axis(np.array(arrays), chosen[None], 0)[0]
 
-    blind = [each.blind for each in verdicts if each.blind]
+    blind = [verdict.blind for verdict in verdicts if verdict.blind]
     return Verdict(
-        score=pick([each.score for each in verdicts]),
+        score=pick([verdict.score for verdict in verdicts]),
         explain=lambda at: verdicts[chosen[at]].explain(at),
         blind=(pick([mask for mask, _ in blind]), blind[0][1]) if len(blind) == len(verdicts) else None,
-        errors={at: why for n, each in enumerate(verdicts) for at, why in each.errors.items() if chosen[at] == n},
-        standard_error=pick([each.standard_error for each in verdicts]),
-        may_fire=pick([each.may_fire for each in verdicts]),
-        is_standing=pick([each.is_standing for each in verdicts]),
+        errors={at: why for n, verdict in enumerate(verdicts) for at, why in verdict.errors.items() if chosen[at] == n},
+        standard_error=pick([verdict.standard_error for verdict in verdicts]),
+        may_fire=pick([verdict.may_fire for verdict in verdicts]),
+        is_standing=pick([verdict.is_standing for verdict in verdicts]),
     )
 
 
 def update_findings(batch: list[ClosedWindow], kinds: list[str], scored: Scored) -> None:
-    for each in batch:
-        if each.owner.windows.findings:
-            each.owner.windows.findings = with_present_subjects(each.owner.windows.findings, each.buffer.gpus)
-    held = {kind for each in batch for kind, _ in each.owner.windows.findings}
+    for window in batch:
+        if window.owner.windows.findings:
+            window.owner.windows.findings = with_present_subjects(window.owner.windows.findings, window.buffer.gpus)
+    held = {kind for window in batch for kind, _ in window.owner.windows.findings}
     for number, fires in enumerate(any_of(scored.outcome.fires, (1, 2)).tolist()):
         if fires or kinds[number] in held:
             suspected = dict(zip(kinds[:number], scored.outcome.faulty, strict=False))

@@ -58,7 +58,7 @@ class Activity:
         return self.records >= FIRST_RECORDS and self.quiet_s >= limit_s - WINDOW_S / 2
 
 
-# So many records in a row show that the first machine has stopped, whatever the clocks say.
+# This many records in a row show that the first machine has stopped, whatever the clocks say.
 IN_A_ROW = 3
 # A record of a machine that has gone may be repeated, so a single one is no clash.
 STRAY_S = HOUR_S
@@ -89,11 +89,11 @@ class Namesakes:
     def is_reused(self, first: Activity, quiet_s: float) -> bool:
         if first.records >= FIRST_RECORDS and quiet_s > MISSED_SAMPLES * first.interval_s:
             return True
-        recent = Counter(_identity(each.record.gpus) for each in self.held[len(self.held) - self.in_a_row :])
+        recent = Counter(_identity(held.record.gpus) for held in self.held[len(self.held) - self.in_a_row :])
         return max(recent.values(), default=0) >= IN_A_ROW
 
     def is_shared(self) -> bool:
-        """Call it when the first machine reports."""
+        """Whether two machines are reporting under the name. Call it when the first machine reports."""
         self.in_a_row = 0
         return len(self.held) > 1
 

@@ -211,7 +211,9 @@ class NodeStage:
         before, state.live_time = state.live_time, max(state.live_time, time)
         if fleet_window(time - LATENESS_S) > fleet_window(before - LATENESS_S):
             self._emit_watermark(Tick(time=utc(max(time - LATENESS_S, 0))))
-            state.moved = {key: each for key, each in state.moved.items() if time - each.used_at < FORWARDED_S}
+            state.moved = {
+                key: forwarding for key, forwarding in state.moved.items() if time - forwarding.used_at < FORWARDED_S
+            }
             for node in list(state.nodes.values()):
                 node.received_at = node.received_at or time
                 if node.recording and time - node.received_at > ABANDONED_RECORDING_S:

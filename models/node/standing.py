@@ -36,23 +36,27 @@ class Standing:
     false_alarms: list[FalseAlarm] = stored("false_alarms", factory=list)
 
     def findings(self, facts: Findings) -> list[Finding]:
-        self.accepted = [each for each in self.accepted if each in facts.values()]
-        holding = [each for each in facts.values() if makes_unfit(each) and each not in self.accepted]
-        return holding + [each.finding for each in self.unrepaired]
+        self.accepted = [finding for finding in self.accepted if finding in facts.values()]
+        holding = [finding for finding in facts.values() if makes_unfit(finding) and finding not in self.accepted]
+        return holding + [unrepaired.finding for unrepaired in self.unrepaired]
 
     def observe(self, sample: Sample) -> None:
-        for each in self.unrepaired:
-            each.repair.observe(sample, each.key, each.closed_at)
+        for unrepaired in self.unrepaired:
+            unrepaired.repair.observe(sample, unrepaired.key, unrepaired.closed_at)
         self.unrepaired = [
-            each
-            for each in self.unrepaired
-            if sample.still_has(each.key) and not each.repair.is_done(each.finding.action)
+            unrepaired
+            for unrepaired in self.unrepaired
+            if sample.still_has(unrepaired.key) and not unrepaired.repair.is_done(unrepaired.finding.action)
         ]
 
     def false_alarm_for(self, fact: Finding, time: float) -> FalseAlarm | None:
         """The false alarm that a newly logged fact only repeats."""
-        self.false_alarms = [each for each in self.false_alarms if time - each.last_at <= LOG_QUIET_S]
-        found = next((each for each in self.false_alarms if _repeats(fact, each.command.alert)), None)
+        self.false_alarms = [
+            false_alarm for false_alarm in self.false_alarms if time - false_alarm.last_at <= LOG_QUIET_S
+        ]
+        found = next(
+            (false_alarm for false_alarm in self.false_alarms if _repeats(fact, false_alarm.command.alert)), None
+        )
         if found:
             found.last_at = time
         return found
@@ -61,16 +65,20 @@ class Standing:
         self, command: Resolve, subject: Subject, key: str, facts: list[Finding], others: list[Finding], time: float
     ) -> bool:
         """Takes the findings that the alert had on one GPU. Returns whether any still stands."""
-        alert, hard_facts = command.alert, [each for each in facts if makes_unfit(each)]
+        alert, hard_facts = command.alert, [finding for finding in facts if makes_unfit(finding)]
 
         def awaits_repair() -> bool:
-            return any((each.key, each.finding.kind) == (key, alert.kind) for each in self.unrepaired)
+            return any((unrepaired.key, unrepaired.finding.kind) == (key, alert.kind) for unrepaired in self.unrepaired)
 
         if command.vouches:
-            self.unrepaired = [each for each in self.unrepaired if (each.key, each.finding.kind) != (key, alert.kind)]
+            self.unrepaired = [
+                unrepaired
+                for unrepaired in self.unrepaired
+                if (unrepaired.key, unrepaired.finding.kind) != (key, alert.kind)
+            ]
         elif facts or others:
             forgotten = filter(_is_forgotten_when_closed, (*hard_facts, *others))
-            self.unrepaired += [Unrepaired(key, each, time) for each in forgotten if repair_for(each)]
+            self.unrepaired += [Unrepaired(key, finding, time) for finding in forgotten if repair_for(finding)]
         elif _is_forgotten_when_closed(alert) and repair_for(alert) and not (shows_repair(alert) or awaits_repair()):
             # The finding was lost with this stage's state, and only its alert still tells of it.
             self.unrepaired.append(Unrepaired(key, finding_of(alert, subject), alert.time.timestamp()))
@@ -84,7 +92,7 @@ class Standing:
 
 
 def _is_forgotten_when_closed(fault: Finding | Alert) -> bool:
-    """The detectors of other facts go on reporting them."""
+    """Whether closing the alert makes its detector forget the fault. Other detectors go on reporting theirs."""
     return is_only_logged(fault) or fault.kind == Kind.MEMORY_ERRORS
 
 

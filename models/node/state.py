@@ -47,11 +47,11 @@ class NodeTable:
 
     def namesakes_of(self, node: Node) -> list[Node]:
         known = (self.nodes.get((node.cluster, node.recording, alias)) for alias in node.namesakes.aliases)
-        return [each for each in known if each]
+        return [node for node in known if node]
 
     def alias_in_use(self, node: Node, record: Telemetry) -> str | None:
         others = self.namesakes_of(node)
-        return next((each.name for each in others if not each.inventory.is_of_another_machine(record.gpus)), None)
+        return next((node.name for node in others if not node.inventory.is_of_another_machine(record.gpus)), None)
 
 
 class Waiting(NamedTuple):
@@ -97,7 +97,7 @@ def unpack(handover: Handover, layout: Rows) -> Node | None:
 
 
 def joined(moved: Node, here: Node | None) -> Node:
-    """A node's records can reach its new partition before its handover does."""
+    """Merges a handed-over node with any state from records that reached the new partition first."""
     if not here:
         return moved
     if here.known_since != moved.known_since:

@@ -1,4 +1,4 @@
-"""What a node's windows leave behind: a row of state for each GPU, and the findings of the node detectors."""
+"""The state that lasts from one window to the next: a row for each GPU, and the node detectors' findings."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +35,9 @@ class Rows(Layout):
                 **dict.fromkeys(self._debouncers, debouncing.COLUMNS),
             }
         )
-        self.of_the_slot = [self.spans[f"{each.kind}.{name}"][0] for each in detectors for name in each.of_the_slot]
+        self.of_the_slot = [
+            self.spans[f"{detector.kind}.{name}"][0] for detector in detectors for name in detector.of_the_slot
+        ]
         # What `resolve --relearn` resets for the kinds that the fleet stage finds.
         self.relearned: dict[str, tuple[str, ...]] = {
             Kind.ANOMALY: ("thermal", "level", "clock", *self.departures.columns),
@@ -59,7 +61,7 @@ class WindowState:
     findings: Findings = stored("findings", factory=dict)
 
     def convert(self, stored_spans: Spans, layout: Rows) -> None:
-        """For a checkpoint that was written with other detectors. The findings of those that have gone end."""
+        """Converts a checkpoint's rows that were written with other detectors. Removed detectors' findings end."""
         if self.keys:
             self.rows = layout.convert(self.rows, stored_spans)
         self.findings = {key: found for key, found in self.findings.items() if found.kind in layout.detectors}

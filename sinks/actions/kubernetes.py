@@ -91,5 +91,5 @@ def _is_cordoned_by_us(node: Any) -> bool:
     """
     metadata = node["metadata"]
     owners = (each for each in metadata.get("managedFields", ()) if each["manager"] != MANAGER)
-    is_taken_over = any("f:unschedulable" in each["fieldsV1"].get("f:spec", ()) for each in owners)
+    is_taken_over = any("f:unschedulable" in owner["fieldsV1"].get("f:spec", ()) for owner in owners)
     return ANNOTATION in metadata.get("annotations", ()) and not is_taken_over

@@ -93,7 +93,7 @@ class ActionRunner:
         if retries := time.monotonic() >= self._retry_refused_at:
             self._retry_refused_at = time.monotonic() + RETRY_REFUSED_S
         # The oldest alerts go first, so that at the cap it is the newer ones whose nodes stay in service.
-        for alert in sorted(self._alerts.open.values(), key=lambda each: (each.time, each.id)):
+        for alert in sorted(self._alerts.open.values(), key=lambda alert: (alert.time, alert.id)):
             if not self._why_not_now(alert):
                 if self._settings.slurm:
                     signal_jobs(alert, self._settings.slurm, action_log, guards.why_not_act(alert, self._cluster))
@@ -103,7 +103,7 @@ class ActionRunner:
             self._advance_hold(node, hold)
         self._alerts.forget_ended(except_on=action_log.holds)
         refusals = (action_log.refusals.get(AlertRevision.of(alert), {}) for alert in self._alerts.open.values())
-        over_cap = {node for each in refusals for node, why in each.items() if why.startswith(CAP_REACHED)}
+        over_cap = {node for refusal in refusals for node, why in refusal.items() if why.startswith(CAP_REACHED)}
         self._context.metrics.nodes_over_cap.set(len(over_cap - action_log.holds.keys()))
         self._context.metrics.nodes_held.set(len(action_log.holds))
 
@@ -174,21 +174,31 @@ class ActionRunner:
             self._release(node, hold, f"its faults are over, and it has been quiet for {self._settings.quiet_s:g} s")
 
     def _release(self, node: str, hold: Hold, why: str) -> None:
-        taken_out_of = [each for each in self._schedulers if each.take_out_action in hold.steps]
-        steps = [self._step(each, each.put_back_action, each.put_back, node, hold, why) for each in taken_out_of]
+        taken_out_of = [scheduler for scheduler in self._schedulers if scheduler.take_out_action in hold.steps]
+        steps = [
+            self._step(scheduler, scheduler.put_back_action, scheduler.put_back, node, hold, why)
+            for scheduler in taken_out_of
+        ]
         if all(steps):
             self._action_log.write(RELEASE, "done", hold.cause, why, node=node)
             self._retry_refused_at = 0.0
 
     def _take_out(self, node: str, hold: Hold) -> None:
-        for each in self._schedulers:
+        for scheduler in self._schedulers:
             # A fault that returns while a release is half done takes the node out again.
-            if hold.steps.pop(each.put_back_action, None):
-                hold.steps[each.take_out_action] = "started"
+            if hold.steps.pop(scheduler.put_back_action, None):
+                hold.steps[scheduler.take_out_action] = "started"
         reason = f"{hold.reason} (alert {hold.cause.alert_id})"
         steps = [
-            self._step(each, each.take_out_action, partial(each.take_out, reason=reason), node, hold, hold.reason)
-            for each in self._schedulers
+            self._step(
+                scheduler,
+                scheduler.take_out_action,
+                partial(scheduler.take_out, reason=reason),
+                node,
+                hold,
+                hold.reason,
+            )
+            for scheduler in self._schedulers
         ]
         if all(steps) and self._settings.command and COMMAND not in hold.steps:
             self._start_command(node, hold)
@@ -220,7 +230,7 @@ class ActionRunner:
         """Runs at most once for a hold, since the command may do something drastic such as a power cycle."""
         settings, alert = self._settings, self._alerts.open.get(hold.cause.alert_id)
         write = partial(self._action_log.write, COMMAND, cause=hold.cause, node=node)
-        subjects = [each for each in alert.subjects if each.node == node] if alert else []
+        subjects = [subject for subject in alert.subjects if subject.node == node] if alert else []
         if not (alert and subjects):
             write("refused", reason="its alert is over")
         elif why := guards.why_not_act(alert, self._cluster):

@@ -15,7 +15,7 @@ def signal_jobs(alert: Alert, settings: SlurmSettings, action_log: ActionLog, re
     if alert.kind not in settings.checkpoint_kinds:
         return
     slurm = Slurm(settings)
-    for job in (each for each in alert.jobs if (SIGNAL, each) not in action_log.handled.get(alert.id, ())):
+    for job in (job for job in alert.jobs if (SIGNAL, job) not in action_log.handled.get(alert.id, ())):
         write = partial(action_log.write, SIGNAL, cause=AlertRevision.of(alert), job=job)
         try:
             if why := refusal or slurm.why_not_signal(job, nodes_of(alert)):

@@ -21,7 +21,7 @@ Labels = dict[str, str]
 class Alertmanager(Receiver):
     def send(self, alert: Alert, earlier: Alert | None) -> None:
         now, labels = datetime.now(UTC), _label_sets(alert)
-        kept = {frozenset(each.items()) for each in labels}
+        kept = {frozenset(label.items()) for label in labels}
         ended = [each for each in _label_sets(earlier) if frozenset(each.items()) not in kept] if earlier else []
         ends_at = now + (TEST_EXPIRES_AFTER if alert.kind == "test" else EXPIRES_AFTER)
         self._post(

@@ -24,7 +24,7 @@ class Site:
         self._rounds = 0
 
     def go_on(self):
-        """Half of the nodes get a fault, and the others are mended."""
+        """Half of the nodes get a fault, and the others are repaired."""
         self._rounds += 1
         self.fleet.break_gpus(NODES[self._rounds % 2 :: 2], gpu=self._rounds % 8)
         self.fleet.reboot(NODES[1 - self._rounds % 2 :: 2])

@@ -230,6 +230,7 @@ def test_each_xid_is_reported_once_with_its_gpu(collector, fake_nvml):
     assert collector.events() == [{"type": "xid", "gpu": 3, "code": 48}] * 2
 
 
+@pytest.mark.system
 def test_a_call_that_never_returns_stalls_one_gpu_until_a_fresh_child_reads_it(collector, fake_nvml):
     fake_nvml.set("hang_1")
     record = collector.next_record(lambda record: statuses(record) == [None, "stalled", None, None])
@@ -242,6 +243,7 @@ def test_a_call_that_never_returns_stalls_one_gpu_until_a_fresh_child_reads_it(c
     assert not collector.left_a_process()
 
 
+@pytest.mark.system
 def test_a_driver_that_hangs_on_start_is_reported_and_waited_for(start, fake_nvml):
     fake_nvml.set("hang_init")
     collector = start("collect", "--stdout", "--interval", 0.05, env=fake_nvml.env)
@@ -252,6 +254,7 @@ def test_a_driver_that_hangs_on_start_is_reported_and_waited_for(start, fake_nvm
     assert "driver_status" not in collector.next_record(lambda record: record["gpus"])
 
 
+@pytest.mark.system
 def test_a_crash_inside_nvml_is_survived(collector, fake_nvml):
     fake_nvml.set("crash")
 

@@ -65,6 +65,7 @@ def test_from_a_nodes_series_in_prometheus(config, tmp_path):
     assert fired(json_lines(result.stdout)) == [("coolant_low", [0, 1])]
 
 
+@pytest.mark.system
 def test_from_an_exporter_in_watch(config, start):
     with Exporter('DCGM_FI_DEV_POWER_USAGE{gpu="0",Hostname="n1"} 70\ncdu_flow 0.5\n') as exporter:
         watch = start("watch", "--dcgm", exporter.url, "--interval", 0.05, "--json", *config(for_s=0))

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 import requests
 
-from gpuvigil.analysis.costs import Books
+from gpuvigil.analysis.costs import Costs
 from gpuvigil.collectors.recordings.options import ReadOptions
 from gpuvigil.history.present import ReceivedSummary
 from gpuvigil.models.engine import Engine
@@ -31,7 +31,7 @@ def play(store, records, recording):
 
 
 def hours(store, by, start=0, end=T0 + 400 * DAY):
-    return {row["name"]: row["gpu_hours"] for row in Books(store, "default", start, end).rows(by)}
+    return {row["name"]: row["gpu_hours"] for row in Costs(store, "default", start, end).rows(by)}
 
 
 def jobs_billed(*runs):
@@ -42,7 +42,7 @@ def jobs_billed(*runs):
         store.add([window(T0 + first * HOUR, [("H100", [job], 90, 500)], f"n{node}", (last - first) * HOUR, jobs=jobs)])
     store.roll_up()
     return store, sorted(
-        (row["name"], row["user"], row["gpu_hours"]) for row in Books(store, "default", 0, T0 + 99 * DAY).rows("job")
+        (row["name"], row["user"], row["gpu_hours"]) for row in Costs(store, "default", 0, T0 + 99 * DAY).rows("job")
     )
 
 
@@ -93,6 +93,7 @@ class Truth:
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.system
 def test_the_books_hold_for_any_mix_of_repeats_overlaps_gaps_late_data_and_restarts(seed, tmp_path):
     rng = random.Random(seed)
     truth, store, sent = Truth(rng), opened(tmp_path / "history"), []

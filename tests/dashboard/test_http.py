@@ -9,7 +9,8 @@ import pytest
 import requests
 from playwright.sync_api import expect
 
-from gpuvigil import GpuvigilError, web
+from gpuvigil import GpuvigilError
+from gpuvigil.dashboard import server as web
 from gpuvigil.history.database import Database
 from gpuvigil.history.present import ReceivedSummary
 from gpuvigil.history.settings import DashboardSettings
@@ -222,7 +223,7 @@ def test_the_openapi_document_describes_every_parameter_and_matches_the_answers(
     }
     for path, route in routes.items():
         assert route["responses"].keys() == {"200", "4XX"}
-        answer = get(f"{url}{path}?since=0").json()
+        answer = get(f"{url}{path}?since=0&unallocated=false").json()
         assert all(answer.values())
         schema = route["responses"]["200"]["content"]["application/json"]["schema"]
         jsonschema.validate(answer, schema | {"components": document["components"]})
@@ -233,9 +234,10 @@ def test_the_openapi_page_runs_a_request_with_no_other_host(guarded, page):
     expect(page.locator("h1")).to_be_visible()
     page.goto(f"{guarded}/docs")
 
-    page.get_by_text("Find healthy GPUs with free memory").click()
+    page.get_by_text("Find GPUs that are healthy and free").click()
     page.get_by_role("button", name="Try it out").click()
     page.get_by_placeholder("limit").fill("1")
+    page.locator("[data-param-name=unallocated] select").select_option("false")
     page.get_by_role("button", name="Execute").click()
 
     answer = page.locator(".live-responses-table .highlight-code pre")

@@ -138,7 +138,8 @@ def test_the_metrics_follow_the_rules_feed_the_grafana_dashboard_and_go_out_by_o
     assert names <= set(
         re.findall(
             r"gpuvigil_\w+",
-            (ROOT / "docs/monitoring.md").read_text("utf-8") + (ROOT / "docs/api.md").read_text("utf-8"),
+            (ROOT / "docs/operate/monitoring.md").read_text("utf-8")
+            + (ROOT / "docs/reference/api.md").read_text("utf-8"),
         )
     )
 

@@ -33,7 +33,7 @@ FAULTS = [
     for node, name in enumerate(NAMES)
     for each in [SCENARIOS[name]]
 ]
-# Some show only in a job of several nodes, and each of those gets two sound ones for company.
+# Some show only in a job of several nodes, and each of those gets two healthy ones for company.
 IN_GANGS = [fault for fault in FAULTS if SCENARIOS[fault.scenario].needs_gang]
 GANGS = [[fault.node, len(FAULTS) + 2 * n, len(FAULTS) + 2 * n + 1] for n, fault in enumerate(IN_GANGS)]
 # These come of how a site names and describes its machines, and have tests of their own.
@@ -69,10 +69,12 @@ def test_every_kind_has_a_simulated_fault():
     assert {scenario.kind for scenario in SCENARIOS.values()} - {None} == set(Kind) - OF_THE_SITE
 
 
+@pytest.mark.system
 def test_batches_and_restores_at_any_point_change_no_byte_of_the_output(log):
     check_batches_and_restores(log, Registry())
 
 
+@pytest.mark.system
 def test_repeated_telemetry_and_repeated_summaries_change_no_alert(log, undisturbed):
     summaries, alerts = undisturbed
     twice = [each.entry for batch in cut(log[:-1], 1, 30) for each in batch + batch[-200:]]
@@ -81,6 +83,7 @@ def test_repeated_telemetry_and_repeated_summaries_change_no_alert(log, undistur
     assert FleetStage().process(each for batch in cut(summaries, 2, 30) for each in batch + batch) == alerts
 
 
+@pytest.mark.system
 def test_lag_between_partitions_changes_no_alert(log, undisturbed):
     def belongs(entry, partition):
         return entry.type == "tick" or int(entry.node[-3:]) % 2 == partition
@@ -93,6 +96,7 @@ def test_lag_between_partitions_changes_no_alert(log, undisturbed):
 
 
 @pytest.mark.parametrize("detector", NODE_DETECTORS, ids=lambda detector: detector.kind)
+@pytest.mark.system
 def test_a_detector_that_lacks_a_metric_is_blind_and_quiet(detector, log):
     name = next(node_name(fault.node) for fault in FAULTS if fault.kind is detector.kind)
     records = [entry for _, entry, _ in log if entry.type == "telemetry" and entry.node == name]
@@ -105,6 +109,7 @@ def driver_messages(node, event):
     return with_events(scene(HOUR, node=node, gpus=1, step=10), {t: [event] for t in (300, 600, 900)})
 
 
+@pytest.mark.system
 def test_every_fact_and_fleet_detector_survives_restores_while_it_has_findings(monkeypatch):
     methods = {type(each): "observe" for each in FactDetectors()} | {
         type(each): "findings" for each in FleetDetectors()
@@ -139,6 +144,7 @@ def test_every_fact_and_fleet_detector_survives_restores_while_it_has_findings(m
     assert had_findings == methods.keys() - {SavingRank}
 
 
+@pytest.mark.system
 def test_state_does_not_grow_with_time():
     node_stage, fleet_stage, sizes = NodeStage(), FleetStage(), []
     log = [Logged(*each) for each in enumerate(as_recording(Fleet(32, 2, step_s=60).records(48 * HOUR), "r"))]

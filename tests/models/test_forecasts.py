@@ -241,31 +241,31 @@ class TestAlerts:
         card = Scorecard(needs_precision=record.needs_precision)
         for node in range(34):
             card.add_warning(Outcome(f"n{node}", came_true=True))
-        assert not card.has_earned()
+        assert not card.may_alert()
 
         card.add_warning(Outcome("n0", came_true=True))
-        assert card.has_earned()
+        assert card.may_alert()
 
         card.set_standard(record.warns_from, record.needs_precision)
-        assert (card.warns_from, card.has_earned()) == (0.6, False)
+        assert (card.warns_from, card.may_alert()) == (0.6, False)
 
     def test_they_are_lost_again_when_warnings_stop_coming_true(self):
         card = Scorecard()
         for node in range(20):
             card.add_warning(Outcome(f"n{node}", came_true=True))
-        assert card.has_earned()
+        assert card.may_alert()
 
         for node in range(12):
             card.add_warning(Outcome(f"n{node}", came_true=False))
 
-        assert not card.has_earned()
+        assert not card.may_alert()
 
     def test_one_node_that_keeps_failing_earns_none(self):
         card = Scorecard()
         for _ in range(50):
             card.add_warning(Outcome("n0", came_true=True))
 
-        assert not card.has_earned()
+        assert not card.may_alert()
 
 
 def log_of(days, gpus=60):
@@ -342,7 +342,7 @@ class TestState:
         forecast = site.stage._state.clusters["default", None].detectors.failure_risk.forecast
         predictor = forecast.predictor
         assert len(predictor.roster.seats) <= 2 * 7
-        assert (len(predictor.lessons), len(predictor.model.weights)) == (8, 3)
+        assert (len(predictor.batches), len(predictor.model.weights)) == (8, 3)
         assert len(forecast.repair_logs.taught) == len(predictor.roster.logged_since) == 10
 
     @pytest.mark.parametrize("wild", [1e308, -1e308, float("nan")])

@@ -18,7 +18,7 @@ SOUND = {
 
 
 def from_minute_10(changes):
-    """GPU 1 departs from a sound GPU with a past. `changes` gets the seconds since then."""
+    """GPU 1 departs from a healthy GPU with a past. `changes` gets the seconds since then."""
     return lambda t, gpu: SOUND | (changes(t - 600) if gpu == 1 and t >= 600 else {})
 
 

@@ -1,4 +1,4 @@
-"""Faults that are there from the first sample, with no sound past to compare with."""
+"""Faults that are there from the first sample, with no healthy past to compare with."""
 
 import random
 

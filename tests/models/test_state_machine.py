@@ -1,5 +1,7 @@
 """Whatever happens at a site, and in whatever order, the lifecycle keeps its rules."""
 
+import pytest
+
 from tests.support.scenes import HOUR
 from tests.support.world import ROUND_S, World
 
@@ -30,6 +32,7 @@ def check_faults_are_alerted(world):
             assert (uuid, kind) in alerted or kind == world.switched_off or uuid in world.closed_by_hand
 
 
+@pytest.mark.system
 def test_revisions_only_rise_an_id_keeps_its_cause_and_every_fault_has_an_open_alert(seed):
     world = World(seed)
     events = [world.fault] * 5 + [world.cool, world.reboot, world.swap, world.rename, world.resolve, world.rule]

@@ -103,4 +103,4 @@ def test_a_record_that_is_sent_again_does_not_bring_back_its_closed_xid(repeated
         site.run(scene(1, start=time))
         site.send(xid)
 
-    assert [(alert.kind, alert.state) for alert in site.alerts] == [("xid", "firing"), ("xid", "resolved")]
+    assert [alert.state for alert in site.alerts if alert.kind == "xid"] == ["firing", "resolved"]

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import jsonschema
+import pytest
 from aiokafka.partitioner import murmur2
 
 import gpuvigil
@@ -35,6 +36,7 @@ def test_real_recordings_give_the_same_alerts_through_kafka_as_in_replay(kafka, 
     assert run("replay", ordinary, "--json").stdout == ""
 
 
+@pytest.mark.quick
 def test_a_simulated_fleet_published_before_any_worker_matches_replay_and_the_schemas(
     kafka, prefix, pipeline, start, tmp_path
 ):

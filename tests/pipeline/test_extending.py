@@ -29,6 +29,7 @@ def installed(tmp_path_factory):
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))}
 
 
+@pytest.mark.system
 def test_the_example_is_short_and_passes_its_own_test(installed, tmp_path):
     test = shutil.copy(EXAMPLE / "test_hot_memory.py", tmp_path)
 

@@ -52,7 +52,7 @@ def test_each_command_tells_of_its_health_and_the_heartbeat_comes_through(
     assert worker.wait_for(inbox.bodies)[0]["type"] == "heartbeat"
     assert Metrics(worker).sum("nodes_reporting") == 2
     served = set(re.findall(r"^gpuvigil_\w+", "".join(Metrics(each).text for each in commands), re.MULTILINE))
-    documented = set(re.findall(r"gpuvigil_\w+", (ROOT / "docs/monitoring.md").read_text("utf-8")))
+    documented = set(re.findall(r"gpuvigil_\w+", (ROOT / "docs/operate/monitoring.md").read_text("utf-8")))
     assert served <= documented
 
 

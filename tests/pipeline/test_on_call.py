@@ -52,18 +52,7 @@ def slurm(tmp_path_factory, fake_nvml, config):
         (folder / name).write_text(f"#!/bin/sh\nexec /usr/bin/{shlex.join(words)}\n")
         (folder / name).chmod(0o755)
     with servers.slurm(folder, f"Prolog={folder}/prolog") as (run_slurm, slurm_env):
-        yield Slurm(folder, run_slurm, slurm_env)
-
-
-class Slurm:
-    def __init__(self, folder, run, env):
-        self.folder, self.run, self.env = folder, run, env
-
-    def state(self):
-        return self.run("sinfo", "--noheader", "--format=%T %E").stdout.strip().replace("*", "")
-
-    def submit(self, script):
-        return self.run("sbatch", "--parsable", "--gres=gpu:2", "--output=/dev/null", f"--wrap={script}").stdout.strip()
+        yield servers.Slurm(folder, run_slurm, slurm_env)
 
 
 @pytest.mark.timeout(600)

@@ -21,7 +21,7 @@ def nodes_with(alerts, action, outcome="done"):
 
 
 def settle(alerts, running, name):
-    """Until a node that is held and mended now has been released. All before it has then been judged."""
+    """Until a node that is held and repaired now has been released. All before it has then been judged."""
     alerts.fire(name, [name])
     running.wait_for_log(f"hold {name} done")
     alerts.resolve(name)

@@ -104,6 +104,17 @@ def slurm(folder, *settings):
         yield run, env
 
 
+class Slurm:
+    def __init__(self, folder, run, env):
+        self.folder, self.run, self.env = folder, run, env
+
+    def state(self):
+        return self.run("sinfo", "--noheader", "--format=%T %E").stdout.strip().replace("*", "")
+
+    def submit(self, script):
+        return self.run("sbatch", "--parsable", "--gres=gpu:2", "--output=/dev/null", f"--wrap={script}").stdout.strip()
+
+
 class Exporter(LocalServer):
     """Serves `text`, or an error while that is None. While `gate` is clear, it hangs."""
 

@@ -43,7 +43,7 @@ class Scrapes(Section):
         if not self._unplaced:
             return rows
         ready = [self._unplaced.pop(key) for key in list(self._unplaced) if site.can_place(key[1])]
-        return [*rows, *(own for each in ready for own in self._site_samples(each))]
+        return [*rows, *(own for sample in ready for own in self._site_samples(sample))]
 
     def _site_samples(self, sample: Sample) -> list[SiteSample]:
         found = self._series.site.samples(in_range(sample.time or 0), sample.name, sample.labels, sample.value)

@@ -47,9 +47,11 @@ def _introductions(rows: list[Row], events: list[LogLine], sampled_at: float) ->
 
     A GPU that works now is named only after the driver last loaded, so that its older faults count as over.
     """
-    is_load = [(each.event or {}).get("type") == EventType.DRIVER_LOADED for each in events]
-    loaded_at = max((each.time for each in compress(events, is_load)), default=0)
-    faults = [each.time for each, load in zip(events, is_load, strict=True) if not load and each.time < sampled_at]
+    is_load = [(log_line.event or {}).get("type") == EventType.DRIVER_LOADED for log_line in events]
+    loaded_at = max((log_line.time for log_line in compress(events, is_load)), default=0)
+    faults = [
+        log_line.time for log_line, load in zip(events, is_load, strict=True) if not load and log_line.time < sampled_at
+    ]
     lost = [row for row in rows if "status" in row.labels]
     for gpus, times in ((lost, faults), (rows, [time for time in faults if time >= loaded_at])):
         for row in gpus if times else ():
@@ -116,7 +118,7 @@ class BugReport:
                 self._offset = offset[1]
 
     def _written_at(self, options: ReadOptions) -> float | None:
-        """None if the date is in another language."""
+        """The report's date, or None if it is in another language."""
         with suppress(BadLineError, InputError):
             return TimeReader(options).read(_ZONE_NAME.sub("", self._date))
         return None

@@ -39,7 +39,7 @@ class DriverFiles:
     def unlisted(self, listed: list[Row], time: float, node: str) -> list[Row]:
         """The GPUs that the driver could not start, which nvidia-smi leaves out with no error.
 
-        A sound GPU is left out too if it is hidden from the user, but the driver has read that one's firmware.
+        A healthy GPU is left out too if it is hidden from the user, but the driver has read that one's firmware.
         """
         addresses, taken = {row.labels.get("pci") for row in listed}, {row.gpu for row in listed}
         free = (index for index in count() if index not in taken)

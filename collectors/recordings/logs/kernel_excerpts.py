@@ -52,7 +52,7 @@ class KernelExcerpts:
         times: dict[str, list[float]] = defaultdict(list)
         for file, lines in [*((by_date, each) for each in dated), *((by_uptime, each) for each in undated)]:
             unmatched = defaultdict(deque, {key: deque(sorted(each)) for key, each in times.items()})
-            for time, _, event in sorted(self._read(lines, file), key=lambda each: each.time):
+            for time, _, event in sorted(self._read(lines, file), key=lambda log_line: log_line.time):
                 # Only some excerpts have the line that gives the UUID.
                 key = repr([item for item in (event or {}).items() if item[0] not in ("uuid", "text")])
                 if not _take_match(unmatched[key], time):
@@ -65,10 +65,10 @@ class KernelExcerpts:
         log = KernelLog(file)
         for line in lines:
             try:
-                yield from (each for each in log.read(line) if each.event)
+                yield from (log_line for log_line in log.read(line) if log_line.event)
             except (BadLineError, InputError):
                 self._unreadable += is_from_nvidia(line)
-        yield from (each for each in log.close() if each.event)
+        yield from (log_line for log_line in log.close() if log_line.event)
 
 
 def _take_match(times: deque[float], time: float) -> bool:
@@ -92,13 +92,13 @@ def _boot_time(dated: list[list[str]], undated: list[list[str]], file: File) -> 
     for uptime, text in reversed(uptimes):
         # A copy with another uptime is from another boot, or is another time that the message was logged.
         copies = [each for each in last_copies.pop(text, ()) if float(each["uptime"] or uptime) == uptime]
-        if times := [time for each in copies for time in _times_of(each.string, file)]:
+        if times := [time for copy in copies for time in _times_of(copy.string, file)]:
             return max(min(max(times) - uptime, latest_boot), 1e8)
     return latest_boot
 
 
 def _times_of(line: str, file: File) -> list[float]:
     try:
-        return [each.time for each in KernelLog(file).read(line)]
+        return [log_line.time for log_line in KernelLog(file).read(line)]
     except (BadLineError, InputError):
         return []

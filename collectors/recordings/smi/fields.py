@@ -118,7 +118,7 @@ def _reason(name: str, bit: int = 0) -> dict[str, Field]:
 
 
 def _ecc(kind: str, span: str, metric: str) -> dict[str, Field]:
-    """The places overlap, and the total holds them all, so the largest counts. Those of a report add up."""
+    """Fields for ECC counts. A query's locations overlap, so the largest counts. A report's locations add up."""
     places = (f"ecc.errors.{kind}.{span}.{place}" for place in _ECC_PLACES)
     return _spellings(Field(metric, combine=max), *places) | _spellings(Field(metric, combine=add), f"part of {metric}")
 

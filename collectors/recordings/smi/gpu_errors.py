@@ -20,7 +20,7 @@ def mentions_gpu_error(text: str) -> bool:
 def read_gpu_errors(cells: Iterable[tuple[str, str]], labels: dict[str, str], values: dict[str, float]) -> None:
     """Marks a GPU as lost. `cells` are its metrics' names and texts, and `values` its readings.
 
-    A sound GPU can fail on one reading, as under WSL, so it takes two that fail. They must be core readings if the GPU
+    A healthy GPU can fail on one reading, as under WSL, so two must fail. They must be core readings if the GPU
     gives any reading, and its temperature and its power if it still gives another core reading.
     """
     failed = set()

@@ -69,7 +69,7 @@ class UnreachableGpus:
             others = known.keys() - rows.keys()
             is_repeat, self._reported = self._reported == rows.keys(), set(rows)
             rows |= {index: Row(self._time, self._node, index, {"status": NOT_ASKED}, {}) for index in others}
-            # Repeated, the others' status would raise an alert on GPUs of which nothing is known.
+            # Repeating the other GPUs' status would raise alerts on GPUs of which nothing is known.
             if others and is_repeat:
                 rows.clear()
         self._held, self._has_readings = {}, False

@@ -140,7 +140,7 @@ def check_renames(options: ReadOptions) -> None:
         if name not in _KNOWN:
             names = [*_GUESSES, *METRICS, *options.site_metrics, "timestamp", "index", "node", "job"]
             alike = difflib.get_close_matches(target, names, n=1)
-            hint = f"Did you mean {alike[0]}?" if alike else "See docs/recordings.md."
+            hint = f"Did you mean {alike[0]}?" if alike else "See docs/sources/recordings.md."
             raise InputError(f"--map names {target}, which is no column that gpuvigil reads. {hint}")
         if name in FIELDS and unit_in(target) not in FIELDS[name].units:
             units = ", ".join(filter(None, FIELDS[name].units))

@@ -89,7 +89,7 @@ class JsonRows(Section):
 
 
 def _own_object(line: str) -> dict[str, Any] | None:
-    """None for a line that is no JSON object, or is one of gpuvigil's records."""
+    """Parses a line. Returns None if it is no JSON object, or is one of gpuvigil's own records."""
     try:
         entry = json.loads(line) if line.lstrip().startswith("{") else None
     except (ValueError, RecursionError):

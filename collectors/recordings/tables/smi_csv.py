@@ -31,7 +31,7 @@ class SmiCsv(Table):
         places.sort(key=lambda place: bool(header.columns[place].guess))
         fields = [(place, FIELDS[header.names[place]], header.columns[place].unit) for place in places]
         fields += [(place, Field(name, whole=False, any_unit=True), "") for name, place in header.site_places.items()]
-        self._columns = [ValueColumn(*each, decimal_comma=self._decimal_comma) for each in fields]
+        self._columns = [ValueColumn(*field, decimal_comma=self._decimal_comma) for field in fields]
         self.has_own_names = not any(
             "." in header.headings[place] and not header.columns[place].guess for place in places
         )
@@ -41,7 +41,9 @@ class SmiCsv(Table):
         self._names_gpus = not self._labels.keys().isdisjoint(("uuid", "pci"))
         self._rounds = RoundTimer(file.clock, None)
         self._has_noted_assumptions = False
-        self._value_columns = [(each.field, ColumnReader(each.place, each.read)) for each in self._columns]
+        self._value_columns = [
+            (value_column.field, ColumnReader(value_column.place, value_column.read)) for value_column in self._columns
+        ]
         self._label_columns = {
             name: ColumnReader(place, _read_pci if name == "pci" else read_label)
             for name, place in self._labels.items()

@@ -66,15 +66,17 @@ class Table(Section):
 
     @abstractmethod
     def read_cells(self, cells: list[str], line: str) -> Sequence[Row | SiteSample]:
-        """Empty for a line that is valid but holds nothing of use."""
+        """Returns the line's rows, which are none for a valid line with no readings."""
 
     @classmethod
     def opened_by(cls, line: str, file: File) -> Self | None:
         delimiter = max(reversed(DELIMITERS), key=line.count)
         headers = [Header(split(line, delimiter), delimiter, file, line)]
         if given := file.options.columns:
-            headers += [Header(given, each, file) for each in DELIMITERS if len(split(line, each)) == len(given)][:1]
-        header = next((each for each in headers if len(each.names) > 1 and cls.recognises(each)), None)
+            headers += [
+                Header(given, delimiter, file) for delimiter in DELIMITERS if len(split(line, delimiter)) == len(given)
+            ][:1]
+        header = next((header for header in headers if len(header.names) > 1 and cls.recognises(header)), None)
         return cls(file, check_width(header)) if header else None
 
     def __init__(self, file: File, header: Header) -> None:

@@ -73,28 +73,30 @@ def _columns_of(header: Header) -> list[_GpuColumn]:
         return named
     # A bare number could count fans or sensors, which are numbered from 1.
     numbered = _gpu_columns(header, _LAST_NUMBER)
-    return numbered if {0, 1} <= {each.gpu for each in numbered} and header.find(INDEX) is None else []
+    return numbered if {0, 1} <= {gpu_column.gpu for gpu_column in numbered} and header.find(INDEX) is None else []
 
 
 class WideCsv(Table):
     @staticmethod
     def recognises(header: Header) -> bool:
         columns = _columns_of(header)
-        places = {each.place for each in columns}
+        places = {gpu_column.place for gpu_column in columns}
         others = [place for place, name in enumerate(header.names) if name in FIELDS and place not in places]
         has_row_per_gpu = header.find((*INDEX, *LABELS["uuid"], *LABELS["pci"])) is not None
-        return len(columns) > len(others) and not (has_row_per_gpu and len({each.gpu for each in columns}) == 1)
+        return len(columns) > len(others) and not (
+            has_row_per_gpu and len({gpu_column.gpu for gpu_column in columns}) == 1
+        )
 
     def __init__(self, file: File, header: Header) -> None:
         super().__init__(file, header)
-        columns = sorted(_columns_of(header), key=lambda each: (each.gpu, bool(each.column.guess)))
-        has_several_runs = len({each.run for each in columns}) > 1
+        columns = sorted(_columns_of(header), key=lambda gpu_column: (gpu_column.gpu, bool(gpu_column.column.guess)))
+        has_several_runs = len({gpu_column.run for gpu_column in columns}) > 1
         self._gpus: dict[tuple[str | None, int], list[ValueColumn]] = {}
         for place, run, gpu, _, column in columns:
             values = ValueColumn(place, FIELDS[column.name], column.unit, decimal_comma=self._decimal_comma)
             self._gpus.setdefault((run if has_several_runs else None, gpu), []).append(values)
         self._node_column, self._job_column = header.find(NODE), header.find(LABELS["job"])
-        guesses = (each.column.described(each.name) for each in columns if each.column.guess)
+        guesses = (gpu_column.column.described(gpu_column.name) for gpu_column in columns if gpu_column.column.guess)
         self._guesses = ", ".join({normalize_name(guess): guess for guess in guesses}.values())
 
     def read_cells(self, cells: list[str], line: str) -> Sequence[Row]:
@@ -106,7 +108,11 @@ class WideCsv(Table):
             for column in columns:
                 column.read_into(row.values, cells)
             if has_errors:
-                read_gpu_errors(((each.field.metric, cells[each.place]) for each in columns), row.labels, row.values)
+                read_gpu_errors(
+                    ((value_column.field.metric, cells[value_column.place]) for value_column in columns),
+                    row.labels,
+                    row.values,
+                )
             # An export also has rows for other things that were logged, in which a GPU's cells are empty.
             if row.values or row.labels:
                 row.labels.update({"job": job} if job else {})

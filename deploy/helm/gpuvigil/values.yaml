@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these, and gives the reason for each privilege.
+# docs/operate/kubernetes.md explains these, and gives the reason for each privilege.
 
 image:
   repository: ""  # Required. Build the Dockerfile, and push it to your registry.

@@ -1,7 +1,7 @@
 """A GPU that is gone, however its source shows it.
 
 NVML returns an error, the kernel logs it, and nvidia-smi leaves the GPU out. DCGM goes on serving
-its last readings for days, except for memory and energy. A sound, idle GPU can also give the same
+its last readings for days, except for memory and energy. A healthy, idle GPU can also give the same
 readings for hours, so unchanged readings count only under load or when other series have vanished.
 One that waits in a collective is busy and can repeat itself too, so low power needs a longer wait.
 When all readings of a node stand still, it is their source that is slow or stuck.
@@ -149,7 +149,9 @@ class GpuLost(FactDetector):
             self._observe_readings(sample, policy)
         if not (self.suspects or self.source.stuck):
             return {}
-        lost: Findings = {(Kind.GPU_LOST, key): each.finding for key, each in self.suspects.items() if each.finding}
+        lost: Findings = {
+            (Kind.GPU_LOST, key): suspect.finding for key, suspect in self.suspects.items() if suspect.finding
+        }
         return lost | {STUCK_SOURCE: self.source.stuck} if self.source.stuck else lost
 
     def dismiss(self, command: Resolve, key: str) -> None:

@@ -52,13 +52,13 @@ class UnexpectedHardware(FactDetector):
 
     def _check(self, sample: Sample, policy: Policy, *, has_lost_a_gpu: bool) -> None:
         before, differences = self.differences, {}
-        for each in compare(expectation_of(sample.record, policy), sample.record, self.ports):
-            key = f"{each.setting}/{each.gpu}"
+        for comparison in compare(expectation_of(sample.record, policy), sample.record, self.ports):
+            key = f"{comparison.setting}/{comparison.gpu}"
             # A GPU that was seen to go has its own alert.
-            is_told = each.setting == "gpus" and (has_lost_a_gpu or not sample.all_answer)
-            if each.is_met is False and not is_told:
-                differences[key] = each.gpu, each.text, sample.time
-            elif key in before and (each.is_met is None or sample.time - before[key][2] < RESOLVE_AFTER_S):
+            is_told = comparison.setting == "gpus" and (has_lost_a_gpu or not sample.all_answer)
+            if comparison.is_met is False and not is_told:
+                differences[key] = comparison.gpu, comparison.text, sample.time
+            elif key in before and (comparison.is_met is None or sample.time - before[key][2] < RESOLVE_AFTER_S):
                 differences[key] = before[key]
         self.differences = differences
         if differences.keys() != before.keys():

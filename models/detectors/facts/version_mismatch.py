@@ -1,7 +1,7 @@
 """A program's driver library differs from the kernel module, so the program cannot use any GPU.
 
 After an upgrade with no reboot, every new program fails. The same message comes from one container with libraries of
-its own, on a sound node. So where the GPUs answer, it pages only if the collector can no longer start NVML either.
+its own, on a healthy node. So where the GPUs answer, it pages only if the collector can no longer start NVML either.
 """
 
 import re

@@ -61,7 +61,7 @@ class XidHistory:
         if not self.finding:
             return None
         actions = {self.finding.action, *(xid.action for xid in self.look_up(table).values())}
-        return next((each for each in reversed(REPAIRS) if each in actions), None)
+        return next((action for action in reversed(REPAIRS) if action in actions), None)
 
 
 @state
@@ -73,7 +73,7 @@ class Xids(FactDetector):
         has_news = sample.record.events or any(sample.metrics.get("recovery_action", ()))
         if not (has_news or self.histories or self.recoveries_asked):
             return {}
-        lost = {key for (kind, key), each in earlier.items() if kind == Kind.GPU_LOST and each.action in REPAIRS}
+        lost = {key for (kind, key), finding in earlier.items() if kind == Kind.GPU_LOST and finding.action in REPAIRS}
         self._follow_addresses(sample)
         self._expire(sample, lost, policy)
         for event in sample.record.events:
@@ -85,7 +85,7 @@ class Xids(FactDetector):
         for key, history in self.histories.items():
             if history.finding and history.last_at >= sample.time:
                 history.repair.observe(sample, key, history.last_at)
-        shown = ((key, each.finding) for key, each in self.histories.items() if key not in lost)
+        shown = ((key, xid_history.finding) for key, xid_history in self.histories.items() if key not in lost)
         return {(finding.kind, key): finding for key, finding in shown if finding}
 
     def dismiss(self, command: Resolve, key: str) -> None:
@@ -118,7 +118,7 @@ class Xids(FactDetector):
             if is_over or (key in lost and needed != Action.REPLACE):
                 history.end()
             elif key in lost and history.finding:
-                # The reboot that brings the GPU back does not mend this. It is then a new alert, with a new onset.
+                # The reboot that brings the GPU back does not repair this. It is then a new alert, with a new onset.
                 history.finding = history.finding.model_copy(update={"since": utc(sample.time)})
             if (quiet_s > HISTORY_S and not history.finding) or not sample.still_has(key):
                 del self.histories[key]

@@ -89,7 +89,9 @@ class Anomaly(FleetDetector):
         self.suspects.pop(node, None)
 
     def _findings_on(self, nodes: Iterable[str]) -> list[Finding]:
-        return [each.finding for node in nodes for each in self.suspects.get(node, {}).values() if each.finding]
+        return [
+            suspect.finding for node in nodes for suspect in self.suspects.get(node, {}).values() if suspect.finding
+        ]
 
     def _members(self, summaries: Sequence[Summary], is_loaded: list[bool]) -> dict[str, dict[int, _Member]]:
         """By model, and then by their row among all the summaries' GPUs."""
@@ -109,7 +111,7 @@ class Anomaly(FleetDetector):
             unexplained = {
                 gpu_key(summary.node, gpu.uuid, gpu.index) for gpu in summary.gpus if gpu.index not in explained
             }
-            self.suspects[summary.node] = {key: each for key, each in suspects.items() if key in unexplained}
+            self.suspects[summary.node] = {key: suspect for key, suspect in suspects.items() if key in unexplained}
         return explained
 
     def _score_cohort(
@@ -154,7 +156,7 @@ def _values_of(summaries: Sequence[Summary], names: Sequence[str]) -> Floats:
         features, blank = summary.features, [None] * len(summary.gpus)
         for column, name in zip(columns, names, strict=True):
             column += features.get(name, blank)
-    return np.array(columns, dtype=float).reshape(len(names), sum(len(each.gpus) for each in summaries)).T
+    return np.array(columns, dtype=float).reshape(len(names), sum(len(summary.gpus) for summary in summaries)).T
 
 
 def _same_incident(one: Finding, other: Finding) -> bool:

@@ -75,8 +75,8 @@ class DriverDrift(FleetDetector):
 
 
 def _is_gone(node: str, window: FleetWindow) -> bool:
-    silences = (each for each in window.facts.get(node, ()) if each.kind == Kind.NODE_SILENT)
-    return any(window.start - each.since.timestamp() > GONE_S for each in silences)
+    silences = (finding for finding in window.facts.get(node, ()) if finding.kind == Kind.NODE_SILENT)
+    return any(window.start - finding.since.timestamp() > GONE_S for finding in silences)
 
 
 def _update(versions: Versions | None, counts: Counter[str], now: float) -> Versions:

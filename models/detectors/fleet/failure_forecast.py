@@ -12,7 +12,7 @@ from gpuvigil.models.forecast.inputs import LESSER_KINDS
 from gpuvigil.models.forecast.predictor import Outlook, Predictor
 from gpuvigil.models.forecast.reasons import percent, reasons_for
 from gpuvigil.models.forecast.repair_log import RepairLogs
-from gpuvigil.models.forecast.roster import Seat
+from gpuvigil.models.forecast.roster import Slot
 from gpuvigil.models.forecast.scorecard import rounded
 from gpuvigil.models.settings import Target
 from gpuvigil.schemas.alerts import Subject, key_of
@@ -41,8 +41,8 @@ class FailureForecast:
         hard, lesser = defaultdict(list), []
         for finding in findings:
             is_hard = is_hard_fault(finding)
-            for seat in self.seats_of(finding.subject) if is_hard or finding.kind in LESSER_KINDS else ():
-                is_planned = any(each.selects(self._target(cluster, seat, finding)) for each in planned)
+            for seat in self.slots_of(finding.subject) if is_hard or finding.kind in LESSER_KINDS else ():
+                is_planned = any(maintenance.selects(self._target(cluster, seat, finding)) for maintenance in planned)
                 if is_planned or seat.node in window.booting:
                     continue
                 if is_hard:
@@ -52,7 +52,7 @@ class FailureForecast:
                     lesser.append((seat.key, finding.kind))
         self.predictor.observe_faults(now, hard, lesser)
 
-    def seats_of(self, subject: Subject) -> list[Seat]:
+    def slots_of(self, subject: Subject) -> list[Slot]:
         """A fault of a whole node is one of each of its GPUs. What a GPU's old node says of it is left out."""
         roster = self.predictor.roster
         if subject.gpu is None and subject.uuid is None:
@@ -68,7 +68,7 @@ class FailureForecast:
         predictor, before = self.predictor, self.findings
         scorecard, roster = predictor.scorecard, predictor.roster
         self.findings = {}
-        if not scorecard.has_earned():
+        if not scorecard.may_alert():
             return
         for row in np.flatnonzero(
             roster.in_service(now) & (outlook.probabilities >= scorecard.warns_from / 2)
@@ -116,6 +116,6 @@ class FailureForecast:
             runbook=RUNBOOK,
         )
 
-    def _target(self, cluster: str, seat: Seat, finding: Finding) -> Target:
+    def _target(self, cluster: str, seat: Slot, finding: Finding) -> Target:
         labels = tuple(self.predictor.roster.labels[seat.node].items())
         return Target(cluster, seat.node, labels, seat.model, seat.gpu, seat.uuid, tuple(finding.jobs))

@@ -79,7 +79,9 @@ class FailureRisk(FleetDetector):
             self.forecast.revise(predictor.forecast(now, self._trends_due()), now)
 
     def _trends_due(self) -> dict[str, float]:
-        return {key: min(due[1] for due in each.due.values()) for key, each in self.histories.items() if each.due}
+        return {
+            key: min(due[1] for due in history.due.values()) for key, history in self.histories.items() if history.due
+        }
 
     def _note_faults(self, findings: list[Finding], now: float) -> None:
         for finding in findings:
@@ -151,7 +153,7 @@ class FailureRisk(FleetDetector):
             self.false_alarms.add(alert.kind, subject, start, end)
             if history := self.histories.get(key_of(subject)):
                 history.retract(alert.kind, start, end)
-            keys = {seat.key for seat in self.forecast.seats_of(subject)}
+            keys = {seat.key for seat in self.forecast.slots_of(subject)}
             for key in keys | {key_of(subject)}:
                 # The predictor dates a fault by the start of its window.
                 self.forecast.predictor.past.retract(key, alert.kind, start - WINDOW_S, end)
@@ -161,9 +163,9 @@ class FailureRisk(FleetDetector):
 
     def drop_expired(self, now: float) -> None:
         self.histories = {
-            key: each
-            for key, each in self.histories.items()
-            if now - each.seen_at < REMEMBERED_S and each.score(now) > 1
+            key: history
+            for key, history in self.histories.items()
+            if now - history.seen_at < REMEMBERED_S and history.score(now) > 1
         }
 
     def ranking(self, now: float) -> list[Risk]:
@@ -171,21 +173,21 @@ class FailureRisk(FleetDetector):
         roster = self.forecast.predictor.roster
         present = [
             (-score, key)
-            for key, each in self.histories.items()
-            if now - max(each.seen_at, each.faulty_at) < 7 * DAY_S and (score := each.score(now)) > 1
+            for key, history in self.histories.items()
+            if now - max(history.seen_at, history.faulty_at) < 7 * DAY_S and (score := history.score(now)) > 1
             if not roster.was_taken_out(key)
         ]
         worst = [(key, self.histories[key], -score) for score, key in nsmallest(RANKED, present)]
         probabilities = self.forecast.probabilities([key for key, *_ in worst], self._trends_due())
         return [
             Risk(
-                subject=each.subject,
+                subject=history.subject,
                 score=score,
-                reasons=each.reasons(now),
-                trends=each.trends(now),
+                reasons=history.reasons(now),
+                trends=history.trends(now),
                 probability=probabilities.get(key),
             )
-            for key, each, score in worst
+            for key, history, score in worst
         ]
 
     @property

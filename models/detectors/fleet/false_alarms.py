@@ -26,9 +26,9 @@ class FalseAlarms:
     def others(self, findings: Iterable[Finding], now: float) -> list[Finding]:
         """A false alarm is forgotten a day after its finding has ended."""
         self.alarms = {
-            key: each._replace(seen_at=each.seen_at or now)
-            for key, each in self.alarms.items()
-            if now - (each.seen_at or now) < DAY_S
+            key: false_alarm._replace(seen_at=false_alarm.seen_at or now)
+            for key, false_alarm in self.alarms.items()
+            if now - (false_alarm.seen_at or now) < DAY_S
         }
         others = []
         for finding in findings:

@@ -81,7 +81,7 @@ class LoadImbalance(FleetDetector):
 
 def _is_healthy(node: str, index: int, window: FleetWindow) -> bool:
     findings = (*window.facts.get(node, ()), *window.node_findings.get(node, ()))
-    return not any(each.category != "efficiency" and each.subject.gpu in (index, None) for each in findings)
+    return not any(finding.category != "efficiency" and finding.subject.gpu in (index, None) for finding in findings)
 
 
 def _explain(spare: Spare) -> Diagnosis:

@@ -23,7 +23,7 @@ class Score(NamedTuple):
 
 
 def fleet_hold(settings: HoldSettings, fire_samples: int) -> Hold:
-    """Peers come and go between windows, so one sound window does not cancel all the faulty ones."""
+    """Peers come and go between windows, so one healthy window does not cancel all the faulty ones."""
     return Hold(
         settings.fire_after_s,
         fire_samples,
@@ -61,7 +61,7 @@ class GpuSuspects:
     by_node: dict[str, dict[tuple[str, int], Suspect]] = stored("by_node", factory=dict)  # then by kind and GPU index
 
     def findings(self) -> Iterator[Finding]:
-        return (each.finding for own in self.by_node.values() for each in own.values() if each.finding)
+        return (suspect.finding for own in self.by_node.values() for suspect in own.values() if suspect.finding)
 
     def update(self, summary: Summary, gpu: Gpu, score: Score, window: FleetWindow) -> None:
         gain = window.policy.tuning(score.kind, summary, gpu).gain
@@ -92,6 +92,6 @@ class GpuSuspects:
             same_job = index in working and finding.jobs == (gpus[index].jobs or [])
             return finding.subject.uuid == gpus[index].uuid and (category_of(kind) == "hardware" or same_job)
 
-        if kept := {key: each for key, each in suspects.items() if applies(*key, each.finding)}:
+        if kept := {key: suspect for key, suspect in suspects.items() if applies(*key, suspect.finding)}:
             self.by_node[summary.node] = kept
         return bool(kept)

@@ -47,7 +47,7 @@ class ThroughputDropSettings(HoldSettings):
     slower_by_pct: Percent = 15
 
 
-class Pace(NamedTuple):
+class StepSize(NamedTuple):
     step_s: float
     rate: float  # of tokens, samples or else steps, for one process
     collective_s: float | None
@@ -57,7 +57,7 @@ class Pace(NamedTuple):
 @state
 class Run:
     reported_at: float = stored("heard_at")
-    past: list[Pace] = stored("past", factory=list)
+    past: list[StepSize] = stored("past", factory=list)
     own_s: dict[str, float] = stored("own_s", factory=dict)  # by process: its usual time outside collectives
     suspect: Suspect | None = stored("watch", default=None)
     findings: list[Finding] = stored("findings", factory=list)
@@ -130,7 +130,7 @@ def _evaluate(job: str, run: Run, reports: list[Report], fleet: Fleet, policy: P
         run.suspect.finding = run.findings[0]
 
 
-def _pace(reports: Sequence[Report]) -> Pace:
+def _pace(reports: Sequence[Report]) -> StepSize:
     busy = [
         column[place]
         for summary, steps in reports
@@ -138,7 +138,7 @@ def _pace(reports: Sequence[Report]) -> Pace:
         for place, gpu in enumerate(summary.gpus)
         if gpu.index in steps.gpus
     ]
-    return Pace(
+    return StepSize(
         step_s=median(steps.step_s for _, steps in reports),
         rate=median(steps.tokens_per_s or steps.samples_per_s or 1 / steps.step_s for _, steps in reports),
         collective_s=_middle(steps.collective_s for _, steps in reports),
@@ -146,7 +146,7 @@ def _pace(reports: Sequence[Report]) -> Pace:
     )
 
 
-def _learn(run: Run, pace: Pace, reports: Sequence[Report]) -> None:
+def _learn(run: Run, pace: StepSize, reports: Sequence[Report]) -> None:
     run.past = [*run.past, pace][-REMEMBERED_WINDOWS:]
     # Quickly at first, when steps still include compiling.
     weight = 1 if len(run.past) <= FIRST_WINDOWS else 0.1
@@ -170,7 +170,7 @@ def _culprits(run: Run, reports: Sequence[Report], added_s: float) -> list[Repor
 
 
 def _findings(
-    job: str, run: Run, reports: list[Report], culprits: list[Report], pace: Pace, drop: float, gpus: int
+    job: str, run: Run, reports: list[Report], culprits: list[Report], pace: StepSize, drop: float, gpus: int
 ) -> list[Finding]:
     assert run.suspect
     usual_s = run.usual("step_s") or 0
@@ -193,7 +193,7 @@ def _findings(
     return list(findings.values())
 
 
-def _cause(run: Run, pace: Pace, reports: Sequence[Report]) -> tuple[str, str]:
+def _cause(run: Run, pace: StepSize, reports: Sequence[Report]) -> tuple[str, str]:
     added_s = pace.step_s - (run.usual("step_s") or 0)
     usual_collective_s, usual_pct = run.usual("collective_s"), run.usual("utilization_pct")
     if pace.collective_s and usual_collective_s is not None and pace.collective_s - usual_collective_s >= added_s / 2:

@@ -22,10 +22,10 @@ def most_severe(*conditions: Condition) -> Verdict:
     """Pass the most severe first. The score is the highest, and the first condition that is met gives the text."""
 
     def explain(at: At) -> Diagnosis:
-        return max(conditions, key=lambda each: min(otherwise(each.score, 0)[at], 1)).explain(at)
+        return max(conditions, key=lambda condition: min(otherwise(condition.score, 0)[at], 1)).explain(at)
 
-    is_standing = np.any([(each.score >= 1) & each.is_standing for each in conditions], 0)
-    return Verdict(np.fmax.reduce([each.score for each in conditions]), explain, is_standing=is_standing)
+    is_standing = np.any([(condition.score >= 1) & condition.is_standing for condition in conditions], 0)
+    return Verdict(np.fmax.reduce([condition.score for condition in conditions]), explain, is_standing=is_standing)
 
 
 def recent(name: str, events: Floats, span_s: float, window: Window, state: GpuState) -> Floats:

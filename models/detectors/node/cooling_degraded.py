@@ -1,7 +1,7 @@
 """A GPU that is hotter than its power explains, though it may be far from any limit.
 
 Its own past shows a step or a drift of a few degrees. One that was faulty from its first sample has no
-sound past, and shows only against its peers, from which sound GPUs differ by up to about 18 °C.
+healthy past, and shows only against its peers, from which healthy GPUs differ by up to about 18 °C.
 """
 
 import numpy as np
@@ -48,7 +48,7 @@ class CoolingDegraded(NodeDetector[CoolingDegradedSettings]):
         like_peers = thermal.like_peers
         allowed = np.maximum(settings.above_peers_c, RISE_ABOVE_PEERS * (like_peers - ROOM_C))
         allowed = np.where(temperature >= REGULATED_FROM_C, REGULATED_SHARE * settings.above_peers_c, allowed)
-        # Squared, so that an ordinary difference between two slots counts as sound and lets an alert resolve.
+        # Squared, so that an ordinary difference between two slots counts as healthy and lets an alert resolve.
         against_peers = (np.maximum(temperature - like_peers, 0) / allowed) ** 2
         level = baselines.level
         score = np.fmax(only(baselines.power.loaded, np.fmax(against_past, against_peers)), level.score)

@@ -1,6 +1,6 @@
 """A GPU's PCIe link, NVLinks or fabric going bad.
 
-A sound machine may run x8 in an x16 slot, so a link is compared with its slot's past and with like GPUs on its node.
+A healthy machine may run x8 in an x16 slot, so a link is compared with its slot's past and with like GPUs on its node.
 """
 
 import zlib

@@ -16,7 +16,7 @@ from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.metrics import ClockEvent
 
 LOWERED_LIMIT = 0.15
-# Under load and below its power cap, a sound GPU holds at least its base clock, or this share of its maximum.
+# Under load and below its power cap, a healthy GPU holds at least its base clock, or this share of its maximum.
 STUCK_SHARE = 0.6
 
 
@@ -25,7 +25,7 @@ class SlowGpuSettings(HoldSettings):
 
     fire_after_s: Seconds = 120
     resolve_after_s: Seconds = 300
-    # Sound chips at one power cap differ by up to about 8 %.
+    # Healthy chips at one power cap differ by up to about 8 %.
     slower_by_pct: Percent = 13
 
 
@@ -102,7 +102,7 @@ def _is_stuck(window: Window, baselines: Baselines) -> Mask:
 
 
 def _until_over(name: str, score: Floats, resolve_s: Floats, window: Window, state: GpuState) -> Floats:
-    """A check for one gross fault cannot show that the GPU is sound, so its low scores only end its own finding."""
+    """A check for one gross fault cannot show that the GPU is healthy, so its low scores only end its own finding."""
     left_s = state[name]
     state[name] = np.where(score >= 1, resolve_s, np.maximum(left_s - known(score) * window.seconds, 0))
     return only((score >= 1) | (left_s > 0), score)

@@ -22,9 +22,9 @@ class Thresholds(NodeDetector[DetectorSettings]):
     settings = DetectorSettings
 
     def __init__(self, thresholds: Sequence[Threshold]) -> None:
-        self._thresholds = sorted(thresholds, key=lambda each: -each.severity.rank)
-        self.needs = (tuple(dict.fromkeys(each.metric for each in thresholds)),)
-        self.columns = {_column(each): Column() for each in thresholds}
+        self._thresholds = sorted(thresholds, key=lambda threshold: -threshold.severity.rank)
+        self.needs = (tuple(dict.fromkeys(threshold.metric for threshold in thresholds)),)
+        self.columns = {_column(threshold): Column() for threshold in thresholds}
 
     @property
     def kind(self) -> str:
@@ -36,11 +36,13 @@ class Thresholds(NodeDetector[DetectorSettings]):
 
     def hold(self, settings: DetectorSettings) -> Hold:
         """`for_s` is measured from sample to sample, which is finer than the debouncer's windows."""
-        return Hold(0, 1, max(each.resolve_after_s for each in self._thresholds), resolve_samples=1)
+        return Hold(0, 1, max(threshold.resolve_after_s for threshold in self._thresholds), resolve_samples=1)
 
     def evaluate(self, window: Window, baselines: Baselines, state: GpuState, settings: DetectorSettings) -> Verdict:
         before = {name: only(~window.after_gap, state[name]) for name in self.columns}
-        return most_severe(*(self._check(each, window, before[_column(each)], state) for each in self._thresholds))
+        return most_severe(
+            *(self._check(threshold, window, before[_column(threshold)], state) for threshold in self._thresholds)
+        )
 
     def _check(self, threshold: Threshold, window: Window, since_before: Floats, state: GpuState) -> Condition:
         values = window.series[threshold.metric]
@@ -54,7 +56,7 @@ class Thresholds(NodeDetector[DetectorSettings]):
         state[_column(threshold)] = only(np.isfinite(since[..., -1]), since[..., -1])
 
         lasted_s = only(is_past, window.times - since)
-        # While it is pending it is neither faulty nor sound.
+        # While it is pending it is neither faulty nor healthy.
         score = np.where(
             highest(lasted_s) >= threshold.for_s,
             # Steps apart, so that a more severe threshold still fires after a milder one was closed by hand.

@@ -25,7 +25,7 @@ class Baselines(NamedTuple):
 
 
 def update_baselines(window: Window, state_of: Callable[[str], GpuState]) -> Baselines:
-    """Each baseline compares the window with what it knew before, then learns from it if it looks sound."""
+    """Each baseline compares the window with what it knew before, then learns from it if it looks healthy."""
     load = power.update(window, state_of("power"))
     work = job.update(window, load, state_of("job"))
     settled = level.update(window, load, work, state_of("level"))

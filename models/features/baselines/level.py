@@ -26,7 +26,7 @@ FOLLOWS_DOWN = 0.5
 SETTLING_S = 90.0
 READY_S, READY_SAMPLES = 330.0, 9
 FOLLOWS_S, FOLLOWS_SAMPLES = 300.0, 24
-# Sound GPUs stay within this share of their rise above the room. A lone one has no peers to show what the room does.
+# Healthy GPUs stay within this share of their rise above the room. A lone one has no peers to show what the room does.
 MARGIN_OF_RISE, MIN_MARGIN_C = 0.15, 3.5
 ALONE = 1.2
 SIGMAS = 3.0

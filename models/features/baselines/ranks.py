@@ -51,7 +51,7 @@ class Levels(NamedTuple):
     signal: Floats  # in scatters
     observed: Floats
     expected: Floats
-    ranks: Mask  # `[reading, node, a, b]` says that b is a sound rank of a's job
+    ranks: Mask  # `[reading, node, a, b]` says that b is a healthy rank of a's job
 
 
 class Table:
@@ -59,23 +59,25 @@ class Table:
 
     def __init__(self, readings: Sequence[Reading]) -> None:
         def column(field: str) -> Any:
-            return np.array([getattr(each.noise, field) for each in readings])[:, None, None]
+            return np.array([getattr(reading.noise, field) for reading in readings])[:, None, None]
 
         self.readings = readings
         self.floor, self.share, self.below, self.above = map(column, ("floor", "share", "below", "above"))
         self.is_physical: Mask = column("is_physical")
-        self.is_heat: Mask = np.array([each.unit.symbol == "°C" for each in readings])[:, None, None]
-        ranges = [METRICS[each.metric][1:3] if each.metric in METRICS else (-np.inf, np.inf) for each in readings]
+        self.is_heat: Mask = np.array([reading.unit.symbol == "°C" for reading in readings])[:, None, None]
+        ranges = [
+            METRICS[reading.metric][1:3] if reading.metric in METRICS else (-np.inf, np.inf) for reading in readings
+        ]
         self.low, self.high = np.transpose(ranges)[..., None, None]
-        self.place = {each.name: place for place, each in enumerate(readings)}
+        self.place = {reading.name: place for place, reading in enumerate(readings)}
 
     @cached_property
     def load(self) -> list[int]:
         """For each reading, the place of the one that stands for the load: the power, or for that the utilisation."""
-        return [self.place["utilization" if each.name == "power" else "power"] for each in self.readings]
+        return [self.place["utilization" if reading.name == "power" else "power"] for reading in self.readings]
 
     def stack(self, feature: ByMetric) -> Floats:
-        return np.array([feature[each.metric] for each in self.readings])
+        return np.array([feature[reading.metric] for reading in self.readings])
 
     def least_scatter(self, level: Floats) -> Floats:
         scatter: Floats = np.hypot(self.floor, self.share * level)
@@ -89,7 +91,10 @@ def of_ranks(ranks: Mask, values: Floats) -> Floats:
 def update(window: Window, table: Table, works: Mask, same_job: Mask, is_odd: Mask, state: GpuState) -> Levels:
     """A GPU that `is_odd` in any way is no reference for its ranks."""
     offset = np.array(
-        [window.mean[each.noise.gap_to] if each.noise.gap_to else np.zeros(window.shape) for each in table.readings]
+        [
+            window.mean[reading.noise.gap_to] if reading.noise.gap_to else np.zeros(window.shape)
+            for reading in table.readings
+        ]
     )
     read = only(works, table.stack(window.mean) - offset)
     ranks = same_job & (known(read) & ~is_odd)[..., None, :]

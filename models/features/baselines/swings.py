@@ -30,7 +30,7 @@ COLUMNS = {
 TREND_S, AVERAGED_S = 180.0, 160.0
 # With no ranks, only time can show how much the room itself swings.
 FIRST_WINDOWS, FIRST_ALONE_S = 6, 600.0
-# Sound swings scatter by this much, plus a share of the swing that is expected.
+# Healthy swings scatter by this much, plus a share of the swing that is expected.
 SCATTER_C, SCATTER_OF_LEVEL, SCATTER_OF_SWING = 0.3, 0.5, 0.25
 # In scatters. A brief dip is caught by one rank's samples and missed by another's, so a swing must recur to count.
 MOST_PER_WINDOW = 8.0

@@ -51,7 +51,7 @@ COLUMNS = {
 class ThermalBaseline(NamedTuple):
     temperature: Floats
     excess: Floats  # above the expected temperature, less a little of what its peers share
-    margin: Floats  # the excess that a sound GPU does not reach
+    margin: Floats  # the excess that a healthy GPU does not reach
     like_peers: Floats
 
 
@@ -103,7 +103,7 @@ def update(window: Window, power: PowerBaseline, job: JobBaseline, fall: Floats,
 def _margin(
     window: Window, fitted: Floats, uncertainty: Floats, noise: Floats, steady_noise: Floats
 ) -> tuple[Floats, Mask]:
-    """The margin, and whether it is narrow enough that staying within it shows a GPU to be sound."""
+    """The margin, and whether it is narrow enough that staying within it shows a GPU to be healthy."""
     rise = np.maximum(fitted - ROOM_C, 0)
     narrowest = np.maximum(np.maximum(MIN_MARGIN_C, MARGIN_OF_RISE * rise), SIGMAS * steady_noise)
     margin = np.sqrt(narrowest**2 + (UNCERTAINTY_SIGMAS * uncertainty) ** 2 + SIGMAS**2 * (noise**2 - steady_noise**2))
