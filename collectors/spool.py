@@ -4,19 +4,23 @@ import logging
 import sqlite3
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import zstandard
-
 from gpuvigil.collectors import spool_file
 from gpuvigil.schemas.base import MAX_RECORD_BYTES
+from gpuvigil.schemas.compression import zstd
 from gpuvigil.schemas.telemetry import Event, Telemetry
 
 log = logging.getLogger(__name__)
 
 ROW_OVERHEAD_BYTES = 48
 _SIZE = f"ifnull(length(whole), 0) + ifnull(length(events), 0) + length(node) + {ROW_OVERHEAD_BYTES}"
+_COMPRESSION: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.checksum_flag: 1,
+}
 _DETAILS = ("driver_status", "host", "ports", "instances", "processes", "jobs", "steps")
 
 Result = TypeVar("Result")
@@ -37,7 +41,7 @@ class Spool:
         self._db, self.path = spool_file.open_in(folder, name)
         self._limit_bytes = limit_bytes
         self._lock = threading.Lock()
-        self._compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
+        self._compress = partial(zstd.compress, options=_COMPRESSION)
         self._taken_until = 0  # the id of the last row that is being sent
         self._events_held: set[tuple[str, Event]] = set()
         self.records = self.size_bytes = self.dropped = 0
@@ -132,8 +136,8 @@ class Spool:
         oldest = self._db.execute("SELECT id, node, ifnull(whole, events) FROM records ORDER BY id LIMIT ?", (count,))
         for self._taken_until, node, packed in oldest.fetchall():
             try:
-                taken.append(Spooled(node, zstandard.decompress(packed, MAX_RECORD_BYTES)))
-            except zstandard.ZstdError:
+                taken.append(Spooled(node, zstd.decompress(packed)))
+            except zstd.ZstdError:
                 log.warning("A record in %s is damaged, and is left out.", self.path)
                 self._count_drop()
         return taken

@@ -5,7 +5,6 @@ import typing
 from pathlib import Path
 
 import pytest
-import zstandard
 from msgspec import msgpack
 
 from gpuvigil.models.detectors.registry import NODE_DETECTORS
@@ -13,6 +12,7 @@ from gpuvigil.models.fleet.stage import FleetStage, FleetStageState
 from gpuvigil.models.node.stage import NodeStage
 from gpuvigil.models.node.state import NodeStageState
 from gpuvigil.models.node.window_state import Rows
+from gpuvigil.schemas.compression import zstd
 from gpuvigil.schemas.errors import GpuvigilError
 
 STORED = Path(__file__).with_name("stored")
@@ -41,9 +41,9 @@ def test_the_stored_names_are_those_on_record():
 
 def edited(name, edit):
     snapshot = (STORED / "v2" / f"live.{name}.snapshot").read_bytes()
-    plain = msgpack.decode(zstandard.decompress(snapshot[1:]))
+    plain = msgpack.decode(zstd.decompress(snapshot[1:]))
     edit(plain)
-    return snapshot[:1] + zstandard.compress(msgpack.encode(plain))
+    return snapshot[:1] + zstd.compress(msgpack.encode(plain))
 
 
 def test_a_stored_field_that_no_class_declares_is_an_error():

@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 
-import zstandard
-
 from gpuvigil.collectors.rows import LogLine, NodeRows, Parsed, Row, SiteSample, WholeRecord
+from gpuvigil.schemas.compression import zstd
 
 RUN_BYTES = 8 << 20
 BLOCK_BYTES = 64 << 10
@@ -61,7 +60,7 @@ class SortedByTime:
         if not self._runs or batch[0][0] < self._runs[-1].last:
             self._runs.append(_Run(batch[0][0], batch[0][0], self._file.tell(), 0))
         for block in _batches(batch, BLOCK_BYTES):
-            data = zstandard.compress(marshal.dumps(block), 1)
+            data = zstd.compress(marshal.dumps(block), 1)
             self._file.write(_LENGTH.pack(len(data)) + data)
         self._runs[-1].last, self._runs[-1].end = batch[-1][0], self._file.tell()
         self.count += len(batch)
@@ -74,7 +73,7 @@ class SortedByTime:
             self._file.seek(position)
             (length,) = _LENGTH.unpack(self._file.read(_LENGTH.size))
             position += _LENGTH.size + length
-            yield from marshal.loads(zstandard.decompress(self._file.read(length)))
+            yield from marshal.loads(zstd.decompress(self._file.read(length)))
 
 
 def _batches(items: Iterable[Packed], limit: int) -> Iterator[list[Packed]]:

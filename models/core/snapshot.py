@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
-import zstandard
 from msgspec import msgpack
 from pydantic import TypeAdapter, ValidationError
 
 from gpuvigil.schemas.base import first_problem
+from gpuvigil.schemas.compression import zstd
 from gpuvigil.schemas.errors import GpuvigilError
 
 SNAPSHOT_VERSION = 5
@@ -37,7 +37,7 @@ class SnapshotCodec(Generic[State]):
 
     def dump(self, state: State) -> bytes:
         plain = self._adapter.dump_python(state, by_alias=True)
-        return bytes([SNAPSHOT_VERSION]) + zstandard.compress(msgpack.encode(plain), level=1)
+        return bytes([SNAPSHOT_VERSION]) + zstd.compress(msgpack.encode(plain), level=1)
 
     def load(self, snapshot: bytes) -> State:
         version, compressed = snapshot[0], snapshot[1:]
@@ -47,8 +47,8 @@ class SnapshotCodec(Generic[State]):
                 "Upgrade this worker."
             )
         try:
-            plain = msgpack.decode(zstandard.decompress(compressed))
-        except (ValueError, zstandard.ZstdError) as error:
+            plain = msgpack.decode(zstd.decompress(compressed))
+        except (ValueError, zstd.ZstdError) as error:
             raise DamagedSnapshotError from error
         for older in range(version, SNAPSHOT_VERSION):
             if older in self._migrations:

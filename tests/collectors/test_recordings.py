@@ -8,12 +8,12 @@ import zipfile
 from zoneinfo import ZoneInfo
 
 import pytest
-import zstandard
 
 from gpuvigil.collectors.recordings import ordering, parse
 from gpuvigil.collectors.recordings.options import DateOrder, ReadOptions
 from gpuvigil.collectors.recordings.recording import Recording
 from gpuvigil.models.engine import Engine
+from gpuvigil.schemas.compression import zstd
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.timeline import as_recording
 from gpuvigil.schemas.units import MIB
@@ -74,7 +74,7 @@ SAVED_ANOTHER_WAY = {
     "gzip": gzip.compress(SMI.encode()),
     "bzip2": bz2.compress(SMI.encode()),
     "xz": lzma.compress(SMI.encode()),
-    "zstd": zstandard.compress(SMI.encode()),
+    "zstd": zstd.compress(SMI.encode()),
     "zip": zipped(SMI),
     "BOM": SMI.encode("utf-8-sig"),
     "UTF-16": SMI.encode("utf-16"),

@@ -11,9 +11,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import zstandard
 
 from gpuvigil.collectors.recordings.text import BUFFER_BYTES, read_lines
+from gpuvigil.schemas.compression import zstd
 from gpuvigil.schemas.errors import InputError
 
 LINES = ["timestamp, node, temperature.gpu [°C]", *(f"2026/04/21 16:13:1{n}, müller, 27" for n in range(5))]
@@ -33,7 +33,7 @@ STREAMS = {
     "gzip": gzip.compress,
     "bzip2": lambda data: bz2.compress(data, 1),
     "xz": lzma.compress,
-    "zstd": zstandard.compress,
+    "zstd": zstd.compress,
 }
 FORMATS = STREAMS | {"plain": bytes, "zip": lambda data: zipped(data, "__MACOSX/._log.csv")}
 ENCODED = {name: TEXT.encode(name) for name in ("utf-8", "cp1252", "utf-16-le", "utf-16-be")} | {

@@ -109,6 +109,7 @@ def test_from_an_xid_to_a_node_that_is_back_on_probation(
     fake_nvml.set("width_0", 8)
     start("collect", env=env)
     eventually(lambda: alerts()[0]["resolution"] == "replaced")
+    shows("gpu01: fit", "check", "gpu01")
     assert "is busy already" in ask("verify", "gpu01", "--", "sleep", 3, status=3)[0]["reasons"][0]
     fake_nvml.set("idle")
     (failed,) = ask("verify", "gpu01", *burn, status=1)
