@@ -75,7 +75,6 @@ def run_demo(
 
 
 def _fleet(gpus: int, start: datetime) -> Fleet:
-
     return Fleet(gpus, SEED, DEMO_FAULTS, min(math.ceil(gpus / GPUS_AT_1_HZ), LONGEST_STEP_S), start)
 
 

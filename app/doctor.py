@@ -68,7 +68,6 @@ def _check_node(settings: Settings, records: list[Telemetry]) -> Iterator[Check]
 
 
 def _check_exporters(settings: Settings, urls: Sequence[str], records: list[Telemetry]) -> Iterator[Check]:
-
     site_values = SiteValues(settings.metrics)
     for exporter in [Exporter(url, settings.cluster, site_values) for url in urls]:
         try:
@@ -128,7 +127,6 @@ def _sentence(text: str) -> str:
 
 
 def _check_faults(records: Sequence[Telemetry], registry: Registry) -> Iterator[Check]:
-
     alerts = Engine(registry).process(as_recording(sorted(records, key=attrgetter("time")), "doctor"))
     found = [alert for alert in {alert.id: alert for alert in alerts}.values() if alert.state == "firing"]
     for alert in found:
@@ -140,7 +138,6 @@ def _check_faults(records: Sequence[Telemetry], registry: Registry) -> Iterator[
 def _check_detectors(
     records: Sequence[Telemetry], registry: Registry, source: str, *, hears_xids: bool
 ) -> Iterator[Check]:
-
     present = {name for record in records for name in record.metrics}
     missing = [name for name in METRICS if name not in present]
     text = f"Reads {len(METRICS) - len(missing)} of {len(METRICS)}."

@@ -30,7 +30,6 @@ UrlFlags = dict[ReceiverType, list[str] | None]
 
 
 def receivers_of(urls: UrlFlags, settings: Settings) -> list[Receiver]:
-
     receivers = [
         receiver_for(receiver, settings.url) for receiver in (*settings.receivers, *_from_flags(urls, settings))
     ]
@@ -54,7 +53,6 @@ def _from_flags(urls: UrlFlags, settings: Settings) -> list[ReceiverSettings]:
 
 
 def works_of(urls: UrlFlags, settings: Settings) -> list[Work]:
-
     receivers, topics, actions = receivers_of(urls, settings), settings.topics, settings.actions
     works = [action_work(actions, settings.cluster)] if actions else []
     prepare_topics(settings, [topics.alerts, topics.health, topics.dead_letters, *[topics.actions] * bool(actions)])
@@ -78,7 +76,6 @@ def _has_deliveries_topic(settings: Settings) -> bool:
 
 
 def run_works(works: Reloading[list[Work]]) -> None:
-
     stop, settings = stop_on_signal(), works.settings
     monitor = new_monitor("notify", settings)
     context = NotifyContext(settings, Publisher(settings), NotifyMetrics(monitor.registry), stop)

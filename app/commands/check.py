@@ -1,5 +1,5 @@
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
@@ -9,10 +9,6 @@ from gpuvigil.on_call import show
 from gpuvigil.schemas.answers import NodeFitness
 from gpuvigil.schemas.errors import GpuvigilError, InputError
 from gpuvigil.serve.client import Server
-
-if TYPE_CHECKING:
-    pass
-
 
 UNFIT, UNKNOWN, NO_GPUS, STARTING = 1, 3, 4, 5
 

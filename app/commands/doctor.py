@@ -1,15 +1,11 @@
 import json
 import logging
-from typing import TYPE_CHECKING
 
 import typer
 
 from gpuvigil.commands import options
 from gpuvigil.config import load_settings
 from gpuvigil.schemas.text import printable
-
-if TYPE_CHECKING:
-    pass
 
 
 def doctor(
@@ -21,10 +17,7 @@ def doctor(
     config: options.Config = None,
 ) -> None:
     """Say what this node can read, which detectors are blind here, which faults stand, and whether Kafka answers."""
-    from gpuvigil.doctor import (
-        INTERVAL_S,
-        run_checks,
-    )
+    from gpuvigil.doctor import INTERVAL_S, run_checks
 
     settings = load_settings(config, brokers=brokers, topic_prefix=topic_prefix, interval_s=INTERVAL_S)
     urls = options.continued("--dcgm", dcgm, more)

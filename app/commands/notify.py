@@ -1,5 +1,5 @@
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
@@ -7,10 +7,6 @@ from gpuvigil.commands import options
 from gpuvigil.config import load_settings
 from gpuvigil.reloading import Reloading
 from gpuvigil.sinks.settings import NotifySettings, ReceiverType
-
-if TYPE_CHECKING:
-    pass
-
 
 Urls = list[str] | None
 

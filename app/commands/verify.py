@@ -1,4 +1,4 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,9 +10,6 @@ from gpuvigil.running import prepare_topics
 from gpuvigil.schemas.answers import NodeFitness
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.serve.client import Server
-
-if TYPE_CHECKING:
-    pass
 
 _STATUS = {"passed": 0, "failed": 1, "inconclusive": 3}
 

@@ -90,7 +90,6 @@ def _parsed(path: Path) -> Table:
 
 
 def usable_config(config: Path | None, flags: dict[str, object]) -> tuple[Settings, Registry]:
-
     try:
         settings = load_settings(config, **flags)
         return settings, load_detectors(settings)

@@ -19,7 +19,6 @@ _OUTCOME: dict[str, Outcome] = {"passed": "done", "failed": "failed", "inconclus
 
 
 def verify_node(settings: Settings, server: Server, who: Operator, node: NodeFitness, command: list[str]) -> Verdict:
-
     registry = load_detectors(settings)
     for missing in missing_repairs(node):
         say(f"It cannot pass as it stands: {missing}.")

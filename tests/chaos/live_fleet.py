@@ -19,13 +19,13 @@ class LiveFleet:
         self._booted_at = dict.fromkeys(NODES, datetime.now(UTC) - timedelta(days=1))
         self._events = {node: SimpleQueue() for node in NODES}
         self._config = {"bootstrap.servers": brokers, "partitioner": "murmur2_random", "log_level": 0}
-        self._config |= {"enable.idempotence": True, "topic.metadata.refresh.interval.ms": 10_000}
+        self._config |= {"enable.idempotence": True, "request.timeout.ms": 10_000}
         self.reconnect()
         self._thread = threading.Thread(target=self._report)
         self._thread.start()
 
-    def reconnect(self):
-        self._producer = Producer(self._config | {"request.timeout.ms": 10_000})
+    def reconnect(self, refresh_s=10):
+        self._producer = Producer(self._config | {"topic.metadata.refresh.interval.ms": 1000 * refresh_s})
 
     def break_gpus(self, nodes, gpu):
         for node in nodes:

@@ -75,12 +75,19 @@ def site(kafka, prefix, pipeline, start, inbox):
 
 
 def test_partitions_are_added_to_every_topic(kafka, prefix, site):
-    eventually(lambda: any(each["type"] == "tick" for each in read_json(kafka.plain, f"{prefix}.telemetry")))
+    def has_written(record_type):
+        return any(record["type"] == record_type for record in read_json(kafka.plain, f"{prefix}.telemetry"))
+
+    # The nodes keep to their old partitions until they have been handed over.
+    site.fleet.reconnect(refresh_s=3600)
+    eventually(lambda: has_written("tick"))
     time.sleep(3)
     for topic in ("telemetry", "summaries", "checkpoints", "alerts", "health"):
         kafka.grow(f"{prefix}.{topic}", 7)
     site.go_on()
     eventually(lambda: sum(len(Metrics(each).all("nodes")) for each in site.workers) == 7, "the new partitions")
+    eventually(lambda: has_written("handover"))
+    site.go_on()
     site.fleet.reconnect()
     site.go_on()
 
