@@ -40,6 +40,11 @@ class GpuStatus(BaseModel):
     memory_total_bytes: float | None
     temperature_c: float | None
     power_w: float | None
+    anomaly_score: float | None = Field(
+        description="How rare its readings are: 3 means one window in a thousand. Null if no model can score it."
+    )
+    anomaly_threshold: float | None = Field(description="A score that stays above this raises a ticket.")
+    anomaly_shares: dict[str, float] = Field(description="Each model's share of the score. They add up to 1.")
     failure_probability: float | None = Field(description="Of a hard fault within 72 h. See `/api/v1/predictors`.")
     failure_reasons: list[str] = Field(description="What raises it, the strongest first.")
 
@@ -118,6 +123,9 @@ def _fields(now: LatestGpu) -> Row:
         "stale": now.is_stale,
         "health": HEALTH[now.health],
         "alerts": [alert.id for alert in now.alerts],
+        "anomaly_score": now.score.value if now.score else None,
+        "anomaly_threshold": now.score.threshold if now.score else None,
+        "anomaly_shares": now.score.shares if now.score else {},
         "failure_probability": now.forecast.probability if now.forecast else None,
         "failure_reasons": now.forecast.reasons if now.forecast else [],
     } | {name: readings[name] for name in _READINGS}

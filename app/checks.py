@@ -67,17 +67,18 @@ def cut(items: Sequence[Item], seed: int, pieces: int) -> list[Sequence[Item]]:
 def check_batches_and_restores(log: Sequence[Logged], registry: Registry) -> None:
     """A worker may be restarted after any record, and must then send the same bytes."""
 
-    def outputs(batches: Sequence[Sequence[Logged]]) -> tuple[list[bytes], list[bytes]]:
+    def outputs(batches: Sequence[Sequence[Logged]]) -> tuple[list[bytes], list[bytes], list[str]]:
         node_snapshot = fleet_snapshot = None
-        summaries, alerts = [], []
+        summaries, alerts, scores = [], [], []
         for batch in batches:
             node_stage = NodeStage(snapshot=node_snapshot, registry=registry)
             fleet_stage = FleetStage(fleet_snapshot, registry)
             sent = [each.encode() for each in node_stage.process(batch)]
             summaries += sent
             alerts += [alert.encode() for alert in fleet_stage.process(map(SUMMARY_ENTRY.validate_json, sent))]
+            scores += [node for page in fleet_stage.scores() for node in page.nodes]
             node_snapshot, fleet_snapshot = node_stage.snapshot(), fleet_stage.snapshot()
-        return summaries, alerts
+        return summaries, alerts, sorted(node.model_dump_json() for node in scores)
 
     _require(
         outputs(cut(log, seed=0, pieces=25)) == outputs([log]),

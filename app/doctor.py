@@ -17,7 +17,7 @@ from gpuvigil.config import Settings
 from gpuvigil.display import plural
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.engine import Engine
-from gpuvigil.plugins import load_detectors
+from gpuvigil.plugins import load_node_detectors
 from gpuvigil.replay.coverage import Coverage, blind_spots
 from gpuvigil.schemas.errors import GpuvigilError, InputError
 from gpuvigil.schemas.kinds import Kind
@@ -43,7 +43,7 @@ def run_checks(settings: Settings, urls: Sequence[str]) -> Iterator[Check]:
         statuses.add((check.check, check.status))
         yield check
     if any(record.gpus for record in records):
-        registry = load_detectors(settings)
+        registry = load_node_detectors(settings)
         hears_xids = ("kernel_log", "ok") in statuses or ("nvml", "warning") not in statuses
         yield from _check_detectors(records, registry, "dcgm" if urls else "nvml", hears_xids=hears_xids)
         yield from _check_faults(records, registry)

@@ -6,7 +6,7 @@ from importlib.metadata import EntryPoint, entry_points
 from gpuvigil.models.detectors.api import Detector
 from gpuvigil.models.detectors.node.plugin import Plugin, describe
 from gpuvigil.models.detectors.registry import Registry
-from gpuvigil.models.settings import ENTRY_POINT_GROUP, DetectionSettings
+from gpuvigil.models.settings import ENTRY_POINT_GROUP, AnomalySettings, DetectionSettings
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,11 @@ def load_detectors(settings: DetectionSettings) -> Registry:
             broken[entry_point.name] = f"could not be loaded: it {describe(error)}"
             log.warning("The detector %s %s", entry_point.name, broken[entry_point.name])
     return Registry(settings, plugins, broken)
+
+
+def load_node_detectors(settings: DetectionSettings) -> Registry:
+    """For a GPU node, which may have neither River nor the site's anomaly model. A few samples need neither."""
+    return load_detectors(settings.model_copy(update={"anomaly": AnomalySettings()}))
 
 
 def _load(entry_point: EntryPoint) -> Plugin:

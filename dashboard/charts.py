@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from gpuvigil.history.database import Query, mean
 from gpuvigil.history.rows import Row
+from gpuvigil.history.scores import MODELS
 from gpuvigil.history.store import Store
 from gpuvigil.schemas.metrics import METRICS
 from gpuvigil.schemas.timeline import WINDOW_S
@@ -105,6 +106,19 @@ class Grid:
         times = [time + self.step_s / 2 for time in self.times]
         has_subject = any(each["role"] in ("subject", "member") for each in drawn)
         return [about | {"times": times, "lines": drawn, "marks": marks}] if has_subject else []
+
+
+def score_chart(grid: Grid, where: str, marks: Sequence[Row] = (), title: str = "", **values: Any) -> list[Row]:
+    """The highest anomaly score among the rows of `scores` that match, by each model, and the threshold."""
+    aggregates = {name: f"max({name})" for name in ("anomaly_score", *MODELS)} | {"threshold": "min(threshold)"}
+    own = grid.lines(aggregates, where, "scores", **values)
+    roles: tuple[Role, ...] = "peers", "second"
+    lines: list[tuple[str, Role, Values]] = [
+        ("Score", "subject", own["anomaly_score"]),
+        *((label, role, own[model]) for (model, label), role in zip(MODELS.items(), roles, strict=True)),
+        ("Threshold", "limit", own["threshold"]),
+    ]
+    return grid.chart(Signal(f"Anomaly score{title}", "", "", bounds=(0, None)), lines, marks)
 
 
 def means_of(store: Store, names: Sequence[str]) -> dict[str, str]:

@@ -26,7 +26,9 @@ _SCORES = {
     "health": "The worst of its open alerts and unrepaired faults: 0 none, 1 info, 2 warning, 3 critical.",
     "stale": "1 if its node has not reported lately. Its readings are then left out.",
     "deviation_score": "Its largest load-adjusted signal. On healthy GPUs these have a spread of about 1.",
-    "risk_score": "For the riskiest GPUs. A clean history is 1.",
+    "anomaly_score": "How rare its readings are: 3 means one window in a thousand.",
+    "anomaly_threshold": "An anomaly score that stays above this raises a ticket.",
+    "risk_score": "For the riskiest GPUs, their failure probability over that of a GPU with a clean history.",
     "failure_probability": "The forecast of a hard fault within 72 h.",
 }
 # By metric: its help text, and its field of the track record.
@@ -61,6 +63,9 @@ class FleetMetrics(Collector):
         alerts = GaugeMetricFamily(
             "gpuvigil_open_alerts", "Open alerts that are not suppressed.", labels=["cluster", "kind", "severity"]
         )
+        shares = GaugeMetricFamily(
+            "gpuvigil_gpu_anomaly_share_ratio", "A model's share of the anomaly score.", labels=[*_LABELS, "scorer"]
+        )
         clusters = [self._cluster] if self._cluster else self._store.clusters()
         for cluster in clusters:
             ranking = present.rankings.get(cluster)
@@ -77,16 +82,21 @@ class FleetMetrics(Collector):
                     values["deviation_score"] = now.deviation
                     values["failure_probability"] = now.forecast.probability if now.forecast else None
                     values |= {name: _in_base_unit(readings, column) for name, (_, column) in _READINGS.items()}
+                labels = [cluster, node, str(index), now.gpu.model or ""]
+                if now.score and not now.is_stale:
+                    values |= {"anomaly_score": now.score.value, "anomaly_threshold": now.score.threshold}
+                    for scorer, share in now.score.shares.items():
+                        shares.add_metric([*labels, scorer], share)
                 for name, known in values.items():
                     if known is not None:
-                        gauges[name].add_metric([cluster, node, str(index), now.gpu.model or ""], known)
+                        gauges[name].add_metric(labels, known)
             counts = Counter(
                 (alert.kind, alert.severity.value) for alert in present.alerts_of(cluster) if not alert.suppressed
             )
-            for labels, count in counts.items():
-                alerts.add_metric([cluster, *labels], count)
+            for kind_and_severity, count in counts.items():
+                alerts.add_metric([cluster, *kind_and_severity], count)
         rankings = [present.rankings[cluster] for cluster in clusters if cluster in present.rankings]
-        yield from (*gauges.values(), alerts, *_predictor_metrics(rankings))
+        yield from (*gauges.values(), shares, alerts, *_predictor_metrics(rankings))
 
 
 def _predictor_metrics(rankings: Sequence[Ranking]) -> Iterator[Metric]:

@@ -20,7 +20,7 @@ from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.health import HEALTH_ENTRY
 from gpuvigil.schemas.operations import AnyOperation
 from gpuvigil.schemas.repairs import RepairLog
-from gpuvigil.schemas.summaries import SUMMARY_ENTRY, Facts, Resolved, Summary, Watermark
+from gpuvigil.schemas.summaries import SUMMARY_ENTRY, Facts, Resolved, Scores, Summary, Watermark
 from gpuvigil.schemas.units import HOUR_S
 
 BATCH = 2000
@@ -85,6 +85,7 @@ class Ingest:
                 if isinstance(summary, Summary)
             ],
             facts=[facts for _, facts in reports if isinstance(facts, Facts)],
+            scores=[scores for _, scores in reports if isinstance(scores, Scores)],
             operations=[
                 *(each for _, each in reports if isinstance(each, AnyOperation | Resolved)),
                 *(record for _, record in self._decoded(actions, ActionRecord.model_validate_json)),

@@ -107,7 +107,7 @@ MIGRATIONS = {
         ALTER TABLE alerts ADD COLUMN worst TINYINT;  -- the highest severity that it has had: 0 info, 2 critical
         UPDATE alerts SET worst = list_position(['info', 'warning', 'critical'], record ->> 'severity') - 1;
     """,
-    # A reading's column is named for its metric.
+    # A reading's column is named for its metric, and anomaly scores are kept.
     5: """
         ALTER TABLE windows RENAME clock_mhz TO sm_clock_mhz;
         ALTER TABLE windows RENAME expected_clock_mhz TO expected_sm_clock_mhz;
@@ -121,6 +121,10 @@ MIGRATIONS = {
         ALTER TABLE hours RENAME pcie_generation TO pcie_link_generation;
         ALTER TABLE hours RENAME pcie_width TO pcie_link_width;
         ALTER TABLE hours RENAME nvlinks_up TO nvlink_links_up;
+        CREATE TABLE scores (
+            cluster VARCHAR, recording VARCHAR, node VARCHAR, gpu SMALLINT, job VARCHAR, time DOUBLE, last_at DOUBLE,
+            anomaly_score FLOAT, threshold FLOAT, residuals FLOAT, own_past FLOAT
+        );
     """,
 }
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpuvigil.history.forecasts import Forecasts
 from gpuvigil.history.readings import readings_of
+from gpuvigil.history.scores import LatestScores, Score
 from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.health import Forecast, Heartbeat, Ranking, slowest
 from gpuvigil.schemas.selection import gravest_first
@@ -43,6 +44,7 @@ class LatestGpu(NamedTuple):
     is_stale: bool
     alerts: list[Alert]  # its own, and those of its whole node
     forecast: Forecast | None
+    score: Score | None
 
     @property
     def health(self) -> int:
@@ -83,6 +85,7 @@ class FleetState:
     open_alerts: dict[str, Alert] = field(default_factory=dict)
     rankings: dict[str, Ranking] = field(default_factory=dict)
     forecasts: dict[str, Forecasts] = field(default_factory=dict)
+    scores: LatestScores = field(default_factory=LatestScores)
     heartbeats: dict[int, Heartbeat] = field(default_factory=dict)
     configs: dict[int, str] = field(default_factory=dict)  # the digest of each telemetry partition's worker
     logged_clusters: set[str] = field(default_factory=set)  # those that have a repair log
@@ -150,7 +153,8 @@ class FleetState:
             for position, gpu in enumerate(seen.summary.gpus):
                 near = [*on.get(gpu.uuid or "", ()), *on.get(node, ())]
                 alerts = [*{alert.id: alert for subject, alert in near if _concerns(subject, gpu)}.values()]
-                gpus.append(LatestGpu(seen.summary, position, gpu, is_stale, alerts, forecasts.of(seen.summary, gpu)))
+                forecast, score = forecasts.of(seen.summary, gpu), self.scores.of(seen.summary, gpu.index)
+                gpus.append(LatestGpu(seen.summary, position, gpu, is_stale, alerts, forecast, score))
         return gpus
 
 

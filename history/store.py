@@ -18,7 +18,7 @@ from gpuvigil.history.settings import DashboardSettings
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.health import HealthEntry, Heartbeat, Ranking
 from gpuvigil.schemas.repairs import RepairLog
-from gpuvigil.schemas.summaries import Facts, Summary
+from gpuvigil.schemas.summaries import Facts, Scores, Summary
 from gpuvigil.schemas.units import DAY_S, HOUR_S
 
 # A window has at least three samples, so four days covers daily sampling. A longer one spans a pause or a clock jump.
@@ -61,6 +61,7 @@ class Store:
             present.take_ranking(ranking)
         for row in database.rows("FROM heartbeats"):
             present.heartbeats[row["part"]] = Heartbeat.model_validate_json(row["record"])
+        present.scores.load(database)
         present.logged_clusters = {row["cluster"] for row in database.rows("SELECT DISTINCT cluster FROM stays")}
 
     def positions(self) -> Positions:
@@ -75,6 +76,7 @@ class Store:
         positions: Positions | None = None,
         repair_logs: Sequence[RepairLog] = (),
         operations: Iterable[Done] = (),
+        scores: Iterable[Scores] = (),
     ) -> None:
         """Stores the records and their Kafka offsets in one transaction."""
         windows = [_within_reason(received) for received in windows]
@@ -85,6 +87,7 @@ class Store:
             self._update_nodes(change, windows)
             self._add_alerts(change, alerts)
             self._add_health(change, health)
+            self.present.scores.add(change, scores)
             self._retire(change, (fact for fact in facts if fact.retired))
             add_log_lines(change, facts)
             add_operations(change, operations)
@@ -140,8 +143,8 @@ class Store:
             short, long = (_kept_from(newest, day) for day in days)
             with self.db.transaction() as change:
                 old = "WHERE cluster = $cluster AND time < $before"
-                kept_from = {"windows": short, "steps": short, "departures": short, "hours": long, "alerts": long}
-                kept_from["log_lines"] = long
+                kept_from = dict.fromkeys(("windows", "steps", "departures", "scores"), short)
+                kept_from |= dict.fromkeys(("hours", "alerts", "log_lines"), long)
                 gone = {
                     table: change.row(f"DELETE FROM {table} {old}", cluster=cluster, before=before)["Count"]
                     for table, before in kept_from.items()
@@ -236,6 +239,7 @@ class Store:
             seen = self.present.nodes.get((facts.cluster, facts.node))
             if seen and seen.summary.recording == facts.recording and seen.summary.time <= facts.time:
                 del self.present.nodes[facts.cluster, facts.node]
+                self.present.scores.forget(facts.cluster, facts.node, (gpu.index for gpu in facts.gpus))
                 change.delete("nodes", [{"cluster": facts.cluster, "node": facts.node}], "cluster", "node")
 
 

@@ -8,7 +8,7 @@ from gpuvigil.models.fleet.stage import FleetStage
 from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.health import Forecast, Risk, TrackRecord
-from gpuvigil.schemas.summaries import Summary
+from gpuvigil.schemas.summaries import Scores, Summary
 from gpuvigil.schemas.telemetry import TelemetryEntry
 
 
@@ -24,6 +24,10 @@ class Engine:
         self.forecasts: list[Forecast] = []  # the latest of every GPU, the likeliest first
         self.track_record: TrackRecord | None = None
         self.summaries: list[Summary] = []  # those of the last call
+
+    def scores(self) -> list[Scores]:
+        """The anomaly scores of the last call."""
+        return self._fleet_stage.scores()
 
     def process(self, entries: Iterable[TelemetryEntry]) -> list[Alert]:
         return self.process_log(0, (Logged(next(self._offsets), entry) for entry in entries))

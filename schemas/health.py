@@ -24,7 +24,7 @@ class Trend(Model):
 
 class Risk(Model):
     subject: Subject
-    score: float = Field(description="1 for a GPU with a clean history. It ranks, and is no probability.")
+    score: float = Field(description="Its `probability`, as a multiple of that of a GPU with a clean history.")
     reasons: list[str]
     trends: list[Trend] = []
     probability: Share | None = Field(None, description="Of a hard fault within 72 h of the ranking's time.")
@@ -76,7 +76,7 @@ class TrackRecord(Model):
 
 
 class Ranking(Record):
-    """The GPUs of one cluster whose history speaks against them, the worst first.
+    """The GPUs of one cluster that are likeliest to have a hard fault, the worst first.
 
     Once an hour it also carries the forecast of every GPU. If those need several pages, it is sent once for each.
     """

@@ -41,7 +41,7 @@ class Noise(NamedTuple):
     """How closely the healthy ranks of one job agree on a metric. `anomaly` judges the metrics that have this."""
 
     signal: str  # its name in an alert's evidence
-    group: str  # the signals that one forest of trees sees together
+    group: str  # what it tells of, such as the load or the heat
     floor: float  # the smallest standard deviation that is assumed, in the metric's unit
     share: float  # and as a share of the level
     gap_to: str | None = None  # a metric that is subtracted before levels are compared
@@ -201,7 +201,8 @@ METRICS = {
         "Memory clock",
         "memory clock",
         features=(MEAN,),
-        noise=Noise("memory_clock", "clocks", 5, 0.015, below=2, is_physical=True),
+        # The two fastest power states differ by up to 5 %.
+        noise=Noise("memory_clock", "clocks", 5, 0.02, below=3, is_physical=True),
     ),
     "clock_event_reasons": _series(0, 2**24, "NVML's bit mask of why the clock is held down"),
     "fan_pct": _series(

@@ -1,4 +1,4 @@
-"""What the summaries topic holds: all that the node stage tells the fleet stage, and imported repair logs."""
+"""What the summaries topic holds: what the node stage tells the fleet stage, repair logs, and anomaly scores."""
 
 from typing import Annotated, Literal, Self
 
@@ -121,7 +121,29 @@ class Published(Record):
     alert: Alert
 
 
+class NodeScores(Model):
+    """One window of one node. Each array has a value for each GPU that a model could score."""
+
+    node: Name
+    start: Time
+    seconds: float = Field(ge=0, allow_inf_nan=False)
+    gpus: list[Annotated[int, Field(ge=0, lt=2**15)]]
+    jobs: list[list[str]]
+    threshold: list[float]
+    residuals: list[float | None] = Field(description="The score by its load and its job's other ranks.")
+    own_past: list[float | None] = Field(description="The score by its job's own past.")
+
+
+class Scores(Record):
+    """The fleet stage's anomaly scores, for the history. A GPU's score is the highest of its models'."""
+
+    type: Literal["scores"] = "scores"
+    cluster: Name
+    recording: Name | None = None
+    nodes: list[NodeScores]
+
+
 NodeOutput = Facts | Summary | Watermark | Resolved
-SummaryEntry = NodeOutput | RepairLog | Published | AnyOperation
+SummaryEntry = NodeOutput | RepairLog | Published | Scores | AnyOperation
 
 SUMMARY_ENTRY = TypeAdapter[SummaryEntry](Annotated[SummaryEntry, Field(discriminator="type")])

@@ -168,6 +168,7 @@ class SummariesToAlerts(Stage):
         before = engine.judged_until
         alerts = engine.process(self._entries(records, outgoing))
         outgoing += map(place.alert, alerts)
+        outgoing += [place.summary(scores.encode(), scores.cluster) for scores in engine.scores()]
         outgoing += [
             Outgoing(place.topics.health, ranking.encode(), ranking.cluster) for ranking in engine.take_rankings()
         ]

@@ -23,7 +23,7 @@ def process(
     settings = load()
     stop, monitor = stop_on_signal(), new_monitor("process", settings)
 
-    from gpuvigil.models.anomaly.river_model import check_model
+    from gpuvigil.models.anomaly.online_model import check_model
     from gpuvigil.plugins import load_detectors
     from gpuvigil.streams.service import run_worker
     from gpuvigil.streams.worker import WorkerOptions

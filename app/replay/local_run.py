@@ -10,7 +10,7 @@ from gpuvigil.display import AlertPrinter, say
 from gpuvigil.replay.recorded import RecordCounts
 from gpuvigil.schemas.alerts import Alert, name_of
 from gpuvigil.schemas.base import collect_garbage_rarely
-from gpuvigil.schemas.summaries import Summary
+from gpuvigil.schemas.summaries import Scores, Summary
 from gpuvigil.schemas.telemetry import Telemetry
 from gpuvigil.schemas.timeline import as_recording
 
@@ -63,7 +63,7 @@ class LocalRun:
         for alert in alerts:
             self._printer.show(alert)
         if self._page:
-            self._page.add(self.engine.summaries, alerts)
+            self._page.add(self.engine.summaries, alerts, self.engine.scores())
 
     def finish(self) -> None:
         notes = list(self._notes())
@@ -86,11 +86,11 @@ class _Page:
 
         self._path, self._store = path, Store(Database.open(None), settings)
 
-    def add(self, summaries: list[Summary], alerts: list[Alert]) -> None:
+    def add(self, summaries: list[Summary], alerts: list[Alert], scores: list[Scores]) -> None:
         from gpuvigil.history.present import ReceivedSummary
 
-        if summaries or alerts:
-            self._store.add([ReceivedSummary(summary, time.time()) for summary in summaries], alerts)
+        if summaries or alerts or scores:
+            self._store.add([ReceivedSummary(summary, time.time()) for summary in summaries], alerts, scores=scores)
 
     def write(self, notes: list[str]) -> None:
         from gpuvigil.dashboard.standalone import standalone_page

@@ -13,7 +13,7 @@ from gpuvigil.broker.config_file import read_toml
 from gpuvigil.config import Settings, load_settings, settings_from
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.settings import Expectation
-from gpuvigil.plugins import load_detectors
+from gpuvigil.plugins import load_node_detectors
 from gpuvigil.schemas.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -92,11 +92,11 @@ def _parsed(path: Path) -> Table:
 def usable_config(config: Path | None, flags: dict[str, object]) -> tuple[Settings, Registry]:
     try:
         settings = load_settings(config, **flags)
-        return settings, load_detectors(settings)
+        return settings, load_node_detectors(settings)
     except InputError as error:
         if not config:
             raise
-        part = usable_part(config, lambda table: load_detectors(settings_from(table, config, flags)))
+        part = usable_part(config, lambda table: load_node_detectors(settings_from(table, config, flags)))
         settings = settings_from(part, config, flags)
         log.warning("%s Checking with the rest of the config.", error)
-        return settings, load_detectors(settings)
+        return settings, load_node_detectors(settings)

@@ -6,7 +6,7 @@ from gpuvigil.broker.operations import Operator
 from gpuvigil.broker.publisher import Publisher
 from gpuvigil.config import Settings
 from gpuvigil.display import say
-from gpuvigil.plugins import load_detectors
+from gpuvigil.plugins import load_node_detectors
 from gpuvigil.schemas.actions import VERIFY, ActionRecord, Outcome
 from gpuvigil.schemas.answers import NodeFitness, UnderLoad
 from gpuvigil.schemas.faults import is_hardware_fault
@@ -19,7 +19,7 @@ _OUTCOME: dict[str, Outcome] = {"passed": "done", "failed": "failed", "inconclus
 
 
 def verify_node(settings: Settings, server: Server, who: Operator, node: NodeFitness, command: list[str]) -> Verdict:
-    registry = load_detectors(settings)
+    registry = load_node_detectors(settings)
     for missing in missing_repairs(node):
         say(f"It cannot pass as it stands: {missing}.")
     say(f"Loading {node.node}, and watching its telemetry.")

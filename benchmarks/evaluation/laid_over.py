@@ -101,6 +101,8 @@ class Fault(NamedTuple):
     effect: Callable[[Onset], list[int]]  # returns the faulty GPUs
     needs: tuple[str, ...] = ()
     fits: Callable[[Series, int], bool] = lambda after, gpu: True
+    lead_s: float = LEAD_S
+    fits_before: Callable[[Series, int], bool] = lambda before, gpu: True
 
 
 def has_other_ranks(after: Series, gpu: int) -> bool:
@@ -130,12 +132,12 @@ def lay_over(
     if run.faults or run.unclear or not series.keys() >= {*fault.needs}:
         return None
     for place, gpu in _places(series, rng):
-        first, stop = np.searchsorted(times, [times[place] - LEAD_S, times[place] + within_s])
-        if times[place] - times[0] < LEAD_S or stop == len(times):
+        first, stop = np.searchsorted(times, [times[place] - fault.lead_s, times[place] + within_s])
+        if times[place] - times[0] < fault.lead_s or stop == len(times):
             continue
         before = {metric: values[first:place] for metric, values in series.items()}
         after = {metric: values[place : stop + 1].copy() for metric, values in series.items()}
-        if all(_works(part, gpu) for part in (before, after)) and fault.fits(after, gpu):
+        if _works(before, gpu) and _works(after, gpu) and fault.fits(after, gpu) and fault.fits_before(before, gpu):
             start = float(times[place])
             gpus = fault.effect(Onset(before, after, times[place : stop + 1] - start, gpu, within_s, rng))
             faulty = [with_readings(record, after, row) for row, record in enumerate(run.records[place : stop + 1])]

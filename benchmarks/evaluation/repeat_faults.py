@@ -17,7 +17,7 @@ from scipy.optimize import minimize
 from benchmarks.evaluation.calibration import calibration, log_loss
 from benchmarks.evaluation.report import row
 from gpuvigil.models.forecast.hazard import HORIZON_S, Hazard
-from gpuvigil.models.forecast.predictor import Predictor
+from gpuvigil.models.forecast.predictor import Holding, Predictor
 from gpuvigil.schemas.summaries import Summary
 from gpuvigil.schemas.telemetry import Gpu
 from gpuvigil.schemas.units import DAY_S
@@ -84,7 +84,7 @@ def forecast(faults: Faults, days: int) -> tuple[np.ndarray, Predictor]:
             predictor.roster.observe(summaries, now)
         # A forecast at the very time of a fault must not know of it.
         holding = ((faults.days < day) if day in steps else (faults.days <= day)) & (day <= faults.ends)
-        predictor.observe_faults(now, {f"{node}/0": ["fault"] for node in faults.nodes[holding]})
+        predictor.observe_faults(now, [Holding(f"{node}/0", "fault") for node in faults.nodes[holding]])
         if day in steps:
             probabilities = predictor.forecast(now, {}).probabilities
             midnights += [probabilities] * (day % 1 == 0)

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.evaluation import injected, real, workloads
-from benchmarks.evaluation.ablation import SHIPPED, VARIANTS, replay_variants
+from benchmarks.evaluation.ablation import OF_SIGNALS, SHIPPED, replay_variants
 from benchmarks.evaluation.added_metrics import with_added_metrics
 from benchmarks.evaluation.cases import Label
 from benchmarks.evaluation.laid_over import lay_over
@@ -139,7 +139,7 @@ def _fault_row(name: str, trials: list[Trial]) -> str:
 
 
 def report(traces: Path, seed: int, run_all: Callable[[list[Any]], list[Any]], *, with_ablation: bool) -> Iterator[str]:
-    variants = list(VARIANTS) if with_ablation else [SHIPPED]
+    variants = list(OF_SIGNALS) if with_ablation else [SHIPPED]
     sound, *by_fault = run_all(
         [partial(_sound, traces, variants), *(partial(_trials, traces, name, seed, variants) for name in FAULTS)]
     )

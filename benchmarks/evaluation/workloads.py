@@ -23,6 +23,11 @@ from gpuvigil.schemas.timeline import as_recording
 THINNED_TO_S = (5, 15, 30, 60, 300)
 # The label calls this alert unclear because it names two healthy GPUs beside the faulty one.
 _FAULTY_GPUS = {"encodec/5hxzeyx8": frozenset({5})}
+# These repositories were not looked at while the online models were designed and tuned.
+SET_ASIDE = frozenset(
+    {"cadence-gemma", "cogvideo-finetuning", "encodec", "knowledge-update", "ner", "subject-to-vid"}
+    | {"conceptppo", "dsvt-cumtom", "kecor-active-3ddet", "prism", "rcpsg", "sherloc", "systems-scaling", "typo"}
+)
 
 
 class Run(NamedTuple):
@@ -49,6 +54,14 @@ def runs(traces: Path) -> list[Run]:
     ):
         rows = list(csv.DictReader(labels))
         return [_read(folder, each["file"], rows) for each in csv.DictReader(index)]
+
+
+@cache
+def more_runs(traces: Path) -> list[Run]:
+    """A second draw, from other repositories. Its labels name no GPUs, so its runs carry none."""
+    folder = traces / "more-workloads"
+    with (folder / "runs.csv").open(encoding="utf-8") as index:
+        return [_read(folder, row["file"], []) for row in csv.DictReader(index)]
 
 
 def _read(folder: Path, file: str, rows: list[dict[str, str]]) -> Run:

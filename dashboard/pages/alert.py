@@ -2,7 +2,7 @@
 
 import math
 
-from gpuvigil.dashboard.charts import Grid, Role, Signal, Values, means_of, signal_of
+from gpuvigil.dashboard.charts import Grid, Role, Signal, Values, means_of, score_chart, signal_of
 from gpuvigil.dashboard.pages.common import ALERTS, View
 from gpuvigil.dashboard.pages.evidence import in_words
 from gpuvigil.dashboard.pages.lists import TERMS, natural
@@ -43,7 +43,8 @@ _LEVELS: dict[str, tuple[tuple[str, str, Role, float], ...]] = {
     "temperature_c": (("limit_c", "Limit", "limit", 1), ("expected_c", "Expected at first", "expected", 1)),
     "memory_temperature_c": (("memory_limit_c", "Limit", "limit", 1),),
     "sm_clock_mhz": (("expected_clock_mhz", "Expected at first", "expected", 1),),
-    "power_w": (("working_power_w", "When it worked", "expected", 1),),
+    "power_w": (("working_power_w", "When it worked", "expected", 1), ("usual_power_w", "Usual", "expected", 1)),
+    "utilization_pct": (("usual_utilization_pct", "Usual", "expected", 1),),
     "memory_used_bytes": (("memory_total_bytes", "All memory", "limit", GIB),),
     "ecc_corrected_per_s": (("usual_corrected_per_hour", "Usual", "expected", 1),),
 }
@@ -79,6 +80,7 @@ def alert_page(view: View, alert: Alert) -> Row:
             *_departure_chart(grid, alert, main, marks),
             *_step_time_chart(grid, alert, main, marks),
             *_signal_charts(store, grid, alert, main, marks),
+            *_score_chart(grid, alert, main, marks),
         ],
     }
 
@@ -182,6 +184,12 @@ def _departure_chart(grid: Grid, alert: Alert, main: Subject, marks: list[Row]) 
         ("Expected", "expected", own["expected"]),
     ]
     return grid.chart(Signal(reading[:1].upper() + reading[1:], str(alert.evidence.get("unit", "")), ""), lines, marks)
+
+
+def _score_chart(grid: Grid, alert: Alert, main: Subject, marks: list[Row]) -> list[Row]:
+    if alert.kind not in (Kind.ANOMALY, Kind.THROUGHPUT_DROP):
+        return []
+    return score_chart(grid, "node = $node AND gpu = $gpu", marks, node=main.node, gpu=main.gpu)
 
 
 def _step_time_chart(grid: Grid, alert: Alert, main: Subject, marks: list[Row]) -> list[Row]:

@@ -46,6 +46,7 @@ _LABELS = {
     LATE: "From a backlog that is still being judged",
     BESIDE_LIVE: "Of a recording, beside live data",
     "usual_corrected_per_hour": "Usual corrected errors",
+    "usual_memory_utilization_pct": "Usual memory activity",
     "usual_step_s": "Usual step time",
     "working_power_w": "Power when it worked",
 }

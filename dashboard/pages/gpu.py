@@ -3,7 +3,7 @@
 import math
 
 from gpuvigil.analysis.forecasts import predictor_of
-from gpuvigil.dashboard.charts import Grid, means_of, signal_of
+from gpuvigil.dashboard.charts import Grid, means_of, score_chart, signal_of
 from gpuvigil.dashboard.pages.common import View, onset_marks
 from gpuvigil.history.present import HEALTH, LatestGpu
 from gpuvigil.history.rows import NotFoundError, Row, subject_key
@@ -34,9 +34,12 @@ def gpu_page(view: View, node: str, index: int, uuid: str | None) -> Row:
     grid = Grid(store, view.cluster, start, end)
     # With a UUID, what other GPUs read in this slot is left out.
     stay = (seen[-1]["first_at"], seen[0]["last_at"]) if uuid and seen else (0, math.inf)
-    within = f"{own} AND time < $left_at AND coalesce(last_at, time + seconds) > $came_at"
+    within = f"{own} AND time < $left_at"
+    values: Row = {"node": node, "gpu": index, "came_at": stay[0], "left_at": stay[1]}
     shown = {column: reading for column, reading in store.readings.items() if reading.aggregate in _CHARTED}
-    lines = grid.lines(means_of(store, [*shown]), within, node=node, gpu=index, came_at=stay[0], left_at=stay[1])
+    lines = grid.lines(
+        means_of(store, [*shown]), f"{within} AND coalesce(last_at, time + seconds) > $came_at", **values
+    )
     alerts = view.alerts(
         "alerts",
         """(list_has_any(subjects, $places)
@@ -44,6 +47,7 @@ def gpu_page(view: View, node: str, index: int, uuid: str | None) -> Row:
         places=[subject_key(node, index), subject_key(node, None)],
         uuid=about["uuid"],
     )
+    marks = onset_marks(alerts, start, end)
     identity = store.db.rows("SELECT serial, vbios FROM identities WHERE uuid = $uuid", uuid=about["uuid"])
     return (about | slot | next(iter(identity), {})) | {
         "range": (start, end),
@@ -57,9 +61,10 @@ def gpu_page(view: View, node: str, index: int, uuid: str | None) -> Row:
             for chart in grid.chart(
                 signal_of(store, name),
                 [(f"GPU {index}", "subject", lines[name]), ("Expected", "expected", lines.get(f"{name}.expected", []))],
-                onset_marks(alerts, start, end),
+                marks,
             )
-        ],
+        ]
+        + score_chart(grid, f"{within} AND last_at > $came_at", marks, **values),
     }
 
 

@@ -5,7 +5,7 @@ from statistics import median
 
 from gpuvigil.analysis.costs import Costs
 from gpuvigil.analysis.job_record import alerts_naming
-from gpuvigil.dashboard.charts import Grid, Signal
+from gpuvigil.dashboard.charts import Grid, Signal, score_chart
 from gpuvigil.dashboard.pages.common import View
 from gpuvigil.dashboard.pages.lists import natural
 from gpuvigil.history.database import mean
@@ -17,7 +17,8 @@ SLOWER_BY = 0.05
 
 _NAMESAKE = {"job": "TEXT", "user": "TEXT", "started_at": "DOUBLE", "seen_at": "DOUBLE"}
 _STRAGGLER = {"node": "TEXT", "compute_s": "DOUBLE", "usual_s": "DOUBLE"}
-_OWN_STEPS = "{range} AND job IN (SELECT unnest($names))"
+_OWN_ROWS = "job IN (SELECT unnest($names))"
+_OWN_STEPS = "{range} AND " + _OWN_ROWS
 _MEMORY_PCT = "100 * memory_used_bytes / memory_total_bytes"
 _PROGRESS = {
     "tokens_per_s": Signal("Throughput", "tokens/s", "sum", bounds=(0, None)),
@@ -46,6 +47,7 @@ def job_page(view: View, name: str, time: float | None) -> Row:
     )
     both = Signal("Utilisation and memory, over all its GPUs", "%", "", bounds=(0, 100))
     charts = grid.chart(both, [("Utilisation", "subject", use["utilization"]), ("Memory", "second", use["memory"])])
+    progress = _progress(grid, job["names"])
     naming, of_the_job = alerts_naming(job)
     stragglers, others = _stragglers(grid, job["names"]), [each for each in named if each is not job]
     return {part: job[part] for part in _NAMESAKE} | {
@@ -58,7 +60,10 @@ def job_page(view: View, name: str, time: float | None) -> Row:
         "reports_collectives": stragglers is not None,
         "stragglers": view.lists.of_rows("stragglers", stragglers or [], _STRAGGLER, "compute_s DESC, node", LISTED),
         "alerts": view.alerts("alerts", naming, **of_the_job),
-        "charts": charts + _progress(grid, job["names"]),
+        "reports_steps": bool(progress),
+        "charts": charts
+        + progress
+        + score_chart(grid, _OWN_ROWS, title=", the highest of its GPUs", names=job["names"]),
     }
 
 

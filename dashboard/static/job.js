@@ -31,7 +31,7 @@ function jobPage(job, { currency }) {
     })),
     (job.namesakes.total > 0 || job.namesakes.filter) && section("Other jobs of this name", listing(job.namesakes, "job", namesakes)),
     section("Alerts", alertList(job.alerts, "None names it.")),
-    section("Progress", charts(job.charts), job.charts.length < 2 && note("Throughput, step time and loss show for jobs that call report_step.")),
+    section("Progress", charts(job.charts), !job.reports_steps && note("Throughput, step time and loss show for jobs that call report_step.")),
     section("Stragglers", listing(job.stragglers, "node", stragglers, job.reports_collectives ? "No node keeps the others waiting." : unreported)),
     section("Its GPUs, the least busy first", listing(job.gpus, "GPU", gpus, "None in this range.")),
   ];

@@ -1,9 +1,9 @@
-"""River's half-space trees, one forest for each group of signals, counted and scored on arrays.
+"""River's half-space trees, counted and scored on arrays.
 
-River draws the splits. Its own `learn_one` and `score_one` give the same scores, a point at a time.
+River draws the splits. A point's score is how early its paths leave the mass that the trees have learned. River's own
+score adds up the masses on those paths, and so cannot tell a rare state from one that was never seen.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,60 +15,44 @@ Places = NDArray[np.intp]
 
 
 class Splits(NamedTuple):
-    """The splits of each tree's branches, level by level: the children of branch n are 2n + 1 and 2n + 2."""
+    """The branches of all trees in a row, each tree's level by level: the children of n are 2n + 1 and 2n + 2."""
 
-    signals: Places
+    columns: Places
     thresholds: Floats
-    size_limit: float
+    roots: Places
+    height: int
 
     @classmethod
-    def of(cls, model: Any) -> "Splits":
-        """`model` has learned a point whose signals are named by their places."""
-        branches = [[node for node in tree.iter_bfs() if hasattr(node, "children")] for tree in model.trees]
+    def of(cls, model: Any, names: tuple[str, ...]) -> "Splits":
+        """`model` is River's, and has learned a point with these names."""
+        nodes = [node for tree in model.trees for node in tree.iter_bfs()]
         return cls(
-            np.array([[node.feature for node in tree] for tree in branches]),
-            np.array([[node.threshold for node in tree] for tree in branches]),
-            model.size_limit,
+            np.array([names.index(getattr(node, "feature", names[0])) for node in nodes]),
+            np.array([getattr(node, "threshold", 0.0) for node in nodes]),
+            np.arange(model.n_trees) * (len(nodes) // model.n_trees),
+            model.height,
         )
 
-
-class Forests:
-    def __init__(self, groups: Sequence[tuple[Sequence[int], Splits]], reference: Floats) -> None:
-        """A group is the columns that it takes from a point, and its trees."""
-        signals = np.concatenate([np.array(columns)[splits.signals] for columns, splits in groups])
-        thresholds = np.concatenate([splits.thresholds for _, splits in groups])
-        trees, branches = signals.shape
-        self._shape, self._height = (len(groups), trees // len(groups)), branches.bit_length()
-        leaves = ((0, 0), (0, branches + 1))
-        self._signals, self._thresholds = np.pad(signals, leaves).ravel(), np.pad(thresholds, leaves).ravel()
-        self._roots = np.arange(trees) * (2 * branches + 1)
-
-        mass = np.bincount(np.ravel(self._walk(reference)), minlength=self._signals.size).reshape(trees, -1)
-        self._leaf_scores = _path_scores(mass, self._height, groups[0][1].size_limit).ravel()
-        self._highest = self._shape[1] * len(reference) * (2 * branches + 1)
-
-    def score(self, points: Floats) -> Floats:
-        """For each point and group, River's score: from 0 where the reference is densest, to nearly 1."""
-        masses = self._leaf_scores[self._walk(points)[-1]].reshape(len(points), *self._shape)
-        scores: Floats = 1 - masses.sum(-1) / self._highest
-        return scores
-
-    def _walk(self, points: Floats) -> list[Places]:
-        """The node that each point reaches in each tree, at each depth."""
+    def paths(self, points: Floats) -> Places:
+        """The node that each point reaches in each tree, by depth, point and tree. The roots are left out."""
         rows, values = np.arange(len(points))[:, None] * points.shape[1], points.ravel()
-        path = [np.broadcast_to(self._roots, (len(points), len(self._roots)))]
-        for _ in range(self._height):
-            node = path[-1]
-            path.append(2 * node - self._roots + 1 + (values[rows + self._signals[node]] >= self._thresholds[node]))
-        return path
+        node, step = self.roots, 1 - self.roots
+        paths = np.empty((self.height, len(points), len(node)), np.intp)
+        for depth in range(self.height):
+            paths[depth] = node = 2 * node + step + (values[rows + self.columns[node]] >= self.thresholds[node])
+        return paths
 
 
-def _path_scores(mass: Places, height: int, size_limit: float) -> Floats:
-    """For each node, the masses on its path, weighted by depth, down to the first that holds too few points."""
-    scores, goes_on = mass.astype(float), mass >= size_limit
-    for depth in range(1, height + 1):
-        level = np.arange(2**depth - 1, 2 ** (depth + 1) - 1)
-        parents = (level - 1) // 2
-        scores[:, level] = scores[:, parents] + goes_on[:, parents] * mass[:, level] * 2**depth
-        goes_on[:, level] &= goes_on[:, parents]
-    return scores
+class Trees:
+    def __init__(self, splits: Splits, reference: Floats, least_mass: int) -> None:
+        """A node is learned if it holds at least `least_mass` points of the reference."""
+        self._splits = splits
+        mass = np.bincount(splits.paths(reference).ravel(), minlength=len(splits.columns))
+        # As bits, since a fleet has trees for every job.
+        self._is_learned = np.packbits(mass >= least_mass)
+
+    def __call__(self, points: Floats) -> Floats:
+        """The mean number of levels that are left when a path leaves the learned nodes."""
+        is_learned = np.unpackbits(self._is_learned)[self._splits.paths(points)]
+        scores: Floats = self._splits.height - is_learned.sum((0, 2)) / len(self._splits.roots)
+        return scores

@@ -24,6 +24,12 @@ def _unpack(packed: Any) -> Floats:
 
 
 StoredFloats = Annotated[Floats, PlainValidator(_unpack), PlainSerializer(_pack)]
+# Three significant digits, in a quarter of the space.
+StoredHalves = Annotated[
+    NDArray[np.float16],
+    PlainValidator(lambda packed: np.frombuffer(packed[1], "<f2").reshape(packed[0])),
+    PlainSerializer(lambda array: (array.shape, array.astype("<f2").tobytes())),
+]
 
 
 def known(values: Floats) -> Mask:

@@ -25,7 +25,7 @@ from gpuvigil.models.features.node_traits import NodeTraits
 from gpuvigil.models.features.peers import Fleet
 from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import DetectorSettings, HoldSettings
-from gpuvigil.schemas.alerts import Subject
+from gpuvigil.schemas.alerts import Alert, Subject
 from gpuvigil.schemas.kinds import category_of
 from gpuvigil.schemas.summaries import Finding, NodeReport, Summary
 from gpuvigil.schemas.telemetry import Resolve
@@ -152,6 +152,9 @@ class FleetDetector(ABC):
 
     def dismiss(self, command: Resolve, subject: Subject) -> None:
         """An operator closed an alert."""
+
+    def retract(self, alert: Alert, now: float) -> None:
+        """An operator called an alert a false alarm. It may have ended already."""
 
     def forget(self, node: str) -> None:
         """The node was retired."""

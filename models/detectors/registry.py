@@ -5,7 +5,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
-from gpuvigil.models.anomaly.river_model import check_model
+from gpuvigil.models.anomaly.online_model import TREES, check_model
 from gpuvigil.models.core.metrics import Metrics
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.base import FactDetector, FleetDetector, NodeDetector
@@ -41,7 +41,7 @@ from gpuvigil.models.detectors.node.slow_gpu import SlowGpu
 from gpuvigil.models.detectors.node.threshold import Thresholds
 from gpuvigil.models.features.readings import READINGS
 from gpuvigil.models.policy import KindInfo, Policy
-from gpuvigil.models.settings import AnomalySettings, DetectionSettings, DetectorSettings
+from gpuvigil.models.settings import DetectionSettings, DetectorSettings
 from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.kinds import Kind
 
@@ -141,7 +141,7 @@ class Registry:
                 raise InputError(f"Two detectors raise the kind {detector.kind}. Rename or remove one of them.")
             kinds[detector.kind] = KindInfo(detector.category, detector.settings)
         self.policy = Policy(config, dict.fromkeys(broken, KindInfo(settings=_AnySettings)) | kinds)
-        if config.anomaly != AnomalySettings():
+        if (config.anomaly.model, config.anomaly.parameters) != (TREES, {}):
             check_model(config.anomaly)
 
 

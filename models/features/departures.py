@@ -11,9 +11,11 @@ from gpuvigil.models.core.window import Window
 from gpuvigil.models.features.baselines import Baselines, ranks, stuck, swings
 from gpuvigil.models.features.baselines.job import WORKING_PCT
 from gpuvigil.models.features.readings import Reading, all_readings
-from gpuvigil.models.features.signals import EXPECTED, NOTABLE, OBSERVED, SIGNAL, STUCK, SWING, all_signals
+from gpuvigil.models.features.signals import EXPECTED, HARMLESS, NOTABLE, OBSERVED, SIGNAL, STUCK, SWING, all_signals
 
 BEGAN_TOGETHER_S, SIMILAR_MEMORY = 120.0, 1.4
+# A room's air moves a temperature by this much.
+LEAST_EXCESS_C = 5.0
 
 Stacked = Callable[[Sequence[str]], GpuState]  # gives the state of several owners at once
 
@@ -105,12 +107,13 @@ class Departures:
 def _of_baselines(window: Window, baselines: Baselines) -> Iterator[_Departure]:
     power, thermal, clock = baselines.power, baselines.thermal, baselines.clock
     temperature = window.mean["temperature_c"]
-    # A GPU that is much cooler than it used to be has been repaired.
-    heat = np.maximum(4 * thermal.excess / thermal.margin, -2)
+    # A GPU that is much cooler than it used to be has been repaired, and one that is cooler than its peers is healthy.
+    heat = np.maximum(4 * thermal.excess / thermal.margin, -HARMLESS)
+    heat = np.where(thermal.excess < LEAST_EXCESS_C, np.minimum(heat, HARMLESS), heat)
     yield _Departure("heat", heat, temperature, temperature - thermal.excess)
     # Between bursts, a temperature says little about the power of the moment.
     among_peers = only(power.steady & power.loaded, (temperature - thermal.like_peers) / 7)
-    yield _Departure("heat_among_peers", among_peers, temperature, thermal.like_peers)
+    yield _Departure("heat_among_peers", np.maximum(among_peers, -HARMLESS), temperature, thermal.like_peers)
     slower = clock.shortfall / np.hypot(0.035, 2 * clock.shortfall_error)
     yield _Departure("clock", only(power.steady, slower), clock.actual, clock.expected)
     yield _Departure("wobble", 3 * power.recent_excess_swing, power.swing, power.peers_swing)

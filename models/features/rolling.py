@@ -10,6 +10,8 @@ from gpuvigil.schemas.summaries import Summary
 
 # 1 for a GPU that a node detector suspects. The name is part of the summaries' format.
 IS_SUSPECT = "spoken_for"
+# 1 in the first window of a job. With no names, that is after its memory was given back.
+IS_NEW_JOB = "new_job"
 
 _FEATURES = [
     (name, aggregate)
@@ -39,7 +41,7 @@ def rolling_features(window: Window, baselines: Baselines, site_metrics: Iterabl
     for metric, aggregate in (*_FEATURES, *((name, Aggregate.MEAN) for name in site_metrics)):
         name, compute = f"{metric}.{aggregate}", _OF_SAMPLES.get(aggregate)
         features[name] = compute(window, metric) if compute else _OF_BASELINES[name](baselines)
-    return features
+    return features | {IS_NEW_JOB: only(baselines.job.is_new, 1.0)}
 
 
 def feature_of(summary: Summary, name: str, place: int) -> float | None:

@@ -14,14 +14,17 @@ SIGNAL, OBSERVED, EXPECTED = "signal.", "observed.", "expected."
 SWING, STUCK = "_swing", "_stuck"
 # A signal this large brings its readings, for an alert to quote and the dashboard to draw.
 NOTABLE = 2.0
+# A departure that does no harm, however sure it is, gives at most this. That raises no alert.
+HARMLESS = 2.0
 # These say how a job uses its GPUs. Any other built-in finding on a GPU explains its signals.
 NOT_EXPLAINED_BY = frozenset({Kind.OOM_RISK, Kind.INPUT_BOUND, Kind.IDLE_ALLOCATED})
+_OF_THE_WORK = ("load", "cores", "traffic", "links")
 
 
 class Signal(NamedTuple):
     title: str
     unit: str
-    group: str
+    is_of_the_work: bool  # the job sets it, and not the hardware
     metric: str
     wording: str = "its {title} is {observed}, where {expected} was expected"
 
@@ -30,6 +33,10 @@ class Signal(NamedTuple):
             return f"its {self.title} is unusual"
         return self.wording.format(title=self.title, observed=self._amount(observed), expected=self._amount(expected))
 
+    def shows(self, observed: float | None, expected: float | None) -> bool:
+        """A signal is an average, and outlasts the departure of its reading."""
+        return observed is None or expected is None or self._amount(observed) != self._amount(expected)
+
     def _amount(self, value: float) -> str:
         return f"{value:,.0f} {self.unit}".strip() if abs(value) >= 10 else f"{value:.2g} {self.unit}".strip()
 
@@ -37,13 +44,13 @@ class Signal(NamedTuple):
 # These come from the baselines that the named detectors use.
 _OF_BASELINES = {
     "heat": Signal(
-        "temperature", "°C", "heat", "temperature_c", "it runs at {observed}, where its power explains {expected}"
+        "temperature", "°C", False, "temperature_c", "it runs at {observed}, where its power explains {expected}"
     ),
     "heat_among_peers": Signal(
-        "temperature", "°C", "heat", "temperature_c", "it runs at {observed}, where its peers would run at {expected}"
+        "temperature", "°C", False, "temperature_c", "it runs at {observed}, where its peers would run at {expected}"
     ),
-    "clock": Signal("clock under load", "MHz", "clocks", "sm_clock_mhz"),
-    "wobble": Signal("range of power under load", "W", "load", "power_w"),
+    "clock": Signal("clock under load", "MHz", False, "sm_clock_mhz"),
+    "wobble": Signal("range of power under load", "W", True, "power_w"),
 }
 
 
@@ -55,7 +62,7 @@ def all_signals(site_metrics: tuple[str, ...] = ()) -> dict[str, Signal]:
 
 
 def _signals_of(reading: Reading) -> dict[str, Signal]:
-    level = Signal(reading.title, reading.unit.symbol, reading.noise.group, reading.metric)
+    level = Signal(reading.title, reading.unit.symbol, reading.noise.group in _OF_THE_WORK, reading.metric)
     signals = {reading.name: level}
     if reading.noise.can_swing:
         signals[reading.name + SWING] = level._replace(title=f"swing of {reading.title}")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from gpuvigil.models.forecast.past import SAME_FAULT_S
+
 
 def _from_2(state: Any) -> None:
     """The fleet detectors move into one table, and all keep their suspects in the debouncer's form."""
@@ -39,12 +41,14 @@ def _count_watch(watch: Any) -> Any:
 def _from_4(state: Any) -> None:
     """An orphan's suppression now follows from the config, and a recording's alerts say what they are.
 
-    `anomaly` keys a GPU with no UUID by its node as well as its index.
+    `anomaly` keys a GPU with no UUID by its node as well as its index. The ranking's history of faults joins the
+    predictor's.
     """
     for (_, recording), cluster in state["clusters"].items():
         suspects = cluster["detectors"].get("anomaly", {}).get("suspects", {})
         for node, own in suspects.items():
             suspects[node] = {f"{node}/{key}" if key.isdecimal() else key: suspect for key, suspect in own.items()}
+        _join_histories(cluster["detectors"].get("failure_risk", {}))
         lifecycle = cluster["lifecycle"]
         for orphan in lifecycle.get("orphans", {}).get("by_id", {}).values():
             orphan.pop("suppressed", None)
@@ -52,6 +56,32 @@ def _from_4(state: Any) -> None:
         for episode in lifecycle["episodes"].values() if recording else ():
             if episode["alert"]:
                 episode["alert"]["recorded"] = True
+
+
+def _join_histories(risk: Any) -> None:
+    """The ranking knew each fault's name and start, and the predictor knew the hard ones and the last lesser ones."""
+    past = risk.setdefault("forecast", {}).setdefault("predictor", {}).setdefault("past", {})
+    lesser = past["lesser"] = {
+        key: [_fault(time, time, kind, None) for kind, time in own.items()]
+        for key, own in past.get("lesser", {}).items()
+    }
+    histories = risk.pop("histories", {})
+    risk["due"] = {key: history["due"] for key, history in histories.items() if history["due"]}
+    risk["tickets"] = {key: history["finding"] for key, history in histories.items() if history["finding"]}
+    for key, history in histories.items():
+        for start, name in history["faults"]:
+            hard = past.get("hard", {}).get(key, ())
+            if same := [f for f in hard if f["start"] - SAME_FAULT_S <= start <= f["end"] and "name" not in f]:
+                same[0]["name"] = name
+            else:
+                end = max(history["faulty_at"], start) if start == history["faults"][-1][0] else start
+                lesser.setdefault(key, []).append(_fault(start, end, name.split()[0].lower(), name))
+    for own in lesser.values():
+        own.sort(key=lambda fault: fault["end"])
+
+
+def _fault(start: float, end: float, kind: str, name: str | None) -> Any:
+    return {"start": start, "end": end, "resumed": start, "kinds": [kind], "name": name}
 
 
 MIGRATIONS = {2: _from_2, 4: _from_4}

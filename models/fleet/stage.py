@@ -15,13 +15,13 @@ from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.fleet.cluster import Cluster, Marks
 from gpuvigil.models.fleet.migrations import MIGRATIONS
-from gpuvigil.models.fleet.rankings import with_forecasts
+from gpuvigil.models.fleet.pages import paged, with_forecasts
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.health import Ranking
 from gpuvigil.schemas.operations import EndSilence, Operation, Silence
 from gpuvigil.schemas.repairs import RepairLog
-from gpuvigil.schemas.summaries import NodeOutput, Published, Resolved, SummaryEntry, Watermark
+from gpuvigil.schemas.summaries import NodeOutput, NodeScores, Published, Resolved, Scores, SummaryEntry, Watermark
 from gpuvigil.schemas.telemetry import Resolve
 from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S, RESEND_S, WINDOW_S, fleet_window, fleet_window_start
 from gpuvigil.schemas.units import DAY_S
@@ -56,6 +56,7 @@ class FleetStage:
         self._policy = (registry or Registry()).policy
         self._state = _CODEC.load(snapshot) if snapshot else FleetStageState()
         self._rankings: list[Ranking] = []
+        self._scores: dict[tuple[str, str | None], list[NodeScores]] = {}
 
     def snapshot(self) -> bytes:
         return _CODEC.dump(self._state)
@@ -66,8 +67,10 @@ class FleetStage:
         return fleet_window_start(self._state.live_window) if self._state.live_window else 0.0
 
     def process(self, batch: Iterable[SummaryEntry]) -> list[Alert]:
-        alerts = []
+        alerts, self._scores = [], {}
         for entry in batch:
+            if isinstance(entry, Scores):
+                continue
             if isinstance(entry, RepairLog):
                 self._cluster(entry.cluster, None).detectors.failure_risk.take_repair_log(entry)
             elif isinstance(entry, Published):
@@ -82,6 +85,10 @@ class FleetStage:
         """Those made since the last call: for each cluster, one every five minutes, and one at a recording's end."""
         rankings, self._rankings = self._rankings, []
         return rankings
+
+    def scores(self) -> list[Scores]:
+        """The anomaly scores of the windows that the last call to `process` decided."""
+        return [page for (name, recording), nodes in self._scores.items() for page in paged(name, recording, nodes)]
 
     def open_alerts(self) -> list[Alert]:
         return [alert for cluster in self._state.clusters.values() for alert in cluster.lifecycle.open_alerts()]
@@ -151,7 +158,8 @@ class FleetStage:
             for detector, subject in product(cluster.detectors, alert.subjects):
                 detector.dismiss(command, subject)
         for cluster in own if command.false_alarm else ():
-            cluster.detectors.failure_risk.retract(alert, command.time.timestamp())
+            for detector in cluster.detectors:
+                detector.retract(alert, command.time.timestamp())
         closed = lifecycle.close(command, is_watched=unrepaired)
         lifecycle.unrepaired.disregard(
             alert.id, (summary for one in own for due in one.waiting.values() for summary in due)
@@ -174,6 +182,7 @@ class FleetStage:
         cluster = self._cluster(name, mark.recording)
         before, passed = min(cluster.marks.values(), default=None), _passed_by_all(cluster.marks, mark)
         alerts = [] if passed is None else cluster.decide_before(passed, self._policy)
+        self._keep_scores(name, mark.recording)
         if passed == ENDED:
             self._rank(name, mark.recording, mark.time.timestamp(), is_last=True)
             del self._state.clusters[name, mark.recording]
@@ -185,6 +194,10 @@ class FleetStage:
         ):
             self._rank(name, mark.recording, fleet_window_start(passed))
         return alerts
+
+    def _keep_scores(self, name: str, recording: str | None) -> None:
+        if nodes := self._state.clusters[name, recording].detectors.anomaly.take_scores():
+            self._scores.setdefault((name, recording), []).extend(nodes)
 
     def _rank(self, name: str, recording: str | None, time: float, *, is_last: bool = False) -> None:
         cluster = self._state.clusters[name, recording]
@@ -216,6 +229,7 @@ class FleetStage:
             cluster.last_window = cluster.last_window or passed
             if not recording:
                 alerts += cluster.pass_live_time(passed, self._policy)
+                self._keep_scores(name, None)
                 # An empty ranking would replace that of a recording of the same cluster.
                 if ranks and cluster.has_had_telemetry():
                     self._rank(name, None, fleet_window_start(passed))

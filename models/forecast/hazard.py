@@ -20,9 +20,6 @@ class Hazard(NamedTuple):
     recent: float
     fades_in_days: float
 
-    def added_by(self, age_days: float) -> float:
-        return self.lasting + self.recent * float(np.exp(-max(age_days, 0) / self.fades_in_days))
-
     def added_within_horizon(self, age_s: Floats) -> Floats:
         """The expected number of further faults for each past one, all attributed to the same GPU."""
         fades_in_s = self.fades_in_days * DAY_S

@@ -62,6 +62,11 @@ class Logistic:
     def probabilities(self, cases: Cases) -> Floats:
         return np.exp(-np.logaddexp(0, -self._log_odds(cases)))
 
+    def of_a_clean_gpu(self) -> float:
+        """The probability for a GPU with no past, no symptom and no trait."""
+        odds = FITTED.of_a_clean_gpu * math.exp(self.weights.get(INTERCEPT, 0))
+        return odds / (1 + odds)
+
     def learn(self, cases: Cases, failed: Mask, weights: Floats) -> None:
         # River takes half a second to load, and a short run never learns.
         from river.optim.losses import Log

@@ -1,5 +1,6 @@
 """Forecasts each GPU's next hard fault, waits for the outcome, scores the forecast, and then learns from it."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, NamedTuple
 
@@ -56,6 +57,13 @@ class TrainingBatch:
         self.rows, self.levels = self.rows[kept], {name: each[kept] for name, each in self.levels.items()}
 
 
+class Holding(NamedTuple):
+    key: str
+    kind: str
+    is_hard: bool = True
+    name: str | None = None  # as in `Fault`
+
+
 class OpenWarning(NamedTuple):
     node: str
     time: float
@@ -83,18 +91,24 @@ class Predictor:
     forecast_at: float = stored("forecast_at", default=0.0)
     counted_until: float = stored("counted_until", default=0.0)
 
-    def observe_faults(self, now: float, hard: Mapping[str, list[str]], lesser: Iterable[tuple[str, str]] = ()) -> None:
-        """Takes the kinds of all faults that hold now, by the keys of GPUs in the roster."""
+    def observe_faults(self, now: float, holding: Iterable[Holding]) -> None:
+        """Takes all faults that hold now, on GPUs in the roster."""
         self.observed_at = now
+        hard: dict[str, list[str]] = defaultdict(list)
+        names: dict[str, str | None] = {}
+        for key, kind, is_hard, name in holding:
+            if is_hard:
+                hard[key].append(kind)
+                names[key] = names.get(key) or name
+            elif lesser := self.past.hold_lesser(now, key, kind):
+                lesser.name = name
         if hard:
             self.roster.forget_symptoms(hard)
         for key, fault in self.past.hold(now, hard).items():
             row = self.roster.rows[key]
-            fault.node = self.roster.seats[row].node
+            fault.node, fault.name = self.roster.seats[row].node, names[key]
             if any(batch.present(row + 1)[row] for batch in self.batches):
                 fault.warned = now - self.warned_at.get(key, -np.inf) <= HORIZON_S
-        for key, kind in lesser:
-            self.past.lesser.setdefault(key, {})[kind] = now
 
     def is_due(self, now: float) -> bool:
         return bool(self.roster.seats) and now // FORECAST_EVERY_S > self.forecast_at // FORECAST_EVERY_S
@@ -123,8 +137,12 @@ class Predictor:
         repeats, values = from_faults(self.past.table(roster.rows), roster.layout.nodes, now)
         values |= roster.values(now)
         values["due_s"] = self._by_row((key, max(time - now, 0)) for key, time in due.items())
-        for kind in LESSER_KINDS:
-            values[kind] = self._by_row((key, now - own[kind]) for key, own in self.past.lesser.items() if kind in own)
+        ended: dict[str, list[tuple[str, float]]] = {kind: [] for kind in LESSER_KINDS}
+        for key, own in self.past.lesser.items():
+            # The latest of a kind comes last, and is the one that stays in the column.
+            for fault in (fault for fault in own if fault.kinds[0] in ended):
+                ended[fault.kinds[0]].append((key, now - fault.end))
+        values |= {kind: self._by_row(ages) for kind, ages in ended.items()}
         cases = Cases(repeats, levels_of(values, len(repeats)), roster.layout.traits)
         return Outlook(values, cases, self.model.probabilities(cases))
 
@@ -194,7 +212,7 @@ class Predictor:
         kept = absent_s < ABSENT_REMEMBERED_S
         for row in np.flatnonzero(kept & (absent_s > TAKEN_OUT_REMEMBERED_S)).tolist():
             key = roster.seats[row].key
-            kept[row] = key in self.past.hard or key in roster.logged_since or not roster.was_taken_out(key)
+            kept[row] = bool(self.past.all_of(key)) or key in roster.logged_since or not roster.was_taken_out(key)
         if not kept.all():
             roster.keep(kept)
             for batch in self.batches:

@@ -9,7 +9,7 @@ from gpuvigil.models.core.arrays import Floats
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.forecast.hazard import GPUS_PER_SERVER, HORIZON_S
 from gpuvigil.models.forecast.inputs import AGE, Cases, Traits, from_faults, levels_of, traits_of
-from gpuvigil.models.forecast.past import REMEMBERED_S, FaultTable, HardFault, Rows
+from gpuvigil.models.forecast.past import REMEMBERED_S, Fault, FaultTable, Rows
 from gpuvigil.models.forecast.predictor import Predictor
 from gpuvigil.models.forecast.roster import SINCE, Roster
 from gpuvigil.schemas.repairs import RepairLog, Stay
@@ -73,14 +73,14 @@ class StayTable:
         self.end = np.array([stay.end.timestamp() if stay.end else time for stay in self.stays])
         self.failed = np.array([bool(stay.failure) for stay in self.stays])
         self.since: dict[str, float] = {}
-        self.faults: dict[str, list[HardFault]] = {}
+        self.faults: dict[str, list[Fault]] = {}
         for stay, start, end in zip(self.stays, self.start.tolist(), self.end.tolist(), strict=True):
             self.since.setdefault(stay.unit, start)
             # A fault lasts until its GPU is back in service.
             if (own := self.faults.get(stay.unit)) and own[-1].end == own[-1].start:
                 own[-1].end = max(start - 1, own[-1].start + 1)
             if stay.failure:
-                self.faults.setdefault(stay.unit, []).append(HardFault(end, end, end, [LOGGED]))
+                self.faults.setdefault(stay.unit, []).append(Fault(end, end, end, [LOGGED], name="a logged repair"))
 
         numbers = {unit: number for number, unit in enumerate(self.since)}
         self._units = np.array([numbers[stay.unit] for stay in self.stays])

@@ -9,7 +9,6 @@ from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.fleet.stage import FleetStage
 from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.models.settings import DetectionSettings
-from gpuvigil.schemas.errors import InputError
 from gpuvigil.schemas.metrics import ClockEvent
 from gpuvigil.schemas.timeline import as_recording
 from gpuvigil.schemas.units import GIB
@@ -28,6 +27,7 @@ from tests.support.scenes import (
     story,
     tale,
 )
+from tests.support.site import Site
 
 DRAWS_LESS = heated(380)
 ONLY_ANOMALY = [{"enabled": False}, {"kinds": ["anomaly"], "enabled": True}]
@@ -170,7 +170,7 @@ def test_an_anomaly_that_many_gpus_share_is_one_incident_and_lasts_while_it_does
 
 
 def test_it_ends_when_the_gpu_is_normal_again():
-    alerts = alerts_of(scene(45 * MINUTE, between(5 * MINUTE, 20 * MINUTE, [1], DRAWS_LESS), step=5))
+    alerts = alerts_of(scene(90 * MINUTE, between(5 * MINUTE, 20 * MINUTE, [1], DRAWS_LESS), step=20))
 
     assert story(alerts) == [("anomaly", "info", [1]), ("anomaly", "recovered", [1])]
     assert alerts[0].evidence["features"][0] == "power"
@@ -210,25 +210,96 @@ def test_flat_input_is_not_anomalous():
     assert alerts_of(scene(3 * HOUR, lambda t, gpu: {"frozen": True}, step=10)) == []
 
 
-@pytest.mark.parametrize("model", ["HalfSpaceTrees", "LODA", "LocalOutlierFactor"])
-def test_it_stands_in_for_a_named_detector_that_is_off_with_any_river_model(model):
-    records = scene(8 * MINUTE, between(0, FOREVER, [3], LOCKED), step=5)
-
-    (alert,) = alerts_of(records, rules=ONLY_ANOMALY, anomaly={"model": model})
+def test_it_stands_in_for_a_named_detector_that_is_off():
+    (alert,) = alerts_of(scene(8 * MINUTE, between(0, FOREVER, [3], LOCKED), step=5), rules=ONLY_ANOMALY)
 
     assert (alert.kind, alert.subjects[0].gpu, alert.evidence["features"][0]) == ("anomaly", 3, "clock")
 
 
-@pytest.mark.parametrize("anomaly", [{"model": "Oracle"}, {"parameters": {"trees": 3}}])
-def test_a_wrong_model_is_refused_at_the_start(anomaly):
-    with pytest.raises(InputError, match="anomaly"):
-        alerts_of([], anomaly=anomaly)
+def comes_and_goes(power_w, every_s):
+    return lambda t, gpu: heated(power_w) if gpu == 1 and t % every_s >= every_s - 10 * MINUTE else {}
 
 
 def test_a_fleet_that_is_often_strange_is_held_to_the_budget():
     def count(budget):
-        records = scene(6 * HOUR, lambda t, gpu: heated(465) if gpu == 1 and t % 2700 >= 2100 else {}, step=15)
-        return len({alert.id for alert in alerts_of(records, anomaly={"alerts_per_100_gpu_days": budget})})
+        def script(t, gpu):
+            return heated(505) if 0 <= t - (gpu + 1) * 33 * MINUTE < 11 * MINUTE else {}
+
+        settings = {"anomaly": {"alerts_per_100_gpu_days": budget}, "detectors": {"anomaly": {"resolve_after_s": 60}}}
+        return len({alert.id for alert in alerts_of(scene(4.7 * HOUR, script, gpus=8, step=30), **settings)})
 
     assert count(budget=1000) == 8
     assert 0 < count(budget=0.5) <= 6
+
+
+def test_a_condition_that_comes_and_goes_is_not_a_ticket_each_time():
+    often = scene(3 * HOUR, comes_and_goes(380, 45 * MINUTE), step=20, node="often")
+    seldom = scene(6 * HOUR, comes_and_goes(380, 90 * MINUTE), step=20, node="seldom")
+
+    fired = [
+        alert.subjects[0].node for alert in alerts_of(often, seldom) if (alert.kind, alert.revision) == ("anomaly", 0)
+    ]
+
+    assert sorted(fired) == ["often", "seldom", "seldom"]
+
+
+def test_departures_that_are_sure_but_harmless_raise_nothing():
+    def small_swing(t, gpu):
+        return {"temperature_c": round(60 + 2.8 * math.sin(t / 25) * (t > 15 * MINUTE))}
+
+    def power_states(t, gpu):
+        """It is in the fastest state, then the next, and then has a light load in a slow one."""
+        light = {"memory_clock_mhz": 5001, "utilization_pct": 35, "sm_clock_mhz": 900} | heated(250)
+        return (
+            {"memory_clock_mhz": 8001} if t < 10 * MINUTE else {"memory_clock_mhz": 7601} if t < 22 * MINUTE else light
+        )
+
+    def one_is_cool(t, gpu):
+        return {"temperature_c": 45 if gpu == 0 else 80}
+
+    scripts = (small_swing, 1), (power_states, 1), (one_is_cool, 4)
+    scenes = [
+        scene(35 * MINUTE, own, gpus=gpus, step=10, node=own.__name__, cluster=own.__name__) for own, gpus in scripts
+    ]
+
+    assert [
+        alert.summary for own in scenes for alert in alerts_of(own, rules=ONLY_ANOMALY) if alert.subjects[0].gpu == 0
+    ] == []
+
+
+def test_a_lone_gpus_power_sensor_may_settle_on_a_whole_number_but_not_on_a_fraction():
+    def sticks_at(power_w):
+        return lambda t, gpu: (
+            {"power_w": power_w, "frozen": True, "temperature_c": 60 + t // 10 % 2} if t >= ONSET else {}
+        )
+
+    stuck, capped = (scene(25 * MINUTE, sticks_at(w), gpus=1, step=10, node=f"n{w}") for w in (600.37, 600))
+
+    (alert,) = alerts_of(stuck, capped)
+
+    assert alert.summary.startswith("GPU 0 on n600.37 is unusual: its power is stuck")
+
+
+def test_a_false_alarm_is_normal_from_then_on_for_that_gpu_and_of_its_work_for_that_job():
+    """The faults come three times, the last time in a new job. The first two nodes' tickets are called false."""
+    effects = hot_memory, no_tensor_cores, hot_memory
+
+    def script(node, t, gpu):
+        holds = gpu == 1 and t % (25 * MINUTE) >= 12 * MINUTE
+        own = training(t, gpu) | {"jobs": [f"{node}-{t >= 50 * MINUTE}"], "core_mv": None}
+        return own | effects[node](t, own) if holds else own
+
+    records = merged(*nodes(3, 75 * MINUTE, script))
+    site = Site(detectors={"anomaly": {"resolve_after_s": 60}}).run(records[: len(records) // 3])
+    assert tale(site.open) == [("anomaly", "info", f"n{node}") for node in range(3)]
+    for alert in site.open[:2]:
+        site.resolve(alert, false_alarm=True)
+    site.restart(detectors={"anomaly": {"resolve_after_s": 60}})
+    site.alerts.clear()
+
+    site.run(records[len(records) // 3 :])
+
+    fired = {
+        (alert.subjects[0].node, seconds_in(alert) // (25 * MINUTE)) for alert in site.alerts if not alert.revision
+    }
+    assert fired == {("n2", 1), ("n1", 2)}

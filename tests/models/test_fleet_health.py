@@ -5,8 +5,10 @@ from datetime import timedelta
 import pytest
 
 from benchmarks.evaluation import repeat_faults
+from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.engine import Engine
 from gpuvigil.models.forecast.hazard import FITTED
+from gpuvigil.models.settings import DetectionSettings
 from gpuvigil.schemas.repairs import Stay, paginate
 from gpuvigil.schemas.telemetry import Resolve
 from gpuvigil.simulator.faults import Fault
@@ -177,6 +179,23 @@ class TestFailureRisk:
         assert engine.riskiest[2].reasons == ["it has remapped 2 rows after uncorrectable errors"]
         (risk,) = {each.id: each for each in alerts if each.kind == "failure_risk"}.values()
         assert (risk.subjects[0].uuid, risk.evidence["faults_in_30_days"]) == ("GPU-n1-1", 3)
+
+    def test_the_ranking_and_the_forecast_agree_even_about_a_fault_during_maintenance(self):
+        planned = [{"start": at(0), "end": at(HOUR), "nodes": ["planned"]}]
+        scenes = [
+            with_reboots(scene(3 * HOUR, step=300, node=node, xids={time: [(0, 48)]}), time + 600)
+            for node, time in (("planned", 600), ("earlier", 600), ("later", 2 * HOUR))
+        ]
+        engine = Engine(Registry(DetectionSettings(maintenance=planned)))
+
+        alerts_of(*scenes, engine=engine)
+
+        *_, clean = forecasts = engine.forecasts
+        assert [risk.subject.node for risk in engine.riskiest] == ["later", "earlier"]
+        for risk, forecast in zip(engine.riskiest, forecasts, strict=False):
+            assert (risk.subject, risk.probability) == (forecast.subject, forecast.probability)
+            assert risk.score == pytest.approx(risk.probability / clean.probability, rel=0.01)
+        assert forecasts[2].probability == clean.probability
 
     def test_a_fault_that_goes_on_is_one_fault(self):
         engine = Engine()

@@ -10,7 +10,7 @@ import pytest
 
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.models.engine import Engine
-from gpuvigil.models.fleet.rankings import with_forecasts
+from gpuvigil.models.fleet.pages import with_forecasts
 from gpuvigil.models.fleet.stage import FleetStage
 from gpuvigil.models.forecast import inputs, logistic, repair_log
 from gpuvigil.models.forecast.hazard import FITTED

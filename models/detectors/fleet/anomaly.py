@@ -1,33 +1,37 @@
-"""A GPU that its cohort's models find anomalous, for several minutes."""
+"""Scores every GPU with the online models, and raises what stays above the threshold.
 
-from collections import defaultdict
+A GPU whose signals are rare in its cohort is an `anomaly`. A job in a new state that does less is a `throughput_drop`.
+"""
+
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.anomaly.cohort import LOWEST_THRESHOLD, Cohort
+from gpuvigil.models.anomaly.cohort import Cohort
+from gpuvigil.models.anomaly.scores import CORRECTION, LOWEST_THRESHOLD, NORMAL_BELOW, adapted, sequential_test
+from gpuvigil.models.anomaly.tickets import Tickets
 from gpuvigil.models.core.arrays import Floats, any_of, known
-from gpuvigil.models.core.debounce import Hold
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.base import FleetDetector, FleetWindow
+from gpuvigil.models.detectors.fleet.less_work import LessWork
 from gpuvigil.models.detectors.fleet.suspects import Suspect
 from gpuvigil.models.features.other_nodes import with_other_nodes
 from gpuvigil.models.features.rolling import feature_of
 from gpuvigil.models.features.signals import EXPECTED, NOT_EXPLAINED_BY, OBSERVED, SIGNAL, Signal, all_signals
 from gpuvigil.models.policy import Policy
 from gpuvigil.models.settings import HoldSettings, Seconds
-from gpuvigil.schemas.alerts import Evidence, Subject, gpu_key, key_of
+from gpuvigil.schemas.alerts import Alert, Evidence, Subject, gpu_key, key_of
 from gpuvigil.schemas.kinds import BUILT_IN_KINDS, Action, Kind, Severity
-from gpuvigil.schemas.summaries import Finding, NodeReport, Summary
+from gpuvigil.schemas.summaries import Finding, NodeReport, NodeScores, Summary
 from gpuvigil.schemas.telemetry import Gpu, Resolve
+from gpuvigil.schemas.units import HOUR_S
 
-HOLD_SAMPLES = 12
-NORMAL_BELOW = 0.7
 # Anomalies in the same signal that begin this close together are one incident.
 SAME_INCIDENT_S = 1800.0
+# A condition that has come back comes and goes, so its second ticket stays open through this long a pause.
+RECURRING_RESOLVES_S = 6 * HOUR_S
 _EXPLAINING = frozenset(BUILT_IN_KINDS) - NOT_EXPLAINED_BY
 
 
@@ -35,73 +39,126 @@ class AnomalyHoldSettings(HoldSettings):
     kind = Kind.ANOMALY
 
     fire_after_s: Seconds = 300  # longer than the other detectors take, so that they name a fault first
-    resolve_after_s: Seconds = 900
-
-    @property
-    def hold(self) -> Hold:
-        """The models' scores are noisy, so windows that are not anomalous cancel less than they do elsewhere."""
-        return Hold(
-            fire_s=self.fire_after_s,
-            fire_samples=HOLD_SAMPLES,
-            resolve_s=self.resolve_after_s,
-            resolve_samples=HOLD_SAMPLES,
-            sound_below=NORMAL_BELOW,
-            sound_cancels=2,
-            borderline_cancels=0.5,
-            fire_slack=0,
-            resolve_slack=0,
-        )
+    resolve_after_s: Seconds = 3600
 
 
 class _Member(NamedTuple):
     summary: Summary
     place: int
     gpu: Gpu
+    row: int  # among the GPUs of all summaries
+
+    @property
+    def key(self) -> str:
+        return gpu_key(self.summary.node, self.gpu.uuid, self.gpu.index)
 
 
 @state
 class Anomaly(FleetDetector):
     cohorts: dict[str, Cohort] = stored("cohorts", factory=dict)  # by GPU model
     suspects: dict[str, dict[str, Suspect]] = stored("suspects", factory=dict)  # by node, then GPU
+    tickets: Tickets = stored("tickets", factory=Tickets)
+    less_work: LessWork = stored("less_work", factory=LessWork)
+
+    def __post_init__(self) -> None:
+        self._scores: list[NodeScores] = []
 
     def observe_summaries(self, summaries: Sequence[Summary], window: FleetWindow) -> None:
-        """Scores every GPU under load first, and only then learns."""
-        signals = all_signals(tuple(window.policy.config.metrics))
-        summaries = with_other_nodes(summaries, window.groups, window.fleet)
-        shown = set[str]().union(*(summary.features for summary in summaries))
-        names = [SIGNAL + name for name in signals if SIGNAL + name in shown]
-        values = _values_of(summaries, names)
-        for model, members in self._members(summaries, any_of(known(values)).tolist()).items():
-            cohort = self.cohorts.get(model) or self.cohorts.setdefault(model, Cohort())
-            points = cohort.points_of(names, values[list(members)], (SIGNAL + name for name in signals))
-            self._score_cohort(cohort, list(members.values()), points, signals, window.policy)
+        """Each model scores a window first, and only then learns from it."""
+        residuals = self._score_signals(with_other_nodes(summaries, window.groups, window.fleet), window)
+        for summary, own in zip(summaries, residuals, strict=True):
+            self._keep_scores(summary, own, self.less_work.observe(summary, window.policy))
+        self.less_work.end_window(lambda node: self._others_on(node, window), window.policy)
         self.suspects = {node: suspects for node, suspects in self.suspects.items() if suspects}
 
+    def take_scores(self) -> list[NodeScores]:
+        """Those since the last call."""
+        scores, self._scores = self._scores, []
+        return scores
+
     def findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> Iterable[Finding]:
-        return self._findings_on(report.node for report in reports)
+        return [*self._findings_on(report.node for report in reports), *self.less_work.findings()]
 
     def dismiss(self, command: Resolve, subject: Subject) -> None:
-        """One that is accepted stays a suspect, so that its alert stays closed until the GPU has been normal again."""
-        if command.alert.kind == Kind.ANOMALY and not command.accepts:
+        if command.alert.kind == Kind.ANOMALY:
             self.suspects.get(subject.node, {}).pop(key_of(subject), None)
+        if command.accepts:
+            self._accept(command.alert, subject)
+
+    def retract(self, alert: Alert, now: float) -> None:
+        for subject in alert.subjects:
+            self._accept(alert, subject)
 
     def forget(self, node: str) -> None:
         self.suspects.pop(node, None)
+        self.tickets.forget(node)
+        self.less_work.forget(node)
+
+    def _keep_scores(self, summary: Summary, residuals: list[float | None], own_past: list[float | None]) -> None:
+        """Each model has its own budget, so that neither can blind the other. Both are shown against one threshold."""
+        rows = []
+        for gpu, by_signals, by_past in zip(summary.gpus, residuals, own_past, strict=True):
+            if (by_signals, by_past) != (None, None):
+                threshold = self._cohort(gpu).threshold
+                scaled = by_past and round(by_past * threshold / self.less_work.threshold, 2)
+                rows.append((gpu.index, gpu.jobs or [], round(threshold, 2), by_signals, scaled))
+        if rows:
+            names = "gpus", "jobs", "threshold", "residuals", "own_past"
+            columns = dict(zip(names, zip(*rows, strict=True), strict=True))
+            self._scores.append(NodeScores(node=summary.node, start=summary.start, seconds=summary.seconds, **columns))
+
+    def _accept(self, alert: Alert, subject: Subject) -> None:
+        if alert.kind == Kind.ANOMALY:
+            self.tickets.accept(alert, subject)
+        elif alert.kind == Kind.THROUGHPUT_DROP:
+            self.less_work.accept(subject)
+
+    def _cohort(self, gpu: Gpu) -> Cohort:
+        return self.cohorts.get(gpu.model or "") or self.cohorts.setdefault(gpu.model or "", Cohort())
 
     def _findings_on(self, nodes: Iterable[str]) -> list[Finding]:
         return [
             suspect.finding for node in nodes for suspect in self.suspects.get(node, {}).values() if suspect.finding
         ]
 
-    def _members(self, summaries: Sequence[Summary], is_loaded: list[bool]) -> dict[str, dict[int, _Member]]:
-        """By model, and then by their row among all the summaries' GPUs."""
-        members: dict[str, dict[int, _Member]] = defaultdict(dict)
-        rows = count()
+    def _others_on(self, node: str, window: FleetWindow) -> list[Finding]:
+        sources = (window.facts, window.node_findings, window.compared)
+        return [*(finding for source in sources for finding in source.get(node, ())), *self._findings_on([node])]
+
+    def _score_signals(self, summaries: Sequence[Summary], window: FleetWindow) -> list[list[float | None]]:
+        """Returns the scores of each summary's GPUs."""
+        signals = all_signals(tuple(window.policy.config.metrics))
+        shown = set[str]().union(*(summary.features for summary in summaries))
+        names = [SIGNAL + name for name in signals if SIGNAL + name in shown]
+        values = _values_of(summaries, names)
+        scores: dict[str, list[float | None]] = {summary.node: [None] * len(summary.gpus) for summary in summaries}
+        for members in self._members(summaries, any_of(known(values)).tolist()).values():
+            cohort, rows = self._cohort(members[0].gpu), [member.row for member in members]
+            points = cohort.points_of(names, values[rows], (SIGNAL + name for name in signals))
+            for member, point in zip(members, points, strict=True) if self.tickets.accepted else ():
+                self.tickets.excuse(member.key, member.gpu.jobs or [], cohort.signals, point, signals)
+            own, incidents = np.maximum(cohort.rarities(points).max(-1) - CORRECTION, 0), 0
+            for member, point, score in zip(members, points, own.round(2).tolist(), strict=True):
+                if window.policy.has_rules:
+                    score = round(score * window.policy.tuning(Kind.ANOMALY, member.summary, member.gpu).gain, 2)
+                scores[member.summary.node][member.place] = score
+                if score >= cohort.threshold or member.key in self.suspects.get(member.summary.node, ()):
+                    incidents += self._test(member, score, point, signals, window.policy)
+            cohort.learn(points, is_healthy=own < NORMAL_BELOW * cohort.threshold)
+            gpu_s, budget = sum(member.summary.seconds for member in members), window.policy.config.anomaly
+            cohort.threshold = adapted(cohort.threshold, incidents, gpu_s, budget.alerts_per_100_gpu_days)
+        return list(scores.values())
+
+    def _members(self, summaries: Sequence[Summary], is_loaded: list[bool]) -> dict[str, list[_Member]]:
+        """By model."""
+        members: dict[str, list[_Member]] = {}
+        first = 0
         for summary in summaries:
             explained = self._drop_explained(summary)
             for place, gpu in enumerate(summary.gpus):
-                if is_loaded[row := next(rows)] and gpu.index not in explained:
-                    members[gpu.model or ""][row] = _Member(summary, place, gpu)
+                if is_loaded[first + place] and gpu.index not in explained:
+                    members.setdefault(gpu.model or "", []).append(_Member(summary, place, gpu, first + place))
+            first += len(summary.gpus)
         return members
 
     def _drop_explained(self, summary: Summary) -> set[int | None]:
@@ -114,39 +171,32 @@ class Anomaly(FleetDetector):
             self.suspects[summary.node] = {key: suspect for key, suspect in suspects.items() if key in unexplained}
         return explained
 
-    def _score_cohort(
-        self, cohort: Cohort, members: list[_Member], points: Floats, signals: Mapping[str, Signal], policy: Policy
-    ) -> None:
-        scores, incidents = cohort.score(points, policy.config.anomaly, signals), 0
-        for row, (member, score) in enumerate(zip(members, scores.tolist(), strict=True)):
-            summary, _, gpu = member
-            if policy.has_rules:
-                score *= policy.tuning(Kind.ANOMALY, summary, gpu).gain
-            if score < cohort.threshold and gpu_key(summary.node, gpu.uuid, gpu.index) not in self.suspects.get(
-                summary.node, ()
-            ):
-                continue
-            if suspect := self._debounce(member, score, cohort.threshold, policy):
-                diagnosis = _diagnose(member, dict(zip(cohort.signals, points[row].tolist(), strict=True)), signals)
-                finding = diagnosis.as_finding(Kind.ANOMALY, summary.node, gpu, suspect.since)
-                incidents += not any(_same_incident(finding, each) for each in self._findings_on(self.suspects))
-                suspect.finding = finding
-        gpu_days = sum(member.summary.seconds for member in members) / 86_400
-        cohort.learn(points, sound=scores < NORMAL_BELOW * cohort.threshold)
-        cohort.adapt_threshold(incidents, gpu_days * policy.config.anomaly.alerts_per_100_gpu_days / 100)
-
-    def _debounce(self, member: _Member, score: float, threshold: float, policy: Policy) -> Suspect | None:
-        """Returns the suspect if it should now fire."""
-        summary, gpu = member.summary, member.gpu
-        suspects, key = self.suspects.setdefault(summary.node, {}), gpu_key(summary.node, gpu.uuid, gpu.index)
+    def _test(
+        self, member: _Member, score: float, point: Floats, signals: Mapping[str, Signal], policy: Policy
+    ) -> bool:
+        """Adds a score to the GPU's sequential test. Returns whether that begins an incident."""
+        summary, gpu, key, cohort = member.summary, member.gpu, member.key, self._cohort(member.gpu)
+        suspects = self.suspects.setdefault(summary.node, {})
         suspect = suspects.setdefault(key, Suspect(summary.start.timestamp()))
+        settings = policy.settings(AnomalyHoldSettings, summary, gpu)
+        resolve_s = max(settings.resolve_after_s, RECURRING_RESOLVES_S * self.tickets.recurs(key))
         # An alert ends when its GPU is normal again, and not because the threshold has risen past it.
-        score /= LOWEST_THRESHOLD if suspect.finding else threshold
-        hold = policy.settings(AnomalyHoldSettings, summary, gpu).hold
-        fires, is_over = suspect.update(score, summary.seconds, summary.samples, hold)
+        score /= LOWEST_THRESHOLD if suspect.finding else cohort.threshold
+        fires, is_over = suspect.update(
+            score, summary.seconds, summary.samples, sequential_test(settings.fire_after_s, resolve_s)
+        )
+        sizes = {name.removeprefix(SIGNAL): size for name, size in zip(cohort.signals, point.tolist(), strict=True)}
+        begins = False
         if is_over:
             del suspects[key]
-        return suspect if fires else None
+        elif fires and (diagnosis := _diagnose(member, sizes, signals)):
+            finding = diagnosis.as_finding(Kind.ANOMALY, summary.node, gpu, suspect.since)
+            begins = not any(_same_incident(finding, other) for other in self._findings_on(self.suspects))
+            suspect.finding = finding
+            self.tickets.open(finding)
+        if suspect.finding and score >= 1:
+            self.tickets.note(key, sizes, summary.time.timestamp())
+        return begins
 
 
 def _values_of(summaries: Sequence[Summary], names: Sequence[str]) -> Floats:
@@ -164,20 +214,19 @@ def _same_incident(one: Finding, other: Finding) -> bool:
     return is_close and one.evidence.get("metric") == other.evidence.get("metric")
 
 
-def _diagnose(member: _Member, point: Mapping[str, float], signals: Mapping[str, Signal]) -> Diagnosis:
-    """It tells of up to three metrics, each by its furthest signal."""
-    ranked = sorted(((name.removeprefix(SIGNAL), size) for name, size in point.items()), key=lambda each: -abs(each[1]))
-    moved: dict[str, float] = {}
-    for name, size in ranked:
-        is_told = any(signals[each].metric == signals[name].metric for each in moved)
-        if abs(size) >= 0.4 * abs(ranked[0][1]) and len(moved) < 3 and not is_told:
-            moved[name] = size
-    readings = {
-        name: [feature_of(member.summary, part + name, member.place) for part in (OBSERVED, EXPECTED)] for name in moved
-    }
-    text = "is unusual: " + "; ".join(signals[name].describe(*readings[name]) for name in moved)
-    first, (observed, expected) = signals[ranked[0][0]], readings[ranked[0][0]]
+def _diagnose(member: _Member, sizes: Mapping[str, float], signals: Mapping[str, Signal]) -> Diagnosis | None:
+    """It tells of up to three metrics, each by its furthest signal. None if this window's readings do not show it."""
+    ranked = sorted(sizes, key=lambda name: -abs(sizes[name]))
+    moved: dict[str, tuple[float | None, ...]] = {}
+    for name in (name for name in ranked if abs(sizes[name]) >= 0.4 * abs(sizes[ranked[0]])):
+        readings = tuple(feature_of(member.summary, part + name, member.place) for part in (OBSERVED, EXPECTED))
+        is_told = any(signals[other].metric == signals[name].metric for other in moved)
+        if signals[name].shows(*readings) and len(moved) < 3 and not is_told:
+            moved[name] = readings
+    if ranked[0] not in moved:
+        return None
+    text = "is unusual: " + "; ".join(signals[name].describe(*readings) for name, readings in moved.items())
+    first, (observed, expected) = signals[ranked[0]], moved[ranked[0]]
     evidence: Evidence = {"features": list(moved), "metric": first.metric, "reading": first.title, "unit": first.unit}
-    return Diagnosis(
-        Severity.INFO, Action.WATCH, text, evidence | measured(observed=observed, expected=expected, **moved)
-    )
+    evidence |= measured(observed=observed, expected=expected, **{name: sizes[name] for name in moved})
+    return Diagnosis(Severity.INFO, Action.WATCH, text, evidence)

@@ -1,6 +1,5 @@
 """Gives the failure predictor its labels, and turns its warnings into findings once it has earned that."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -9,7 +8,7 @@ from gpuvigil.models.core.diagnosis import measured
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.detectors.base import FleetWindow
 from gpuvigil.models.forecast.inputs import LESSER_KINDS
-from gpuvigil.models.forecast.predictor import Outlook, Predictor
+from gpuvigil.models.forecast.predictor import Holding, Outlook, Predictor
 from gpuvigil.models.forecast.reasons import percent, reasons_for
 from gpuvigil.models.forecast.repair_log import RepairLogs
 from gpuvigil.models.forecast.roster import Slot
@@ -17,7 +16,7 @@ from gpuvigil.models.forecast.scorecard import rounded
 from gpuvigil.models.settings import Target
 from gpuvigil.schemas.alerts import Subject, key_of
 from gpuvigil.schemas.base import utc
-from gpuvigil.schemas.faults import is_hard_fault
+from gpuvigil.schemas.faults import is_hard_fault, is_hardware_fault
 from gpuvigil.schemas.health import HORIZON_H, Forecast
 from gpuvigil.schemas.kinds import Action, Kind, Severity
 from gpuvigil.schemas.summaries import Finding
@@ -38,19 +37,16 @@ class FailureForecast:
         """What shows during maintenance or just after a boot is left out, as its alert is suppressed."""
         now, maintenance = window.start, window.policy.config.maintenance
         planned = [each for each in maintenance if each.start.timestamp() <= now < each.end.timestamp()]
-        hard, lesser = defaultdict(list), []
-        for finding in findings:
-            is_hard = is_hard_fault(finding)
-            for seat in self.slots_of(finding.subject) if is_hard or finding.kind in LESSER_KINDS else ():
+        holding = []
+        for finding in filter(is_hardware_fault, findings):
+            is_hard, name = is_hard_fault(finding), _name_of(finding)
+            for seat in self.slots_of(finding.subject) if is_hard or name or finding.kind in LESSER_KINDS else ():
                 is_planned = any(maintenance.selects(self._target(cluster, seat, finding)) for maintenance in planned)
-                if is_planned or seat.node in window.booting:
-                    continue
-                if is_hard:
-                    hard[seat.key].append(finding.kind)
-                    self.findings.pop(seat.key, None)
-                else:
-                    lesser.append((seat.key, finding.kind))
-        self.predictor.observe_faults(now, hard, lesser)
+                if not (is_planned or seat.node in window.booting):
+                    holding.append(Holding(seat.key, finding.kind, is_hard, name))
+                    if is_hard:
+                        self.findings.pop(seat.key, None)
+        self.predictor.observe_faults(now, holding)
 
     def slots_of(self, subject: Subject) -> list[Slot]:
         """A fault of a whole node is one of each of its GPUs. What a GPU's old node says of it is left out."""
@@ -92,14 +88,6 @@ class FailureForecast:
             for row, each in zip(ordered, outlook.probabilities[ordered].tolist(), strict=True)
         ]
 
-    def probabilities(self, keys: Iterable[str], due: Mapping[str, float]) -> dict[str, float]:
-        """Of those that are in service."""
-        rows, in_service = self.predictor.roster.rows, self.predictor.roster.in_service(self.predictor.observed_at)
-        if not (keys := [key for key in keys if key in rows and in_service[rows[key]]]):
-            return {}
-        probabilities = self.predictor.outlook(due).probabilities
-        return {key: rounded(probabilities[rows[key]]) for key in keys}
-
     def _diagnose(self, row: int, outlook: Outlook, now: float) -> Finding:
         probability, record = float(outlook.probabilities[row]), self.predictor.scorecard.track_record()
         reasons = reasons_for([row], outlook, self.predictor.model).get(row, [])
@@ -119,3 +107,10 @@ class FailureForecast:
     def _target(self, cluster: str, seat: Slot, finding: Finding) -> Target:
         labels = tuple(self.predictor.roster.labels[seat.node].items())
         return Target(cluster, seat.node, labels, seat.model, seat.gpu, seat.uuid, tuple(finding.jobs))
+
+
+def _name_of(finding: Finding) -> str | None:
+    if finding.subject.gpu is None and finding.subject.uuid is None:
+        return None
+    xids = finding.evidence.get("xids")
+    return f"Xid {xids[0]}" if finding.kind == Kind.XID and isinstance(xids, list) and xids else finding.kind

@@ -1,10 +1,10 @@
-"""Keeps each GPU's history, which follows its UUID from node to node, and reports those that stand out.
+"""Reports the GPUs whose history stands out. A history follows its GPU's UUID from node to node.
 
 A GPU stands out by fixed rules from the first day, and by the failure predictor's forecast once that has earned it.
 """
 
 from collections.abc import Iterable, Sequence
-from heapq import nsmallest
+from functools import cache
 from typing import NamedTuple
 
 from pydantic import Field
@@ -16,8 +16,9 @@ from gpuvigil.models.detectors.base import FleetDetector, FleetWindow
 from gpuvigil.models.detectors.fleet.failure_forecast import FailureForecast
 from gpuvigil.models.detectors.fleet.false_alarms import FalseAlarms
 from gpuvigil.models.features.trends import BOUNDS, TRENDS
-from gpuvigil.models.forecast.past import REMEMBERED_FAULTS, REMEMBERED_S, SAME_FAULT_S
-from gpuvigil.models.forecast.risk import History
+from gpuvigil.models.forecast.past import REMEMBERED_FAULTS
+from gpuvigil.models.forecast.predictor import Outlook
+from gpuvigil.models.forecast.risk import Due, ranking, risk_of
 from gpuvigil.models.forecast.scorecard import NEEDS_PRECISION, WARNS_FROM
 from gpuvigil.models.settings import DetectorSettings, Positive
 from gpuvigil.schemas.alerts import Alert, Evidence, Subject, gpu_key, key_of
@@ -30,7 +31,7 @@ from gpuvigil.schemas.telemetry import Resolve
 from gpuvigil.schemas.timeline import WINDOW_S
 from gpuvigil.schemas.units import DAY_S, HOUR_S
 
-RANKED = 100
+RECENT_S = 30 * DAY_S
 
 
 class FailureRiskSettings(DetectorSettings):
@@ -53,21 +54,22 @@ class WholeCluster(NamedTuple):
 
 @state
 class FailureRisk(FleetDetector):
-    histories: dict[str, History] = stored("histories", factory=dict)
+    # Both are by GPU key.
+    due: dict[str, Due] = stored("due", factory=dict)
+    tickets: dict[str, Finding] = stored("tickets", factory=dict)
     forecast: FailureForecast = stored("forecast", factory=FailureForecast)
     false_alarms: FalseAlarms = stored("false_alarms", factory=FalseAlarms)
     cluster: str = stored("cluster", default="")
 
     def is_empty(self) -> bool:
         """What the predictor has learned outlasts the nodes that taught it."""
-        return not (self.histories or self.forecast.predictor.model.weights or self.forecast.repair_logs.pages)
+        predictor = self.forecast.predictor
+        return not (
+            predictor.past.hard or predictor.past.lesser or predictor.model.weights or self.forecast.repair_logs.pages
+        )
 
     def observe_window(self, window: FleetWindow) -> None:
         findings = self.false_alarms.others(window.all_findings(), window.start)
-        self._note_faults(findings, window.start)
-        self._forecast(findings, window)
-
-    def _forecast(self, findings: list[Finding], window: FleetWindow) -> None:
         now, predictor = window.start, self.forecast.predictor
         if window.summaries:
             self.cluster = window.summaries[0].cluster
@@ -79,55 +81,53 @@ class FailureRisk(FleetDetector):
             self.forecast.revise(predictor.forecast(now, self._trends_due()), now)
 
     def _trends_due(self) -> dict[str, float]:
-        return {
-            key: min(due[1] for due in history.due.values()) for key, history in self.histories.items() if history.due
-        }
+        return {key: min(times[1] for times in due.values()) for key, due in self.due.items()}
 
-    def _note_faults(self, findings: list[Finding], now: float) -> None:
-        for finding in findings:
-            if not _is_a_fault(finding):
-                continue
-            history, since = self._history_of(finding.subject, now), finding.since.timestamp()
-            # A hot GPU that falls off the bus two days later has had two faults.
-            quiet_since = history.faults[-1][0] if _has_worsened(history, finding) else history.faulty_at
-            if since - quiet_since > SAME_FAULT_S:
-                history.faults = [*history.faults, (since, _name(finding))][-REMEMBERED_FAULTS:]
-            # A GPU that has moved is still reported as lost by its old node, which must not keep the fault fresh.
-            if history.subject.node == finding.subject.node or since > history.faulty_at:
-                history.faulty_at = now
+    def _outlook(self) -> Outlook:
+        return self.forecast.predictor.outlook(self._trends_due())
 
     def observe_summaries(self, summaries: Sequence[Summary], window: FleetWindow) -> None:
+        predictor, outlook = self.forecast.predictor, cache(self._outlook)
+        past, roster = predictor.past, predictor.roster
         for summary in summaries:
-            self._observe(summary, window)
-
-    def _observe(self, summary: Summary, window: FleetWindow) -> None:
-        others = (*summary.findings, *window.facts.get(summary.node, ()), *window.compared.get(summary.node, ()))
-        now, features = summary.time.timestamp(), summary.features
-        rows = features.get("remapped_rows_uncorrected_total.latest", [None] * len(summary.gpus))
-        has_trends = any(f"trend.{name}.likely_h" in features for name in TRENDS)
-        for place, gpu in enumerate(summary.gpus):
-            due = _due(summary, place) if has_trends else None
-            if gpu.status or not (due or rows[place] or gpu_key(summary.node, gpu.uuid, gpu.index) in self.histories):
-                continue
-            subject = subject_of(summary.node, gpu)
-            history = self._history_of(subject, now)
-            if subject != history.subject:
-                if now < history.seen_at:
+            now = summary.time.timestamp()
+            has_trends = any(f"trend.{name}.likely_h" in summary.features for name in TRENDS)
+            for place, gpu in enumerate(summary.gpus):
+                key = gpu_key(summary.node, gpu.uuid, gpu.index)
+                if gpu.status or not (has_trends or key in past.hard or key in past.lesser or key in self.tickets):
                     continue
-                history.subject, history.finding = subject, None
-            history.seen_at = now
-            history.rows, history.due = int(rows[place] or history.rows), history.due if due is None else due
-            has_a_fault = any(_is_a_fault(each) and each.subject == subject for each in others)
-            if not _stands_out(history, now, window.policy.settings(FailureRiskSettings, summary, gpu)):
-                history.finding = None
-            elif not history.finding and not has_a_fault:
-                history.finding = _diagnose(history, now).as_finding(Kind.FAILURE_RISK, summary.node, gpu, now)
+                if has_trends:
+                    self._note_trends(key, _due(summary, place))
+                subject = subject_of(summary.node, gpu)
+                if key in self.tickets and self.tickets[key].subject != subject:
+                    del self.tickets[key]
+                recent = sum(now - fault.start < RECENT_S for fault in past.incidents(key))
+                if not self._stands_out(key, recent, now, window.policy.settings(FailureRiskSettings, summary, gpu)):
+                    self.tickets.pop(key, None)
+                # A fault that holds has an alert of its own.
+                elif key not in self.tickets and key in roster.rows and not _has_a_fault(subject, summary, window):
+                    risk = risk_of(roster.rows[key], predictor, outlook(), self.due, now)
+                    self.tickets[key] = _diagnose(risk, recent).as_finding(Kind.FAILURE_RISK, summary.node, gpu, now)
+
+    def _note_trends(self, key: str, due: Due | None) -> None:
+        if due:
+            self.due[key] = due
+        elif due is not None:
+            self.due.pop(key, None)
+
+    def _stands_out(self, key: str, recent_faults: int, now: float, settings: FailureRiskSettings) -> bool:
+        """An open ticket stays on less evidence than starts one. A trend does not count for a day after a fault."""
+        slack = 2 if key in self.tickets else 1
+        within_s = slack * settings.trend_within_days * DAY_S
+        is_due_soon = any(times[-1] - now <= within_s for times in self.due.get(key, {}).values())
+        is_quiet = now - self.forecast.predictor.past.last_held(key) > DAY_S
+        return (is_due_soon and is_quiet) or recent_faults > settings.faults_in_30_days - slack
 
     def findings(self, reports: Sequence[NodeReport], window: FleetWindow) -> Iterable[Finding]:
-        for report in reports if self.histories or self.forecast.findings else ():
+        for report in reports if self.tickets or self.forecast.findings else ():
             for gpu in report.gpus:
-                history = self.histories.get(key := gpu_key(report.node, gpu.uuid, gpu.index))
-                finding = self.forecast.findings.get(key) or (history and history.finding)
+                key = gpu_key(report.node, gpu.uuid, gpu.index)
+                finding = self.forecast.findings.get(key) or self.tickets.get(key)
                 if finding and finding.subject.node == report.node:
                     yield finding
 
@@ -144,15 +144,18 @@ class FailureRisk(FleetDetector):
 
     def dismiss(self, command: Resolve, subject: Subject) -> None:
         if command.alert.kind == Kind.FAILURE_RISK and command.relearn:
-            self.histories.pop(key_of(subject), None)
+            key = key_of(subject)
+            self.due.pop(key, None)
+            self.tickets.pop(key, None)
+            # The faults did happen, so the predictor keeps them.
+            for fault in self.forecast.predictor.past.all_of(key):
+                fault.name = None
 
     def retract(self, alert: Alert, now: float) -> None:
         """A false alarm is neither a past fault nor a label."""
         start, end = alert.started_at.timestamp(), alert.time.timestamp() if alert.resolution else now
         for subject in alert.subjects:
             self.false_alarms.add(alert.kind, subject, start, end)
-            if history := self.histories.get(key_of(subject)):
-                history.retract(alert.kind, start, end)
             keys = {seat.key for seat in self.forecast.slots_of(subject)}
             for key in keys | {key_of(subject)}:
                 # The predictor dates a fault by the start of its window.
@@ -162,33 +165,14 @@ class FailureRisk(FleetDetector):
         self.forecast.repair_logs.take(log, self.forecast.predictor)
 
     def drop_expired(self, now: float) -> None:
-        self.histories = {
-            key: history
-            for key, history in self.histories.items()
-            if now - history.seen_at < REMEMBERED_S and history.score(now) > 1
-        }
+        predictor = self.forecast.predictor
+        predictor.past.drop_expired(now)
+        self.due = {key: due for key, due in self.due.items() if key in predictor.roster.rows}
+        self.tickets = {key: ticket for key, ticket in self.tickets.items() if key in predictor.roster.rows}
 
     def ranking(self, now: float) -> list[Risk]:
-        # One that was taken out keeps its history, in case it is put into another node.
-        roster = self.forecast.predictor.roster
-        present = [
-            (-score, key)
-            for key, history in self.histories.items()
-            if now - max(history.seen_at, history.faulty_at) < 7 * DAY_S and (score := history.score(now)) > 1
-            if not roster.was_taken_out(key)
-        ]
-        worst = [(key, self.histories[key], -score) for score, key in nsmallest(RANKED, present)]
-        probabilities = self.forecast.probabilities([key for key, *_ in worst], self._trends_due())
-        return [
-            Risk(
-                subject=history.subject,
-                score=score,
-                reasons=history.reasons(now),
-                trends=history.trends(now),
-                probability=probabilities.get(key),
-            )
-            for key, history, score in worst
-        ]
+        predictor = self.forecast.predictor
+        return ranking(predictor, self._outlook(), self.due, now) if predictor.roster.seats else []
 
     @property
     def forecast_at(self) -> float:
@@ -200,25 +184,13 @@ class FailureRisk(FleetDetector):
     def track_record(self) -> TrackRecord:
         return self.forecast.predictor.scorecard.track_record()
 
-    def _history_of(self, subject: Subject, now: float) -> History:
-        return self.histories.setdefault(key_of(subject), History(subject, now))
+
+def _has_a_fault(subject: Subject, summary: Summary, window: FleetWindow) -> bool:
+    findings = (*summary.findings, *window.facts.get(summary.node, ()), *window.compared.get(summary.node, ()))
+    return any(is_hardware_fault(finding) and finding.subject == subject for finding in findings)
 
 
-def _is_a_fault(finding: Finding) -> bool:
-    is_of_a_gpu = finding.subject.gpu is not None or finding.subject.uuid is not None
-    return is_of_a_gpu and is_hardware_fault(finding)
-
-
-def _has_worsened(history: History, finding: Finding) -> bool:
-    return finding.severity is Severity.CRITICAL and bool(history.faults) and history.faults[-1][1] != _name(finding)
-
-
-def _name(finding: Finding) -> str:
-    xids = finding.evidence.get("xids")
-    return f"Xid {xids[0]}" if finding.kind == Kind.XID and isinstance(xids, list) and xids else finding.kind
-
-
-def _due(summary: Summary, place: int) -> dict[str, tuple[float, ...]] | None:
+def _due(summary: Summary, place: int) -> Due | None:
     """None if this window says nothing of the GPU's trends."""
     blank, now = [None] * len(summary.gpus), summary.time.timestamp()
     hours = {name: [summary.features.get(f"trend.{name}.{bound}", blank)[place] for bound in BOUNDS] for name in TRENDS}
@@ -227,20 +199,9 @@ def _due(summary: Summary, place: int) -> dict[str, tuple[float, ...]] | None:
     return {name: tuple(now + (each or 0) * HOUR_S for each in left) for name, left in hours.items() if all(left)}
 
 
-def _stands_out(history: History, now: float, settings: FailureRiskSettings) -> bool:
-    """An open finding stays on less evidence than starts one. A trend does not count for a day after a fault,
-    since that fault has an alert of its own.
-    """
-    slack = 2 if history.finding else 1
-    is_due_soon = any((due[-1] - now) / DAY_S <= slack * settings.trend_within_days for due in history.due.values())
-    return (is_due_soon and now - history.faulty_at > DAY_S) or len(
-        history.recent(now)
-    ) > settings.faults_in_30_days - slack
-
-
-def _diagnose(history: History, now: float) -> Diagnosis:
-    reasons = history.reasons(now)
-    evidence: Evidence = measured(score=history.score(now), faults_in_30_days=len(history.recent(now)))
-    for trend in history.trends(now)[:1]:
+def _diagnose(risk: Risk, recent_faults: int) -> Diagnosis:
+    evidence: Evidence = measured(score=risk.score, faults_in_30_days=recent_faults)
+    for trend in risk.trends[:1]:
         evidence |= {"trend": trend.signal} | measured(**{f"limit_{name}": getattr(trend, name) for name in BOUNDS})
-    return Diagnosis(Severity.INFO, Action.WATCH, f"is at risk: {'; '.join(reasons)}", evidence | {"reasons": reasons})
+    text = f"is at risk: {'; '.join(risk.reasons)}"
+    return Diagnosis(Severity.INFO, Action.WATCH, text, evidence | {"reasons": risk.reasons})

@@ -11,7 +11,8 @@ from gpuvigil.schemas.summaries import Finding
 def job_cost(job: str, gpus: int, share: float) -> tuple[str, Evidence]:
     """Ranks that work in step all go at the pace of the slowest."""
     lost = gpus * share
-    text = f", which costs the {gpus:,} GPUs of job {job} about {lost:,.{int(lost < 10)}f} GPU-hours an hour"
+    whose = f"the {gpus:,} GPUs of job {job}" if job and gpus > 1 else f"its {gpus:,} GPUs" if gpus > 1 else "it"
+    text = f", which costs {whose} about {lost:,.{(lost < 10) + (lost < 0.95)}f} GPU-hours an hour"
     return text, measured(job_gpus=gpus, gpu_hours_lost_per_hour=lost)
 
 

@@ -45,6 +45,8 @@ class ThroughputDropSettings(HoldSettings):
     fire_after_s: Seconds = 420  # longer than an evaluation, whose steps may be reported too
     resolve_after_s: Seconds = 300
     slower_by_pct: Percent = 15
+    # With no step reports, only time tells a slowdown from the job's first evaluation.
+    readings_after_s: Seconds = 1140
 
 
 class StepSize(NamedTuple):

@@ -44,6 +44,7 @@ PHASE_ERROR = 0.15
 # A reading may differ by this much of the share by which the GPU's load does.
 LOAD_ERROR = 0.5
 LEAST_LOAD_CHANGE = 0.02
+FULL_SPEED_PCT = 50.0
 ALONE = 1.5  # a GPU with no ranks has nothing to show what the room does
 
 
@@ -97,6 +98,8 @@ def update(window: Window, table: Table, works: Mask, same_job: Mask, is_odd: Ma
         ]
     )
     read = only(works, table.stack(window.mean) - offset)
+    # This clock is read at the window's end, and the driver lowers it whenever the load is light.
+    read[table.place["memory_clock"], ~(window.latest["utilization_pct"] >= FULL_SPEED_PCT)] = np.nan
     ranks = same_job & (known(read) & ~is_odd)[..., None, :]
     is_alone = ~any_of(same_job & known(read)[..., None, :])
     theirs, usual, before = of_ranks(ranks, read), otherwise(state["usual"], read), otherwise(state["level"], read)
@@ -196,5 +199,6 @@ def _unlike_load(table: Table, unlike: Floats) -> Floats:
     share[[utilization, power]] = 2 * np.minimum(size[utilization], size[power]) * agree
     # Memory warms by a few degrees with its own work, and not in proportion to its temperature.
     share[memory] = 0.2 * np.maximum(share[memory], size[table.place["memory_activity"]])
-    share[table.place["memory_clock"]] = 0
+    # A lower power state slows the core as well as the memory.
+    share[table.place["memory_clock"]] = 2 * size[table.place["core_clock"]]
     return share

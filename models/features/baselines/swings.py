@@ -14,6 +14,7 @@ from gpuvigil.models.core.window import Window
 from gpuvigil.models.features.baselines.heat import unseen_heat
 from gpuvigil.models.features.baselines.hot_spot import ROOM_C
 from gpuvigil.models.features.baselines.ranks import LEARNING_S, SOUND, Table, of_ranks
+from gpuvigil.models.features.signals import HARMLESS
 
 # Each is kept for the reading itself, and for what is left of a temperature once its ranks' is taken away.
 OWN, APART = 0, 1
@@ -38,6 +39,8 @@ MOST_PER_WINDOW = 8.0
 FOLLOWS = 0.5
 # Two heat sinks differ by this share in how they follow the same load.
 UNLIKE_RANKS = 0.15
+# A fan's control and a room's air conditioning move a temperature by this root mean square.
+LEAST_SWING_C = 2.5
 
 
 class Swings(NamedTuple):
@@ -73,6 +76,7 @@ def update(window: Window, table: Table, works: Mask, ranks: Mask, state: GpuSta
     apart = np.minimum(swings[..., APART], 1.5 * np.sqrt(np.maximum(swing**2 - expected**2, 0)))
     error = np.hypot(scatter + SCATTER_OF_SWING * usual[..., APART], UNLIKE_RANKS * expected)
     signal = np.fmax(signal, (apart - usual[..., APART]) / error)
+    signal = np.where(table.is_heat & (swing < LEAST_SWING_C), np.minimum(signal, HARMLESS), signal)
 
     state["windows"] = windows = state["windows"] + known(swings)
     learned = ewma(usual, only(~(signal >= SOUND)[..., None], swings), window.seconds[..., None] / LEARNING_S)

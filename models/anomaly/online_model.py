@@ -1,0 +1,94 @@
+"""The model of a job's past: River's half-space trees, or whichever detector the config names.
+
+A model is never stored. It is built anew from the points that it should know, so a restart changes no score.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from functools import cache
+from inspect import signature
+from typing import Any
+
+import numpy as np
+
+from gpuvigil.models.anomaly.trees import Splits, Trees
+from gpuvigil.models.core.arrays import Floats
+from gpuvigil.models.settings import AnomalySettings
+from gpuvigil.schemas.errors import InputError
+
+TREES = "HalfSpaceTrees"
+# Each reading is a share of the job's usual one, and the trees split this range.
+LIMITS = 0.2, 1.25
+TREE_PARAMETERS = {"n_trees": 15, "height": 10}
+MOST_NODES = 500_000
+# A state is known once this many points have been in it.
+LEAST_MASS = 3
+
+Scorer = Callable[[Floats], Floats]  # from points, a row each, to their scores
+
+
+def fit(settings: AnomalySettings, names: tuple[str, ...], reference: Floats) -> Scorer:
+    """`names` are those of the columns."""
+    if settings.model == TREES:
+        return Trees(_splits(tuple(settings.parameters.items()), names), reference, LEAST_MASS)
+    model = build_model(settings, names)
+    for point in reference.tolist():
+        model.learn_one(dict(zip(names, point, strict=True)))
+    return lambda points: np.array([model.score_one(dict(zip(names, p, strict=True))) for p in points.tolist()], float)
+
+
+def build_model(settings: AnomalySettings, names: tuple[str, ...]) -> Any:
+    model = _class_of(settings.model)
+    defaults: dict[str, Any] = {"seed": 0} if "seed" in signature(model).parameters else {}
+    if settings.model == TREES:
+        defaults |= TREE_PARAMETERS | {"limits": dict.fromkeys(names, LIMITS)}
+    return model(**defaults | settings.parameters)
+
+
+def check_model(settings: AnomalySettings) -> None:
+    """Tries the model on a made-up job, so that one that cannot work is refused at the start."""
+    names = "utilization_pct", "memory_utilization_pct", "power_w"
+    reference = np.random.default_rng(0).normal(1, 0.02, (40, len(names)))
+    points = np.vstack([np.full(len(names), 0.5), reference[:8]])
+    try:
+        scores, again = fit(settings, names, reference)(points), fit(settings, names, reference)(points[::-1])[::-1]
+    except InputError:
+        raise
+    except Exception as error:
+        raise _refusal(settings.model, f"with these anomaly.parameters it raised {error!r}") from None
+    if not np.array_equal(scores, again, equal_nan=True):
+        raise _refusal(settings.model, "the same points gave it other scores, so a restart would change the alerts")
+    # A site's own model may look for something else.
+    if ":" not in settings.model and not scores[0] > scores[1:].max():
+        raise _refusal(settings.model, "it scores a job at half its usual work no higher than an ordinary one")
+
+
+@cache
+def _class_of(name: str) -> Any:
+    try:
+        # River takes a second to load, and a run with no long job never needs it.
+        model = pkgutil.resolve_name(name if ":" in name else f"river.anomaly:{name}")
+    except Exception as error:
+        raise _refusal(name, f"it is no detector of river.anomaly, and no package.module:Class ({error})") from None
+    for method in ("learn_one", "score_one"):
+        if not callable(getattr(model, method, None)):
+            raise _refusal(name, f"it has no {method}")
+        if "y" in signature(getattr(model, method)).parameters:
+            raise _refusal(name, f"its {method} needs a target, and a job's readings have none")
+    if "anomaly_detector" in signature(model).parameters:
+        raise _refusal(name, "it sets a threshold for another detector, and gpuvigil has its own")
+    return model
+
+
+@cache
+def _splits(parameters: tuple[tuple[str, Any], ...], names: tuple[str, ...]) -> Splits:
+    """They are drawn without looking at the data, so all jobs can share them."""
+    model = build_model(AnomalySettings(parameters=dict(parameters)), names)
+    if model.n_trees * 2 ** (model.height + 1) > MOST_NODES:
+        raise _refusal(TREES, f"these anomaly.parameters give it more than {MOST_NODES:,} nodes")
+    model.learn_one(dict.fromkeys(names, 1.0))
+    return Splits.of(model, names)
+
+
+def _refusal(model: str, reason: str) -> InputError:
+    return InputError(f"Bad setting: anomaly.model cannot be {model}: {reason}.")
