@@ -43,6 +43,7 @@ class Model(NamedTuple):
     columns: list[int]  # the readings that the model sees
     scorer: online_model.Scorer
     tail: Tail
+    has_a_pace: bool
 
     @classmethod
     def of(cls, past: Floats, accepted: Floats, settings: AnomalySettings) -> "Model | None":
@@ -59,10 +60,18 @@ class Model(NamedTuple):
         tail = Tail.of(scores[: len(past)])
         least = max((scores[len(past) :].max() - tail.median) / (RARITY_OF_A_QUARTER * math.log(10)), 1e-12)
         mean = usual * otherwise(past / usual, 1).mean(0)
-        return cls(usual, mean, columns, scorer, tail._replace(scale=np.maximum(tail.scale, least)))
+        return cls(
+            usual, mean, columns, scorer, tail._replace(scale=np.maximum(tail.scale, least)), _has_a_pace(past / usual)
+        )
 
     def rarity(self, point: Point) -> float:
         return float(self.tail.rarity(self.scorer(otherwise((point / self.usual)[None, self.columns], 1)))[0])
+
+
+def _has_a_pace(shares: Floats) -> bool:
+    """Training keeps near its usual readings, or returns to them between pauses. A server's traffic wanders."""
+    distances = quantile(np.abs(shares[:, :TENSOR] - 1), 0.5)
+    return bool((distances < 0.1).mean() >= 0.6 or (distances < 0.03).mean() >= 0.4)
 
 
 def shortfall(now: Floats, before: Floats) -> float:

@@ -11,6 +11,7 @@ from gpuvigil.schemas.units import DAY_S
 MODELS = 2
 # A score below this share of the threshold is normal.
 NORMAL_BELOW = 0.7
+SURE_FROM = 1.5
 HOLD_SAMPLES = 12
 FIRST_THRESHOLD, LOWEST_THRESHOLD, THRESHOLD_STEP = 4.0, 3.5, 1.08
 # Each model is another chance of a rare score, which Bonferroni's correction allows for.
@@ -36,3 +37,8 @@ def sequential_test(fire_s: float, resolve_s: float) -> Hold:
         fire_slack=0,
         resolve_slack=0,
     )
+
+
+def weight_of(ratio: float) -> float:
+    """How much a window counts in the test, by its score over the threshold. One that is barely above counts less."""
+    return min((ratio - NORMAL_BELOW) / (SURE_FROM - NORMAL_BELOW), 1) if ratio >= 1 else 1

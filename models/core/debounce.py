@@ -51,7 +51,7 @@ def debounce(
     before: Counts,
     score: Floats | float,
     seconds: Floats | float,
-    samples: int,
+    samples: float,
     hold: Hold,
     *,
     accepted: Floats | float = 0,

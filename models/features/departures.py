@@ -114,8 +114,9 @@ def _of_baselines(window: Window, baselines: Baselines) -> Iterator[_Departure]:
     # Between bursts, a temperature says little about the power of the moment.
     among_peers = only(power.steady & power.loaded, (temperature - thermal.like_peers) / 7)
     yield _Departure("heat_among_peers", np.maximum(among_peers, -HARMLESS), temperature, thermal.like_peers)
+    # A clock that is faster than expected does no harm either.
     slower = clock.shortfall / np.hypot(0.035, 2 * clock.shortfall_error)
-    yield _Departure("clock", only(power.steady, slower), clock.actual, clock.expected)
+    yield _Departure("clock", only(power.steady, np.maximum(slower, -HARMLESS)), clock.actual, clock.expected)
     yield _Departure("wobble", 3 * power.recent_excess_swing, power.swing, power.peers_swing)
 
 

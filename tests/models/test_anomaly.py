@@ -223,7 +223,7 @@ def comes_and_goes(power_w, every_s):
 def test_a_fleet_that_is_often_strange_is_held_to_the_budget():
     def count(budget):
         def script(t, gpu):
-            return heated(505) if 0 <= t - (gpu + 1) * 33 * MINUTE < 11 * MINUTE else {}
+            return heated(490) if 0 <= t - (gpu + 1) * 33 * MINUTE < 11 * MINUTE else {}
 
         settings = {"anomaly": {"alerts_per_100_gpu_days": budget}, "detectors": {"anomaly": {"resolve_after_s": 60}}}
         return len({alert.id for alert in alerts_of(scene(4.7 * HOUR, script, gpus=8, step=30), **settings)})
@@ -257,7 +257,15 @@ def test_departures_that_are_sure_but_harmless_raise_nothing():
     def one_is_cool(t, gpu):
         return {"temperature_c": 45 if gpu == 0 else 80}
 
-    scripts = (small_swing, 1), (power_states, 1), (one_is_cool, 4)
+    def bursts(t, gpu):
+        """The samples catch few of the bursts that heat it."""
+        is_busy, swing = t // 10 % 3 > 0, 7 * math.sin(t / 25) * (t > 15 * MINUTE)
+        return {"utilization_pct": 100 * is_busy, "power_w": 400, "temperature_c": round(60 + swing)}
+
+    def speeds_up(t, gpu):
+        return {"sm_clock_mhz": 1400 if t < 15 * MINUTE else 1980}
+
+    scripts = (bursts, 1), (speeds_up, 1), (small_swing, 1), (power_states, 1), (one_is_cool, 4)
     scenes = [
         scene(35 * MINUTE, own, gpus=gpus, step=10, node=own.__name__, cluster=own.__name__) for own, gpus in scripts
     ]

@@ -90,6 +90,7 @@ def test_what_is_no_lasting_loss_raises_nothing():
         job("other-work", slows, seconds, lambda t, gpu: {"memory_used_bytes": (40 if t < ONSET else 30) * GIB}),
         job("next-job", slows, seconds, lambda t, gpu: {"jobs": [str(t < ONSET)]}),
         job("server", slows, seconds, lambda t, gpu: {"jobs": ["ml/chat-7d9f8b6c5d-x2k4p"]}),
+        job("wanders", lambda t: 0.8 + 0.2 * math.sin(t / 250) if t < ONSET else 0.4, seconds),
         job("only-draws-less", lambda t: 1, seconds, lambda t, gpu: {"power_w": 600 if t < ONSET else 450}),
     )
 

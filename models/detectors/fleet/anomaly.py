@@ -9,7 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuvigil.models.anomaly.cohort import Cohort
-from gpuvigil.models.anomaly.scores import CORRECTION, LOWEST_THRESHOLD, NORMAL_BELOW, adapted, sequential_test
+from gpuvigil.models.anomaly.scores import (
+    CORRECTION,
+    LOWEST_THRESHOLD,
+    NORMAL_BELOW,
+    adapted,
+    weight_of,
+    sequential_test,
+)
 from gpuvigil.models.anomaly.tickets import Tickets
 from gpuvigil.models.core.arrays import Floats, any_of, known
 from gpuvigil.models.core.diagnosis import Diagnosis, measured
@@ -182,8 +189,9 @@ class Anomaly(FleetDetector):
         resolve_s = max(settings.resolve_after_s, RECURRING_RESOLVES_S * self.tickets.recurs(key))
         # An alert ends when its GPU is normal again, and not because the threshold has risen past it.
         score /= LOWEST_THRESHOLD if suspect.finding else cohort.threshold
+        weight = weight_of(score)
         fires, is_over = suspect.update(
-            score, summary.seconds, summary.samples, sequential_test(settings.fire_after_s, resolve_s)
+            score, weight * summary.seconds, weight * summary.samples, sequential_test(settings.fire_after_s, resolve_s)
         )
         sizes = {name.removeprefix(SIGNAL): size for name, size in zip(cohort.signals, point.tolist(), strict=True)}
         begins = False

@@ -191,7 +191,8 @@ class LessWork:
         model, slowdown = past.model(policy.config.anomaly), self.slowdowns.get(part.key)
         past.score, ratio = None, math.nan
         if model and point[UTILIZATION] >= PAUSED_PCT:
-            does_less = 100 * shortfall(np.array(point), model.usual) >= POINT_SHARE * settings.slower_by_pct
+            less_pct = 100 * shortfall(np.array(point), model.usual)
+            does_less = model.has_a_pace and less_pct >= POINT_SHARE * settings.slower_by_pct
             score = max(model.rarity(point) - CORRECTION, 0) * tuning.gain
             past.score = round(score if does_less else min(score, HARMLESS_SCORE), 2)
             ratio = past.score / (LOWEST_THRESHOLD if slowdown and slowdown.findings else self.threshold)

@@ -42,7 +42,7 @@ class Suspect:
     evidence: float = stored("evidence", default=0.0)
 
     def update(
-        self, score: float, seconds: float, samples: int, hold: Hold, error: float | None = None
+        self, score: float, seconds: float, samples: float, hold: Hold, error: float | None = None
     ) -> tuple[bool, bool]:
         """Whether it should now fire for the first time, and whether it is no longer a suspect."""
         is_certain = True

@@ -41,6 +41,7 @@ FOLLOWS = 0.5
 UNLIKE_RANKS = 0.15
 # A fan's control and a room's air conditioning move a temperature by this root mean square.
 LEAST_SWING_C = 2.5
+BURSTY_PCT = 12.0
 
 
 class Swings(NamedTuple):
@@ -76,7 +77,10 @@ def update(window: Window, table: Table, works: Mask, ranks: Mask, state: GpuSta
     apart = np.minimum(swings[..., APART], 1.5 * np.sqrt(np.maximum(swing**2 - expected**2, 0)))
     error = np.hypot(scatter + SCATTER_OF_SWING * usual[..., APART], UNLIKE_RANKS * expected)
     signal = np.fmax(signal, (apart - usual[..., APART]) / error)
-    signal = np.where(table.is_heat & (swing < LEAST_SWING_C), np.minimum(signal, HARMLESS), signal)
+    is_small = swing**2 - expected**2 < LEAST_SWING_C**2
+    # Samples miss most of a bursty load, and the heat does not.
+    is_bursty = swing[table.place["utilization"]] > BURSTY_PCT
+    signal = np.where(table.is_heat & (is_small | is_bursty), np.minimum(signal, HARMLESS), signal)
 
     state["windows"] = windows = state["windows"] + known(swings)
     learned = ewma(usual, only(~(signal >= SOUND)[..., None], swings), window.seconds[..., None] / LEARNING_S)
