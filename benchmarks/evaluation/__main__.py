@@ -19,6 +19,7 @@ from benchmarks.evaluation import (
     held_out,
     injected,
     large_fleets,
+    less_work,
     precursors,
     real,
     real_signs,
@@ -34,8 +35,20 @@ from benchmarks.evaluation.contenders import ANOMALY_ALONE, EVERYONE, GPUVIGIL, 
 from benchmarks.evaluation.report import report
 from benchmarks.results_page import show
 
-PARTS = ("workloads", "held-out", "real", "injected", "unnamed", "simulated", "sampling", "fleet", "risk", "cost")
-WITH_BASELINES = ("real", "injected", "unnamed", "simulated")
+PARTS = (
+    "workloads",
+    "held-out",
+    "real",
+    "injected",
+    "unnamed",
+    "less-work",
+    "simulated",
+    "sampling",
+    "fleet",
+    "risk",
+    "cost",
+)
+WITH_BASELINES = ("real", "injected", "unnamed", "less-work", "simulated")
 
 
 def main() -> None:
@@ -79,6 +92,8 @@ def _reports(
             yield "injected", _compare(injected.cases(traces), contenders)
         if "unnamed" in parts:
             yield "unnamed", unnamed.report(traces, seed, _run_all, with_ablation=with_baselines)
+        if "less-work" in parts:
+            yield "less-work", less_work.report(traces, seed, _run_all, with_ablation=with_baselines)
     if "simulated" in parts:
         yield "simulated", _compare(simulated.cases(seed), contenders)
     if "sampling" in parts:

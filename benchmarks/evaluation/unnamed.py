@@ -12,13 +12,14 @@ from benchmarks.evaluation.ablation import OF_SIGNALS, SHIPPED, replay_variants
 from benchmarks.evaluation.added_metrics import with_added_metrics
 from benchmarks.evaluation.cases import Label
 from benchmarks.evaluation.laid_over import lay_over
-from benchmarks.evaluation.unnamed_faults import FIRST, SECOND, THIRD
+from benchmarks.evaluation.unnamed_faults import FIRST, FOURTH, SECOND, THIRD
 from benchmarks.evaluation.workloads import Run
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Kind
 from gpuvigil.schemas.units import MINUTE_S
 
-FAULTS = FIRST | SECOND | THIRD
+TUNED_ON = FIRST | SECOND | THIRD
+FAULTS = TUNED_ON | FOURTH
 # So that the repositories with many runs do not decide the figure.
 RUNS_PER_REPOSITORY = 4
 LEAD_IN_S = 60 * MINUTE_S
@@ -45,19 +46,20 @@ def _every_other(names: Sequence[str]) -> set[str]:
 
 
 @cache
-def _unseen(traces: Path) -> set[str]:
+def _unseen() -> set[str]:
     """The repositories and files that were set aside while `anomaly` was built."""
-    repositories = sorted({run.repository for run in workloads.runs(traces)})
-    return _every_other(repositories) | _every_other(real.ORDINARY_RUNS) | _every_other(list(real.FAULTS))
+    return {*workloads.SET_ASIDE} | _every_other(real.ORDINARY_RUNS) | _every_other(list(real.FAULTS))
 
 
 def _sound(traces: Path, variants: Sequence[str]) -> list[Sound]:
     """An alert on a GPU that has a label is not counted, and nor is that GPU's time."""
-    runs = workloads.runs(traces) + [
-        Run(name, *real.load(traces, name), []) for name in (*real.FAULTS, *real.ORDINARY_RUNS)
-    ]
+    runs = (
+        workloads.runs(traces)
+        + workloads.more_runs(traces)
+        + [Run(name, *real.load(traces, name), []) for name in (*real.FAULTS, *real.ORDINARY_RUNS)]
+    )
     return [
-        Sound(variant, run.repository in _unseen(traces), _sound_gpu_days(run), _false_alerts(run, alerts))
+        Sound(variant, run.repository in _unseen(), _sound_gpu_days(run), _false_alerts(run, alerts))
         for variant, each in replay_variants([run.records for run in runs], variants).items()
         for run, alerts in zip(runs, each, strict=True)
     ]
@@ -102,7 +104,7 @@ def _trials(traces: Path, fault: str, seed: int, variants: Sequence[str]) -> lis
             records, label = faulty
             laid.append((run, [each for each in records if each.time.timestamp() > label.start - LEAD_IN_S], label))
     return [
-        Trial(variant, fault, run.repository in _unseen(traces), *_judged(alerts, label))
+        Trial(variant, fault, run.repository in _unseen(), *_judged(alerts, label))
         for variant, each in replay_variants([records for _, records, _ in laid], variants).items()
         for (run, _, label), alerts in zip(laid, each, strict=True)
     ]
@@ -147,7 +149,7 @@ def report(traces: Path, seed: int, run_all: Callable[[list[Any]], list[Any]], *
 
     yield from (
         "",
-        "## Real: `anomaly` on healthy runs",
+        "### Real: `anomaly` on healthy runs",
         "",
         "| Runs | GPU-days | False alerts |",
         "| --- | --- | --- |",
@@ -159,19 +161,26 @@ def report(traces: Path, seed: int, run_all: Callable[[list[Any]], list[Any]], *
     yield ""
     yield from (f"- {alert}" for each in shipped for alert in each.false_alerts)
 
-    yield from ("", "## Injected: faults that nobody named", "")
+    yield from ("", "### Injected: faults that nobody named", "")
     yield "| Fault | Found in runs set aside | In runs used for tuning | Median delay | Named otherwise | Bystanders |"
     yield "| --- " * 6 + "|"
-    for title, names in (("of the third set", THIRD), ("of the second", SECOND), ("of the first", FIRST)):
+    for title, names in (
+        ("of the fourth set", FOURTH),
+        ("of the third", THIRD),
+        ("of the second", SECOND),
+        ("of the first", FIRST),
+    ):
         own = [each for each in trials if each.variant == SHIPPED and each.fault in names]
         yield from (_fault_row(name, [each for each in own if each.fault == name]) for name in names)
         yield _fault_row(f"**All {title}**", own)
-    yield _fault_row("**All**", [each for each in trials if each.variant == SHIPPED])
+    yield _fault_row(
+        "**All of the first three sets**", [t for t in trials if t.variant == SHIPPED and t.fault in TUNED_ON]
+    )
 
     if with_ablation:
-        yield from ("", "## Each model's share", "")
+        yield from ("", "### What learning adds", "")
         yield from (
-            "| Models | Injected faults found | Bystanders | False alerts on healthy runs |",
+            "| Model of the signals | Injected faults found | Bystanders | False alerts on healthy runs |",
             "| --- " * 4 + "|",
         )
         for variant in variants:

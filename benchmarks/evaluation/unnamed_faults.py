@@ -158,7 +158,7 @@ def _sends_to_the_host(onset: Onset) -> None:
     _own(onset, "pcie_tx_bytes_per_s")[:] += onset.rng.uniform(2e9, 8e9)
 
 
-# These were first run when the models were final.
+# These were a fair test of an earlier model, and have been tuned on since.
 THIRD = {
     "the memory's temperature sensor sticks": _fault(_memory_sensor_sticks, fits=_temperature_changes),
     "the power sensor sticks": _fault(_power_sensor_sticks),
@@ -166,4 +166,49 @@ THIRD = {
     "one rank's memory traffic falls by 50 to 80 %": _fault(_memory_traffic_stalls, fits=_is_a_rank),
     "a site's own metric turns noisy": _fault(_voltage_turns_noisy, fits=_is_a_rank),
     "one rank streams its memory to the host": _fault(_sends_to_the_host, fits=_is_a_rank),
+}
+
+
+def _fan_slows(onset: Onset) -> None:
+    _scale(onset, "fan_pct", 0.3, 0.6)
+    onset.settle(onset.gpu, 1.05)
+
+
+def _fan_runs(after: Series, gpu: int) -> bool:
+    return bool(np.nanmean(after["fan_pct"][:, gpu]) >= 40)
+
+
+def _utilization_reads_low(onset: Onset) -> None:
+    _scale(onset, "utilization_pct", 0.4, 0.65)
+
+
+def _memory_heat_cycles(onset: Onset) -> None:
+    is_hot = onset.age_s / onset.rng.uniform(2 * MINUTE_S, 4 * MINUTE_S) % 1 < 0.5
+    _own(onset, "memory_temperature_c")[:] += round(onset.rng.uniform(10, 20)) * is_hot
+
+
+def _nvlink_retransmits(onset: Onset) -> None:
+    _scale(onset, "nvlink_bytes_per_s", 2, 4)
+
+
+def _falls_back_on_slow_kernels(onset: Onset) -> None:
+    share = _scale(onset, "tensor_active_pct", 0.3, 0.6)
+    _own(onset, "dram_active_pct")[:] = np.minimum(_own(onset, "dram_active_pct") * (2 - share), 100)
+
+
+def _memory_sensor_drifts(onset: Onset) -> None:
+    drift = onset.rng.uniform(15, 25) * np.minimum(onset.age_s / (5 * MINUTE_S), 1)
+    _own(onset, "memory_temperature_c")[:] -= np.round(drift)
+
+
+# These were written and first run when the models were final.
+FOURTH = {
+    "the fan slows by 40 to 70 %": _fault(_fan_slows, "fan_pct", fits=_fan_runs),
+    "one rank's utilisation reads 35 to 60 % low": _fault(_utilization_reads_low, fits=_is_a_rank),
+    "the memory runs 10 to 20 °C hot, half of the time": _fault(_memory_heat_cycles),
+    "one rank sends everything 2 to 4 times over NVLink": _fault(
+        _nvlink_retransmits, "nvlink_bytes_per_s", fits=_is_a_rank
+    ),
+    "one rank falls back on slow kernels": _fault(_falls_back_on_slow_kernels, fits=_is_a_rank),
+    "the memory's temperature sensor drifts 15 to 25 °C low": _fault(_memory_sensor_drifts),
 }

@@ -14,8 +14,8 @@ from gpuvigil.models.anomaly.scores import (
     LOWEST_THRESHOLD,
     NORMAL_BELOW,
     adapted,
-    weight_of,
     sequential_test,
+    weight_of,
 )
 from gpuvigil.models.anomaly.tickets import Tickets
 from gpuvigil.models.core.arrays import Floats, any_of, known
