@@ -111,8 +111,8 @@ def test_a_run_that_goes_on_from_a_checkpoint_of_version_2_gives_the_alerts_of_a
         other = expected[alert.id, alert.revision]
         # The baselines that version 2 lacks start afresh, which can move an alert by a window.
         assert abs(alert.time - other.time).total_seconds() <= 30
-        # Version 2 told of a leak sooner, and an alert keeps the readings with which it fired.
-        differs = {"time", "summary", "evidence"} if alert.kind == "oom_risk" else {"time"}
+        # Version 2 told of a leak sooner, and an alert keeps the readings and the score with which it fired.
+        differs = {"time", "summary", "evidence"} if alert.kind == "oom_risk" else {"time": True, "evidence": {"score"}}
         assert alert.model_dump(exclude=differs) == other.model_dump(exclude=differs)
     assert len({alert.kind for alert in alerts}) >= 8
 

@@ -1,1 +1,1 @@
-"""The online models behind `anomaly`."""
+"""The online models behind the anomaly score."""

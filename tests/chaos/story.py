@@ -54,7 +54,7 @@ class Story:
         recent = self.entries[self._told - 400].time.isoformat().replace("+00:00", "Z")
 
         def has_caught_up():
-            return any(each.get("recording") and each["time"] >= recent for each in self.read("summaries"))
+            return any(each.get("recording") and each.get("time", "") >= recent for each in self.read("summaries"))
 
         eventually(has_caught_up, "a worker to catch up")
 
