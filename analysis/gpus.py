@@ -41,7 +41,7 @@ class GpuStatus(BaseModel):
     temperature_c: float | None
     power_w: float | None
     anomaly_score: float | None = Field(
-        description="How rare its readings are: 3 means one window in a thousand. Null if no model can score it."
+        description="How rare its readings are, on a logarithmic scale. Null if no model can score it."
     )
     anomaly_threshold: float | None = Field(description="A score that stays above this raises a ticket.")
     anomaly_shares: dict[str, float] = Field(description="Each model's share of the score. They add up to 1.")

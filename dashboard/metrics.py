@@ -26,7 +26,7 @@ _SCORES = {
     "health": "The worst of its open alerts and unrepaired faults: 0 none, 1 info, 2 warning, 3 critical.",
     "stale": "1 if its node has not reported lately. Its readings are then left out.",
     "deviation_score": "Its largest load-adjusted signal. On healthy GPUs these have a spread of about 1.",
-    "anomaly_score": "How rare its readings are: 3 means one window in a thousand.",
+    "anomaly_score": "How rare its readings are, on a logarithmic scale.",
     "anomaly_threshold": "An anomaly score that stays above this raises a ticket.",
     "risk_score": "For the riskiest GPUs, their failure probability over that of a GPU with a clean history.",
     "failure_probability": "The forecast of a hard fault within 72 h.",

@@ -16,7 +16,7 @@ from benchmarks.evaluation import workloads
 from benchmarks.evaluation.ablation import OF_JOBS, SHIPPED, replay_variants
 from benchmarks.evaluation.laid_over import WORKING_PCT, Fault, Onset, Series, has_other_ranks, lay_over, series_of
 from benchmarks.evaluation.report import row
-from benchmarks.evaluation.workload_report import RunAll
+from benchmarks.evaluation.workload_report import SEEDS, RunAll
 from benchmarks.evaluation.workloads import SET_ASIDE, Run
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.kinds import Kind
@@ -155,7 +155,7 @@ def busy_gpu_days(run: Run) -> float:
 
 
 def _trials(traces: Path, fault: str, seed: int, variants: Sequence[str]) -> list[Trial]:
-    return trials(all_runs(traces), fault, seed, variants)
+    return [trial for own in range(seed, seed + SEEDS) for trial in trials(all_runs(traces), fault, own, variants)]
 
 
 def _as_recorded(traces: Path, variants: Sequence[str]) -> tuple[list[Ticket], dict[str, float]]:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from gpuvigil.models.anomaly.scores import FIRST_THRESHOLD
 from gpuvigil.models.anomaly.tail import Tail
 from gpuvigil.models.core.arrays import Floats, Mask, StoredFloats, any_of, known, otherwise
 from gpuvigil.models.core.stored import state, stored
@@ -17,6 +16,7 @@ FURTHEST = 100.0
 FIRST_SCALE, FIRST_WEIGHT = 2.0, 3
 # However quiet a cohort is, a departure must be about three standard deviations to matter.
 LEAST_SCALE = 1.05
+FIRST_THRESHOLD, LOWEST_THRESHOLD = 4.0, 3.5
 
 
 @state

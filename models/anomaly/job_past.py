@@ -26,8 +26,10 @@ FIRST_POINTS, FIRST_S = 10, 1200.0
 LEAST_USUAL = 5.0
 # The share of its power that a GPU draws whatever it does.
 IDLE_POWER = 0.25
+# The rest of a job's points may be its start, and its ways from one state to another.
+USUAL_SHARE = 0.7
 # A steady job gives the tail no width. It then gets the width at which a change of a quarter is this rare.
-RARITY_OF_A_QUARTER = 8.0
+RARITY_OF_A_QUARTER = 5.5
 _QUARTER_CHANGES = np.array([[0.75] * 5, [1.25] * 5, [0.75, 1.25, 0.75, 1.25, 0.75]])
 
 Point = list[float]
@@ -57,7 +59,7 @@ class Model(NamedTuple):
         shares = otherwise((np.vstack([past, accepted]) / usual)[:, columns], 1)
         scorer = online_model.fit(settings, tuple(COLUMNS[column] for column in columns), shares)
         scores = scorer(np.vstack([shares[: len(past)], _QUARTER_CHANGES[:, : len(columns)]]))
-        tail = Tail.of(scores[: len(past)])
+        tail = Tail.of(scores[: len(past)], USUAL_SHARE)
         least = max((scores[len(past) :].max() - tail.median) / (RARITY_OF_A_QUARTER * math.log(10)), 1e-12)
         mean = usual * otherwise(past / usual, 1).mean(0)
         return cls(

@@ -13,15 +13,15 @@ MODELS = 2
 NORMAL_BELOW = 0.7
 SURE_FROM = 1.5
 HOLD_SAMPLES = 12
-FIRST_THRESHOLD, LOWEST_THRESHOLD, THRESHOLD_STEP = 4.0, 3.5, 1.08
+THRESHOLD_STEP = 1.08
 # Each model is another chance of a rare score, which Bonferroni's correction allows for.
 CORRECTION = math.log10(MODELS)
 
 
-def adapted(threshold: float, incidents: int, gpu_s: float, per_100_gpu_days: float) -> float:
+def adapted(threshold: float, lowest: float, incidents: int, gpu_s: float, per_100_gpu_days: float) -> float:
     """Each incident raises a threshold and GPU time lowers it, so it settles where tickets come at the given rate."""
     budgeted = gpu_s / DAY_S * per_100_gpu_days / 100
-    return max(threshold * math.pow(THRESHOLD_STEP, incidents - budgeted), LOWEST_THRESHOLD)
+    return max(threshold * math.pow(THRESHOLD_STEP, incidents - budgeted), lowest)
 
 
 def sequential_test(fire_s: float, resolve_s: float) -> Hold:

@@ -15,11 +15,11 @@ class Tail(NamedTuple):
     scale: Floats  # a score that is higher by this much is e times as rare
 
     @classmethod
-    def of(cls, history: Floats) -> "Tail":
-        """One for each column. It passes through the 90th percentile, so that a few odd points do not blunt it."""
+    def of(cls, history: Floats, through: float = 0.9) -> "Tail":
+        """One for each column. It passes through that quantile, so that odd points beyond it do not blunt it."""
         ordered = np.sort(history, 0)
-        median, high = (ordered[int(share * (len(ordered) - 1))] for share in (0.5, 0.9))
-        return cls(median, (high - median) / math.log(5))
+        median, high = (ordered[int(share * (len(ordered) - 1))] for share in (0.5, through))
+        return cls(median, (high - median) / math.log(0.5 / (1 - through)))
 
     def rarity(self, scores: Floats) -> Floats:
         """The negative decimal logarithm of the chance of a score this high. So 3 means one in a thousand."""

@@ -46,7 +46,7 @@ def test_the_api_and_the_metrics_have_each_gpus_score_with_its_threshold_and_sha
         families = text_string_to_metric_families(requests.get(f"{url}/metrics", timeout=60).text)
     metrics = {(s.name, s.labels.get("gpu"), s.labels.get("scorer")): s.value for f in families for s in f.samples}
 
-    assert steady["anomaly_score"] < 2 < slowed["anomaly_threshold"] < slowed["anomaly_score"]
+    assert steady["anomaly_score"] < 2.5 < slowed["anomaly_threshold"] < slowed["anomaly_score"]
     assert slowed["anomaly_shares"] == {"residuals": 0, "own_past": 1}
     assert sum(steady["anomaly_shares"].values()) == pytest.approx(1)
     assert (idle["anomaly_score"], idle["anomaly_shares"]) == (None, {})

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 from river import anomaly
 
-from gpuvigil.models.anomaly.cohort import Cohort
+from gpuvigil.models.anomaly.cohort import FIRST_THRESHOLD, Cohort
 from gpuvigil.models.anomaly.online_model import LEAST_MASS, build_model, check_model, fit
-from gpuvigil.models.anomaly.scores import FIRST_THRESHOLD
 from gpuvigil.models.anomaly.tail import Tail
 from gpuvigil.models.settings import AnomalySettings
 from gpuvigil.schemas.errors import InputError

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuvigil.models.anomaly.cohort import Cohort
+from gpuvigil.models.anomaly.cohort import LOWEST_THRESHOLD, Cohort
 from gpuvigil.models.anomaly.scores import (
     CORRECTION,
-    LOWEST_THRESHOLD,
     NORMAL_BELOW,
     adapted,
     sequential_test,
@@ -153,7 +152,9 @@ class Anomaly(FleetDetector):
                     incidents += self._test(member, score, point, signals, window.policy)
             cohort.learn(points, is_healthy=own < NORMAL_BELOW * cohort.threshold)
             gpu_s, budget = sum(member.summary.seconds for member in members), window.policy.config.anomaly
-            cohort.threshold = adapted(cohort.threshold, incidents, gpu_s, budget.alerts_per_100_gpu_days)
+            cohort.threshold = adapted(
+                cohort.threshold, LOWEST_THRESHOLD, incidents, gpu_s, budget.alerts_per_100_gpu_days
+            )
         return list(scores.values())
 
     def _members(self, summaries: Sequence[Summary], is_loaded: list[bool]) -> dict[str, list[_Member]]:

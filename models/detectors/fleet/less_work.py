@@ -13,8 +13,6 @@ import numpy as np
 from gpuvigil.models.anomaly.job_past import READINGS, UTILIZATION, JobPast, Model, Point, shortfall
 from gpuvigil.models.anomaly.scores import (
     CORRECTION,
-    FIRST_THRESHOLD,
-    LOWEST_THRESHOLD,
     NORMAL_BELOW,
     adapted,
     sequential_test,
@@ -42,8 +40,10 @@ from gpuvigil.schemas.units import unit_of
 PAUSED_PCT = 5.0
 # One minute's shortfall counts from this share of `slower_by_pct`, which the whole stretch must reach.
 POINT_SHARE = 2 / 3
+# A slowdown must last four times as long as an anomaly, so each of its points may be less rare.
+FIRST_THRESHOLD, LOWEST_THRESHOLD = 2.5, 2.2
 # The highest score of a state that is new but does no less. It is below every threshold.
-HARMLESS_SCORE = 2.0
+HARMLESS_SCORE = 1.4
 HELD_POINTS, TICKETED_POINTS = 60, 30
 # A change takes up to this many points to show in their averages.
 AVERAGED_POINTS = 5
@@ -136,7 +136,7 @@ class LessWork:
         """Makes findings of the slowdowns that have lasted, unless a node's `others` tell of them."""
         incidents = self._tell(others) if self._due else 0
         budget = BUDGET_MULTIPLE * policy.config.anomaly.alerts_per_100_gpu_days
-        self.threshold = adapted(self.threshold, incidents, self._scored_s, budget)
+        self.threshold = adapted(self.threshold, LOWEST_THRESHOLD, incidents, self._scored_s, budget)
         self._due, self._scored_s = [], 0.0
 
     def _tell(self, others: Callable[[str], Iterable[Finding]]) -> int:
