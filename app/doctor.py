@@ -27,7 +27,6 @@ from gpuvigil.schemas.timeline import as_recording
 
 # These are enough records for two slow readings, which are needed to compute rates.
 INTERVAL_S, RECORDS = 0.05, 25
-_SPAN_NODES = (Kind.STRAGGLER, Kind.THROUGHPUT_DROP)
 
 
 class Check(NamedTuple):
@@ -145,8 +144,8 @@ def _check_detectors(
     coverage = Coverage(registry, [source])
     for record in records:
         coverage.note(record)
-    # The kinds that span nodes depend on the jobs, and not on this node.
-    lacking = coverage.lacking() | dict.fromkeys(_SPAN_NODES, "")
+    # Stragglers depend on the jobs, and not on this node.
+    lacking = coverage.lacking() | {Kind.STRAGGLER: ""}
     if not hears_xids:
         lacking[Kind.XID] = "needs the kernel log"
     blind = blind_spots([{kind: why for kind, why in lacking.items() if why}], "Blind")

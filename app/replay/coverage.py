@@ -2,12 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from gpuvigil.collectors.dcgm.fields import counters_lines
 from gpuvigil.display import plural
+from gpuvigil.models.anomaly.job_past import FIRST_S, READINGS
 from gpuvigil.models.core.diagnosis import duration
 from gpuvigil.models.detectors.base import NodeDetector
+from gpuvigil.models.detectors.fleet.throughput_drop import ThroughputDropSettings
 from gpuvigil.models.detectors.node.oom_risk import SHORTEST_LEAK_S
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.schemas.kinds import Kind
@@ -96,8 +98,9 @@ class Coverage:
             reasons[Kind.LOAD_IMBALANCE] = "needs utilization_pct"
         if len(self._spans) < 2 or not self._metrics >= {"utilization_pct", "sm_clock_mhz"}:
             reasons[Kind.STRAGGLER] = "needs the clocks of a job on several nodes"
-        if not self._has_steps:
-            reasons[Kind.THROUGHPUT_DROP] = "needs a job that reports its steps"
+        has_readings = "utilization_pct" in self._metrics and not self._metrics.isdisjoint(READINGS[1:])
+        if not (self._has_steps or has_readings):
+            reasons[Kind.THROUGHPUT_DROP] = "needs utilization_pct and power_w, or a job that reports its steps"
         return reasons
 
     def remedies(self) -> Iterator[str]:
@@ -140,6 +143,9 @@ class Coverage:
         }
         if Kind.OOM_RISK in needed_s:
             needed_s[Kind.OOM_RISK] = max(needed_s[Kind.OOM_RISK], SHORTEST_LEAK_S)
+        if Kind.THROUGHPUT_DROP in needed_s and not self._has_steps:
+            settings = cast(ThroughputDropSettings, self._registry.policy.default_tuning(Kind.THROUGHPUT_DROP).settings)
+            needed_s[Kind.THROUGHPUT_DROP] = FIRST_S + settings.readings_after_s
         unmet_s = {kind: each for kind, each in needed_s.items() if seconds < each}
         return {kind: f"needs more samples, up to {duration(max(unmet_s.values()))}" for kind in unmet_s}
 

@@ -75,7 +75,8 @@ def test_the_pages_of_the_gpu_the_job_and_the_alert_draw_the_score(output, page)
 def test_a_replays_page_draws_the_scores_with_the_highest_first(tmp_path, page):
     (tmp_path / "run.jsonl").write_bytes(b"\n".join(record.encode() for record in records()))
 
-    run("replay", tmp_path / "run.jsonl", "--html", tmp_path / "run.html")
+    notes = run("replay", tmp_path / "run.jsonl", "--html", tmp_path / "run.html").stderr
+    assert "throughput_drop" in next(line for line in notes.splitlines() if line.startswith("Checked"))
     page.goto((tmp_path / "run.html").as_uri())
 
     captions = page.locator("section", has_text="Anomaly scores, the highest first").locator("figcaption")
