@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuvigil.schemas.alerts import BESIDE_LIVE
 from gpuvigil.schemas.faults import is_hard_fault, shows_repair
 from gpuvigil.schemas.telemetry import Event, Telemetry
 from tests.support.scenes import (
@@ -75,7 +76,7 @@ def test_a_retired_alert_gets_a_last_revision_when_its_node_returns(code, script
     site.run(scene(120, script, gpus=gpus, step=10, start=900, booted_at=at(booted_at)))
 
     assert (xids_of(site)[-1].resolution, shows_repair(xids_of(site)[-1])) == (ending, ending != "merged")
-    assert len(site.open) == (ending == "merged")
+    assert len(site.open) == len({alert.id for alert in xids_of(site)}) - 1 == (ending == "merged")
 
 
 def test_a_fault_that_awaits_its_repair_is_sent_again_each_day_and_for_a_new_topic():
@@ -254,3 +255,25 @@ def test_a_fault_that_outlasts_two_outages_of_the_whole_fleet_never_reuses_an_id
         assert alert.id not in ended
         ended |= {alert.id} if alert.resolution else set()
     assert len(ended) > 1
+
+
+def test_a_fault_that_was_repaired_before_the_state_was_lost_is_not_raised_again():
+    records = with_reboots(scene(600, step=10, xids={10: [(1, 48)]}), 100)
+    site = Site(boot_grace_s=0).run(records[:30])
+    assert story(site.latest) == [("xid", "recovered", [1])]
+
+    site.restart(lose=["fleet"], boot_grace_s=0)
+    site.run(records[30:])
+
+    assert story(site.latest) == [("xid", "recovered", [1])]
+
+
+def test_an_alert_of_a_recording_with_no_live_data_beside_it_says_nothing_of_that_and_names_only_known_users():
+    jobs = [{"id": "7", "user": "ada"}, {"id": "8"}]
+    site = Site()
+
+    site.play_back(scene(60, lambda t, gpu: {"jobs": ["7", "8"]}, step=10, xids={10: [(1, 48)]}, jobs=jobs))
+
+    (alert,) = site.alerts
+    assert (alert.recorded, alert.suppressed, alert.users) == (True, False, ["ada"])
+    assert BESIDE_LIVE not in alert.evidence
