@@ -36,8 +36,9 @@ class Alerts:
     def resolve(self, name, resolution="recovered", **fields):
         self.fire(name, state="resolved", resolution=resolution, **fields)
 
-    def repeat(self, name, written_at=None):
-        write_topic(self._brokers, f"{self._prefix}.alerts", [Alert(**self._latest[name]).encode()], name, written_at)
+    def repeat(self, name, written_at=None, times=1):
+        records = [Alert(**self._latest[name]).encode()] * times
+        write_topic(self._brokers, f"{self._prefix}.alerts", records, name, written_at)
 
     def read(self, topic):
         return read_json(self._brokers, f"{self._prefix}.{topic}")

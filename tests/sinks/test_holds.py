@@ -124,6 +124,17 @@ def test_a_late_fault_takes_its_node_out_once_it_is_known_to_hold(alerts, notify
     assert nodes_with(alerts, "hold") == {"a"}
 
 
+def test_the_whole_backlog_is_read_before_anything_is_done_and_a_node_is_held_once(alerts, notify):
+    alerts.fire("over", ["a"])
+    alerts.repeat("over", times=2000)
+    alerts.resolve("over")
+    alerts.fire("holds", ["b"])
+
+    settle(alerts, notify(actions=ROOMY), "last")
+
+    assert [record["node"] for record in alerts.read("actions") if record["action"] == "hold"] == ["b", "last"]
+
+
 def test_a_node_that_the_cap_refused_is_taken_out_when_there_is_room(alerts, notify):
     running = notify(actions=ON | {"max_nodes_out": 1})
     alerts.fire("first", ["a"])
