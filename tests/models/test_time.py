@@ -6,6 +6,7 @@ import pytest
 
 from gpuvigil.models.node.stage import Logged, NodeStage
 from gpuvigil.schemas.telemetry import Tick
+from gpuvigil.schemas.timeline import ABANDONED_RECORDING_S
 from tests.support.live import Live
 from tests.support.scenes import HOUR, START, at, between, scene, seconds_in, story
 from tests.support.site import Site
@@ -104,3 +105,16 @@ def test_a_record_that_is_sent_again_does_not_bring_back_its_closed_xid(repeated
         site.send(xid)
 
     assert [alert.state for alert in site.alerts if alert.kind == "xid"] == ["firing", "resolved"]
+
+
+def test_live_time_drops_a_recording_only_once_it_has_been_abandoned():
+    stage, (record,) = NodeStage(), scene(1, recording="r")
+
+    def nodes_at(seconds):
+        stage.process([Logged(seconds, Tick(time=at(seconds)), at(seconds).timestamp())])
+        return stage.nodes
+
+    stage.process([Logged(0, record, at(0).timestamp())])
+
+    assert [nodes_at(seconds) for seconds in range(0, round(ABANDONED_RECORDING_S), 60)][-1] == 1
+    assert [nodes_at(round(ABANDONED_RECORDING_S) + seconds) for seconds in (60, 120)][-1] == 0
