@@ -31,6 +31,7 @@ USUAL_SHARE = 0.7
 # A steady job gives the tail no width. It then gets the width at which a change of a quarter is this rare.
 RARITY_OF_A_QUARTER = 5.5
 _QUARTER_CHANGES = np.array([[0.75] * 5, [1.25] * 5, [0.75, 1.25, 0.75, 1.25, 0.75]])
+NEAR, VERY_NEAR, STEADY_POINTS = 0.1, 0.03, 60
 
 Point = list[float]
 
@@ -46,6 +47,7 @@ class Model(NamedTuple):
     scorer: online_model.Scorer
     tail: Tail
     has_a_pace: bool
+    is_steady: bool  # for so long that any lasting loss counts, however uneven
 
     @classmethod
     def of(cls, past: Floats, accepted: Floats, settings: AnomalySettings) -> "Model | None":
@@ -61,19 +63,30 @@ class Model(NamedTuple):
         scores = scorer(np.vstack([shares[: len(past)], _QUARTER_CHANGES[:, : len(columns)]]))
         tail = Tail.of(scores[: len(past)], USUAL_SHARE)
         least = max((scores[len(past) :].max() - tail.median) / (RARITY_OF_A_QUARTER * math.log(10)), 1e-12)
+        is_steady = len(past) >= STEADY_POINTS and bool((_distances(past / usual) < NEAR).mean() >= 0.9)
         mean = usual * otherwise(past / usual, 1).mean(0)
         return cls(
-            usual, mean, columns, scorer, tail._replace(scale=np.maximum(tail.scale, least)), _has_a_pace(past / usual)
+            usual,
+            mean,
+            columns,
+            scorer,
+            tail._replace(scale=np.maximum(tail.scale, least)),
+            keeps_a_pace(past / usual),
+            is_steady,
         )
 
     def rarity(self, point: Point) -> float:
         return float(self.tail.rarity(self.scorer(otherwise((point / self.usual)[None, self.columns], 1)))[0])
 
 
-def _has_a_pace(shares: Floats) -> bool:
+def keeps_a_pace(shares: Floats) -> bool:
     """Training keeps near its usual readings, or returns to them between pauses. A server's traffic wanders."""
-    distances = quantile(np.abs(shares[:, :TENSOR] - 1), 0.5)
-    return bool((distances < 0.1).mean() >= 0.6 or (distances < 0.03).mean() >= 0.4)
+    distances = _distances(shares)
+    return bool((distances < NEAR).mean() >= 0.6 or (distances < VERY_NEAR).mean() >= 0.4)
+
+
+def _distances(shares: Floats) -> Floats:
+    return quantile(np.abs(shares[:, :TENSOR] - 1), 0.5)
 
 
 def shortfall(now: Floats, before: Floats) -> float:

@@ -91,6 +91,7 @@ def test_what_is_no_lasting_loss_raises_nothing():
         job("next-job", slows, seconds, lambda t, gpu: {"jobs": [str(t < ONSET)]}),
         job("server", slows, seconds, lambda t, gpu: {"jobs": ["ml/chat-7d9f8b6c5d-x2k4p"]}),
         job("wanders", lambda t: 0.8 + 0.2 * math.sin(t / 250) if t < ONSET else 0.4, seconds),
+        job("leaves-its-peak", lambda t: 0.55 + 0.25 * math.sin(t / 200) if t >= ONSET else 1, seconds),
         job("only-draws-less", lambda t: 1, seconds, lambda t, gpu: {"power_w": 600 if t < ONSET else 450}),
     )
 
@@ -116,6 +117,13 @@ def test_a_slowdown_that_another_alert_tells_of_gets_no_second_one():
     )
 
     assert sorted(alert.kind for alert in alerts) == ["input_bound", "slow_gpu"]
+
+
+def test_the_end_of_a_hang_brings_no_late_ticket():
+    def spinning(t, gpu):
+        return {"utilization_pct": 100, "memory_utilization_pct": 0} | heated(130) if ONSET <= t < 90 * MINUTE else {}
+
+    assert {alert.kind for alert in alerts_of(job("7", lambda t: 1, 2 * HOUR, spinning, gpus=4))} == {"job_hung"}
 
 
 def test_a_fleet_with_many_anomalies_still_tells_of_a_slowdown():

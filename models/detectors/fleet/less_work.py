@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from gpuvigil.models.anomaly.job_past import READINGS, UTILIZATION, JobPast, Model, Point, shortfall
+from gpuvigil.models.anomaly.job_past import READINGS, UTILIZATION, JobPast, Model, Point, keeps_a_pace, shortfall
 from gpuvigil.models.anomaly.scores import (
     CORRECTION,
     NORMAL_BELOW,
@@ -100,6 +100,13 @@ class Slowdown:
     def median(self) -> Floats:
         return quantile(np.transpose(self.points), 0.5)
 
+    def is_a_new_pace(self, model: Model) -> bool:
+        """A server that leaves its peak goes on wandering, and a job that mostly pauses has not slowed."""
+        level = self.median()
+        with np.errstate(all="ignore"):
+            shares = np.array(self.points[AVERAGED_POINTS - 2 :] or self.points) / level
+        return bool(level[UTILIZATION] >= PAUSED_PCT) and (model.is_steady or keeps_a_pace(shares))
+
     def loss_pct(self, model: Model) -> float:
         """A job that only pauses less than it used to may get as much done at a lower pace, and has lost nothing."""
         with np.errstate(invalid="ignore"):
@@ -134,12 +141,17 @@ class LessWork:
 
     def end_window(self, others: Callable[[str], Iterable[Finding]], policy: Policy) -> None:
         """Makes findings of the slowdowns that have lasted, unless a node's `others` tell of them."""
-        incidents = self._tell(others) if self._due else 0
+        for (node, _), slowdown in self.slowdowns.items():
+            if not slowdown.findings and any(_tells_of(finding, slowdown) for finding in others(node)):
+                # It gets a ticket of its own only if it lasts as long again once that cause has ended.
+                slowdown.suspect, slowdown.points, slowdown.seconds = Suspect(slowdown.suspect.since), [], 0.0
+        self._due = [(part, model) for part, model in self._due if self.slowdowns[part.key].points]
+        incidents = self._tell() if self._due else 0
         budget = BUDGET_MULTIPLE * policy.config.anomaly.alerts_per_100_gpu_days
         self.threshold = adapted(self.threshold, LOWEST_THRESHOLD, incidents, self._scored_s, budget)
         self._due, self._scored_s = [], 0.0
 
-    def _tell(self, others: Callable[[str], Iterable[Finding]]) -> int:
+    def _tell(self) -> int:
         """Returns how many jobs are told of for the first time."""
         incidents = set()
         gpus = Counter[tuple[str, str]]()
@@ -148,8 +160,6 @@ class LessWork:
         told = {_whole(slowdown, node) for (node, _), slowdown in self.slowdowns.items() if slowdown.findings}
         for part, model in self._due:
             node, slowdown = part.summary.node, self.slowdowns[part.key]
-            if any(_tells_of(finding, slowdown) for finding in others(node)):
-                continue
             diagnosis = _diagnose(part, model, slowdown, gpus[whole := _whole(slowdown, node)])
             slowdown.findings = [
                 diagnosis.as_finding(Kind.THROUGHPUT_DROP, node, part.summary.gpus[place], slowdown.suspect.since)
@@ -214,9 +224,9 @@ class LessWork:
         if fires and not _is_like(part.mean_of(_MEMORY), past.memory_bytes[0]):
             del self.slowdowns[part.key]
             self.pasts[summary.node][part.name] = JobPast(past.gpus)
-        elif fires and slowdown.loss_pct(model) >= settings.slower_by_pct:
+        elif fires and slowdown.loss_pct(model) >= settings.slower_by_pct and slowdown.is_a_new_pace(model):
             self._due.append((part, model))
-        elif fires or is_over:
+        elif is_over or (fires and len(slowdown.points) == HELD_POINTS):
             del self.slowdowns[part.key]
             if not slowdown.findings:
                 past.learn(slowdown.points, slowdown.seconds)
