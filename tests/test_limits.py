@@ -5,6 +5,7 @@ import json
 from functools import partial
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
@@ -112,6 +113,7 @@ def test_no_log_stops_a_worker_or_comes_out_otherwise_after_a_restart(log, cut):
     SummariesToAlerts(PLACE, fleet.snapshot())
 
 
+@pytest.mark.system
 @given(logs, st.integers(0, len(SOUND)))
 def test_partitions_come_out_together_as_they_do_alone(log, cut):
     def fetched():

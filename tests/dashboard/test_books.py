@@ -137,6 +137,7 @@ def test_a_clock_that_jitters_loses_no_time():
     assert hours(store, "total")[None] * HOUR == pytest.approx(3600, abs=1.5)
 
 
+@pytest.mark.system
 def test_the_page_its_csv_report_and_the_api_give_one_figure_for_one_range(tmp_path):
     store, end = opened(gpu_hour_prices={"*": 2}, currency="CHF"), int(T0 + 8 * DAY + 1234)
     store.add([window(at, [BUSY] * 8, seconds=HOUR) for at in range(end - 200 * HOUR, end, HOUR)])

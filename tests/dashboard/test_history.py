@@ -79,6 +79,7 @@ def test_a_record_that_comes_again_counts_once_whenever_it_comes(tmp_path):
     assert second.present.open_alerts == {}
 
 
+@pytest.mark.system
 def test_windows_expire_into_hours_and_those_expire_too_and_a_trend_is_projected():
     store = opened(keep_windows_days=2, keep_hours_days=10)
     windows = [window(T0 + HOUR * hour, [("A100", None, 30 + hour / 24, 100)], seconds=HOUR) for hour in range(12 * 24)]

@@ -154,6 +154,7 @@ def test_a_log_counts_once_and_a_newer_one_holds_whenever_it_comes():
     assert survival(newer, log(100, [stay("b")], replaces=True)).all.years == pytest.approx(100 / YEAR, rel=1e-5)
 
 
+@pytest.mark.system
 def test_the_history_counts_each_hard_fault_once_and_outlasts_its_windows_and_alerts():
     store = opened(keep_windows_days=1, keep_hours_days=1)
     ended = {"revision": 1, "state": "resolved"}

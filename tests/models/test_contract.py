@@ -155,6 +155,7 @@ def test_state_does_not_grow_with_time():
     assert max(sizes[3:]) < 1.5 * max(sizes[:3])
 
 
+@pytest.mark.system
 def test_a_new_detector_keeps_what_the_others_have_learned(log, undisturbed):
     before = NodeStage()
     first_half = before.process(log[: len(log) // 2])

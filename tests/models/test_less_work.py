@@ -14,7 +14,7 @@ from gpuvigil.schemas.timeline import as_recording
 from gpuvigil.schemas.units import GIB
 from tests.models.test_online_models import WORKING
 from tests.support.jobs import working
-from tests.support.scenes import HOUR, MINUTE, alerts_of, merged, nodes, scene, seconds_in, tale
+from tests.support.scenes import HOUR, MINUTE, alerts_of, heated, merged, nodes, scene, seconds_in, tale
 from tests.support.site import Site
 
 ONSET = 50 * MINUTE

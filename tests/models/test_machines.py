@@ -101,6 +101,7 @@ def test_an_ephemeral_node_is_missed_only_if_it_did_not_leave_on_purpose(node, r
     assert site.nodes[0].nodes == len(missed_as)
 
 
+@pytest.mark.system
 def test_driver_drift_ends_when_the_odd_node_has_left():
     def node(number, end, driver):
         return machine(
