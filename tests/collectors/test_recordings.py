@@ -312,7 +312,6 @@ def test_a_header_that_changes_takes_effect_and_a_stray_line_like_one_does_not(r
 
 
 @pytest.mark.parametrize("in_order", [True, False])
-@pytest.mark.system
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, in_order):
     monkeypatch.setattr(ordering, "RUN_BYTES", 50_000)
     monkeypatch.setattr(ordering, "BLOCK_BYTES", 5000)
