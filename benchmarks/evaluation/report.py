@@ -1,6 +1,6 @@
 """The scores as Markdown."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
 
@@ -11,6 +11,8 @@ from gpuvigil.schemas.base import utc
 from gpuvigil.schemas.kinds import Kind
 
 THERMAL_CLOCK_AND_POWER = {Kind.COOLING_DEGRADED, Kind.OVERHEATING, Kind.SLOW_GPU, Kind.POWER_UNSTABLE}
+
+LISTED = 4
 
 
 def _recall(results: list[Result], *, with_delay: bool = True) -> str:
@@ -62,8 +64,11 @@ def _mistakes(own: Score) -> Iterator[str]:
     misses = Counter(f"{result.label.row} ({result.case})" for result in own.results if result.delay_s is None)
     for miss, count in misses.items():
         yield f"- Missed: {miss}{f', {count} times' * (count > 1)}"
+    places = defaultdict(list)
     for case, call in own.false_calls:
-        loudness = "warning or above" if call.loud else "info"
-        yield f"- False: {call.what}, {loudness} ({case}, {call.node}, {utc(call.time):%m-%d %H:%M})"
+        what = f"{call.what}, {'warning or above' if call.loud else 'info'}"
+        places[what].append(f"{case}, {call.node}, {utc(call.time):%m-%d %H:%M}")
+    for what, each in places.items():
+        yield f"- False: {what} ({'; '.join(each) if len(each) <= LISTED else f'{len(each)} times'})"
     if misses or own.false_calls:
         yield ""

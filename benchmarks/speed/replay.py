@@ -9,7 +9,7 @@ from pathlib import Path
 from gpuvigil.schemas.units import DAY_S, MIB
 from gpuvigil.simulator.faults import random_faults
 from gpuvigil.simulator.fleet import Fleet
-from tests.support.commands import GPUVIGIL, run
+from tests.support.commands import GPUVIGIL
 
 SAMPLES = 8 * DAY_S
 HOURS = (6, 24, 72)
@@ -49,7 +49,8 @@ def write_log(path: Path, gpus: int, samples: int) -> Path:
 def cpu_us(log: Path) -> float:
     """The whole command, from its start."""
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    run("replay", log, "--json")
+    # A forked command would be no child of this process, and would skip its imports.
+    subprocess.run([GPUVIGIL, "replay", log, "--json"], check=True, capture_output=True)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) / SAMPLES * 1e6
 
