@@ -89,7 +89,7 @@ def report(traces: Path | None, seed: int, run_all: Callable[[list[Any]], list[O
         tickets = {verdict: len(own) for verdict, own in real_tickets(traces).items()}
         yield "### Real: 69 pods with no server metrics\n"
         yield "They get {true} true ticket, {unclear} unclear and {false} false.\n".format(**tickets)
-    outcomes = run_all([partial(trial, seed + 3 * FLEETS + fleet, STEPS_S[fleet % 2]) for fleet in range(FLEETS)])
+    outcomes = run_all([partial(trial, seed + 4 * FLEETS + fleet, STEPS_S[fleet % 2]) for fleet in range(FLEETS)])
     yield f"### Simulated: {sum(each.gpu_days for each in outcomes):,.0f} GPU-days\n"
     yield from ("| Fault | Warned of | Delay: median, longest |", "| --- " * 3 + "|")
     for kind, name in ((Kind.SERVER_STALLED, "A replica stalls"), (Kind.SERVER_SLOW, "A replica is 40 % slow")):

@@ -143,6 +143,23 @@ class TestCoolingDegraded:
 
         assert alerts_of(scene(3 * HOUR, script, gpus=gpus, step=10)) == []
 
+    def test_a_gpu_that_starts_work_in_the_trough_of_a_cycle_goes_by_what_its_peers_have_seen(self):
+        def script(t, gpu):
+            room_c = 24 - 5 * math.cos(math.tau * t / (12 * MINUTE))
+            works = gpu != 0 or not 2 * MINUTE < t < 59 * MINUTE
+            return heated(400 if works else 120, room_c=room_c) | ({} if works else {"utilization_pct": 0})
+
+        assert "cooling_degraded" not in [each.kind for each in alerts_of(scene(80 * MINUTE, script, step=10))]
+
+    def test_a_bursty_load_that_eases_and_returns_raises_nothing(self):
+        rng = random.Random(0)
+
+        def script(t, gpu):
+            busy_w = 450 if (t // (12 * MINUTE) + gpu) % 2 else 600
+            return heated(0.8 * busy_w) | {"power_w": busy_w * (1 if rng.random() < 0.75 else 0.2)}
+
+        assert alerts_of(scene(3 * HOUR, script, step=30)) == []
+
     def test_a_whole_node_that_warms_within_minutes_is_one_alert(self):
         def script(t, gpu):
             return heated(600, room_c=24 + 14 * min(max(t - 600, 0) / 180, 1))

@@ -39,6 +39,7 @@ COLUMNS = {
     "same_s": Column(0),
     "temperature_c": Column(),
     "power_w": Column(),
+    "heating_w": Column(),  # averaged just as the temperature is, where `power_w` is smoothed first and so lags it
     "recent_w": Column(),
     "neighbours_w": Column(),
     "variance": Column(0),
@@ -53,7 +54,7 @@ class Level(NamedTuple):
     temperature: Floats  # what it should be now
     score: Floats
     is_pending: Mask  # it stepped up, and other work has kept that from being checked since
-    fall: Floats  # how far it has recently cooled under unchanged work, as when the air conditioning cycles
+    fall: Floats  # how far it or its peers recently cooled under unchanged work, as when the air conditioning cycles
 
 
 def update(window: Window, power: PowerBaseline, job: JobBaseline, state: GpuState) -> Level:
@@ -77,8 +78,9 @@ def update(window: Window, power: PowerBaseline, job: JobBaseline, state: GpuSta
     rise = np.maximum(usual_c - ROOM_C, 1)
     # A run of busy samples heats the GPU before it shows in the smoothed power.
     state["recent_w"] = recent_w = ewma(state["recent_w"], window.mean["power_w"], RECENT_WEIGHT)
-    more_w, less_w = np.maximum(recent_w, draw) - usual_w - error_w, usual_w - draw - 2 * error_w
-    change = np.where(more_w > 0, more_w, -np.maximum(less_w, 0)) / usual_w
+    heating_w = otherwise(state["heating_w"], usual_w)
+    more_w, less_w = np.maximum(recent_w, draw) - heating_w - error_w, heating_w - draw - 2 * error_w
+    change = np.where(more_w > 0, more_w, -np.maximum(less_w, 0)) / heating_w
     step = only(is_same, temperature - usual_c - rise * np.where(change > 0, change, FOLLOWS_DOWN * change))
     shared = of_peers(window.others, only(is_ready, step / rise))
     own_step = step - np.maximum(otherwise(shared, 0), -MARGIN_OF_RISE / 3) * rise
@@ -99,6 +101,7 @@ def update(window: Window, power: PowerBaseline, job: JobBaseline, state: GpuSta
     slowest = np.minimum(window.seconds / FOLLOWS_S, window.samples / FOLLOWS_SAMPLES)
     weight = np.maximum(window.seconds / np.maximum(same_s - SETTLING_S, window.seconds), slowest)
     weight = np.where(restarts, 1, weight * (is_same & ~is_warm))
+    state["heating_w"] = ewma(heating_w, window.mean["power_w"], weight)
     for name, now in (("temperature_c", temperature), ("power_w", draw), ("neighbours_w", neighbours_w)):
         state[name] = ewma(state[name], now, weight)
     # Under a load that comes and goes, any window may happen to hold only the hot samples.
@@ -110,4 +113,6 @@ def update(window: Window, power: PowerBaseline, job: JobBaseline, state: GpuSta
     is_at_full_power = window.mean["power_w"] >= 0.95 * usual_w
     fall = np.fmax(fall * np.exp(-window.elapsed / FALL_FADES_S), only(is_at_full_power, peak - temperature))
     state["fall_c"] = fall
+    # All breathe the same air, and one whose work keeps changing sees only parts of a cycle.
+    fall = np.fmax(fall, of_peers(window.others, fall, 0.75))
     return Level(temperature - own_step, score, is_kept & ~is_same, fall)
