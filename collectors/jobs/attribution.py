@@ -68,13 +68,15 @@ class Attribution:
     def steps(self, reports: Sequence[Report]) -> list[Steps | Rank]:
         found: list[Steps | Rank] = []
         known, self._reporters = self._reporters, {} if len(self._reporters) > MAX_DETAILS else self._reporters
+        entries = [*_gpu_entries(self._nvml.processes)]
+        job_of = {process.pid: process.job for process in self.processes.latest or ()}
         for pid, payload in reports:
-            gpus = sorted({gpu for gpu, entry in _gpu_entries(self._nvml.processes) if entry["pid"] == pid})
+            gpus = sorted({gpu for gpu, entry in entries if entry["pid"] == pid})
             # A process that says that it has ended may be gone by now.
             job, gpus = self._reporters[pid] = (
                 known[pid]
                 if isinstance(payload, Rank) and pid in known
-                else (self._owners.job_of(pid) or payload.run or f"pid-{pid}", gpus)
+                else (job_of.get(pid) or self._owners.job_of(pid) or payload.run or f"pid-{pid}", gpus)
             )
             if payload.run and len(self._runs) < MAX_DETAILS:
                 self._runs[job] = payload.run

@@ -1,13 +1,14 @@
 """The child process. For each line on standard input it reads every GPU and answers with a line of JSON.
 
-Each GPU has a thread of its own, so a call that hangs on one leaves the others reporting. The main thread reads
-the events, so those of a GPU that hangs still arrive.
+One thread reads the GPUs in turn. If it is slow, each GPU that is left gets its own, so a call that hangs on one
+leaves the others reporting. The main thread reads the events, so those of a GPU that hangs still arrive.
 """
 
 import os
 import signal
 import sys
 import time
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, BinaryIO
@@ -22,6 +23,8 @@ from gpuvigil.collectors.nvml.gpu_reader import GpuReader
 READ_DEADLINE_S = 0.8
 # The first read makes every slow call, on all GPUs at once.
 FIRST_READ_DEADLINE_S = 4.0
+# Threads that read at once hand over the GIL at every call, which costs more than the calls.
+HEAD_START_S = 0.1
 STALE_AFTER_S = 5.0
 
 Reply = dict[str, Any]
@@ -45,23 +48,22 @@ class Device:
         self._listener = EventListener()
         self._notices: list[Notice] = []
         self._is_unavailable = False
-        self._thread = ThreadPoolExecutor(max_workers=1)
         self._reading: Future[Reply] | None = None
         self._started_at = 0.0
 
     def read_events(self) -> None:
-        """Call this before `start_read`, so that the readings show what the events announce."""
+        """Call this before `claim_read`, so that the readings show what the events announce."""
         self._notices = self._listener.read()
         # With no Xid to name the cause, only the status can say it. A new child process tries the GPU again.
         self._is_unavailable |= Notice(GPU_UNAVAILABLE, 0) in self._notices
         if self.reader and any(notice.type == RECOVERY_ACTION for notice in self._notices):
             self.reader.expire_slow_values()
 
-    def start_read(self) -> Future[Reply] | None:
-        """Starts a read, unless an earlier one is still running or has a recent result that has not been collected."""
+    def claim_read(self) -> Future[Reply] | None:
+        """Where the result of a new read goes. None while one is running, or a recent result awaits collection."""
         if self._reading and not (self._reading.done() and time.monotonic() - self._started_at > STALE_AFTER_S):
             return None
-        self._reading, self._started_at = self._thread.submit(self._read), time.monotonic()
+        self._reading, self._started_at = Future(), time.monotonic()
         return self._reading
 
     def collect(self) -> Reply:
@@ -89,7 +91,7 @@ class Device:
     def is_stuck(self) -> bool:
         return bool(self._reading and not self._reading.done())
 
-    def _read(self) -> Reply:
+    def read(self) -> Reply:
         try:
             self.reader = self.reader or GpuReader(self.index)
             return self.reader.read()
@@ -102,6 +104,15 @@ class Device:
             return {}
 
 
+def _read_in_turn(unread: deque[tuple[Device, Future[Reply]]]) -> None:
+    with suppress(IndexError):
+        for device, reading in iter(unread.popleft, None):
+            try:
+                reading.set_result(device.read())
+            except Exception as error:
+                reading.set_exception(error)
+
+
 class Probe:
     def __init__(self) -> None:
         nvml.nvmlInit()
@@ -110,11 +121,18 @@ class Probe:
             self._driver_version = nvml.nvmlSystemGetDriverVersion()
         self._devices = [Device(index) for index in range(nvml.nvmlDeviceGetCount())]
         self._deadline_s = FIRST_READ_DEADLINE_S
+        # Each GPU can hold one thread forever.
+        self._threads = ThreadPoolExecutor(len(self._devices) + 1)
 
     def sample(self) -> Reply:
         for device in self._devices:
             device.read_events()
-        wait([reading for device in self._devices if (reading := device.start_read())], self._deadline_s)
+        readings = {device: reading for device in self._devices if (reading := device.claim_read())}
+        unread = deque(readings.items())
+        if wait([self._threads.submit(_read_in_turn, unread)], HEAD_START_S).not_done:
+            for _ in range(len(unread)):
+                self._threads.submit(_read_in_turn, unread)
+            wait(readings.values(), self._deadline_s - HEAD_START_S)
         self._deadline_s = READ_DEADLINE_S
         return {"driver_version": self._driver_version, "gpus": [device.collect() for device in self._devices]}
 
