@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from functools import lru_cache
+from itertools import compress, groupby, repeat
 from operator import attrgetter
 from typing import NamedTuple
 
+from msgspec import json
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -83,18 +85,15 @@ class FleetMetrics(Collector):
                     gauge.add_sample(gauge.name, {**own, **column.labels}, value)
         yield from (*gauges.values(), *self._of_clusters())
 
-    def as_text(self) -> bytes:
-        """What `generate_latest` would give. That is slow, since it escapes a GPU's labels for each series."""
+    def as_text(self) -> Iterator[bytes]:
+        """What `generate_latest` would give, in parts. That is slow: it escapes a GPU's labels for each series."""
         gpus = self._gpus()
-        labels, parts = [_as_text(_labels_of(now)) for now in gpus], []
+        labels = [_as_text(_labels_of(now)).encode() for now in gpus]
         for name, columns in groupby(self._columns(gpus), attrgetter("name")):
             metric = f"gpuvigil_gpu_{name}"
-            parts.append(f"# HELP {metric} {_MEANINGS[name]}\n# TYPE {metric} gauge\n".encode())
-            for column in columns:
-                more, pairs = f",{_as_text(column.labels)}".rstrip(","), zip(labels, column.values, strict=True)
-                lines = [f"{metric}{{{own}{more}}} {float(value)}\n" for own, value in pairs if value is not None]
-                parts.append("".join(lines).encode())
-        return b"".join([*parts, generate_latest(_Given(self._of_clusters()))])
+            yield f"# HELP {metric} {_MEANINGS[name]}\n# TYPE {metric} gauge\n".encode()
+            yield from (_lines(metric, labels, column) for column in columns)
+        yield generate_latest(_Given(self._of_clusters()))
 
     def _clusters(self) -> list[str]:
         return [self._cluster] if self._cluster else self._store.clusters()
@@ -107,7 +106,7 @@ class FleetMetrics(Collector):
         risks = {(each.cluster, key_of(risk.subject)): risk.score for each in rankings for risk in each.gpus}
         keys = ((now.summary.cluster, gpu_key(now.summary.node, now.gpu.uuid, now.gpu.index)) for now in gpus)
         yield _Column("health", [now.health for now in gpus])
-        yield _Column("stale", [now.is_stale for now in gpus])
+        yield _Column("stale", [int(now.is_stale) for now in gpus])
         yield _Column("risk_score", [*map(risks.get, keys)])
 
         fresh = [None if now.is_stale else now for now in gpus]
@@ -154,7 +153,20 @@ def _labels_of(now: LatestGpu) -> dict[str, str]:
 
 
 def _as_text(labels: Mapping[str, str]) -> str:
-    return ",".join([f'{name}="{value.translate(_ESCAPES)}"' for name, value in labels.items()])
+    return ",".join(map(_pair, labels.items()))
+
+
+@lru_cache(maxsize=1024)
+def _pair(label: tuple[str, str]) -> str:
+    return f'{label[0]}="{label[1].translate(_ESCAPES)}"'
+
+
+def _lines(metric: str, labels: Sequence[bytes], column: _Column) -> bytes:
+    """msgspec writes numbers ten times as fast as Python does."""
+    numbers = json.encode(column.values)[1:-1].split(b",")
+    more = f",{_as_text(column.labels)}".rstrip(",")
+    pieces = zip(repeat(f"{metric}{{".encode()), labels, repeat(f"{more}}} ".encode()), numbers, repeat(b"\n"))
+    return b"".join(map(b"".join, compress(pieces, map(b"null".__ne__, numbers))))
 
 
 def _predictor_metrics(rankings: Sequence[Ranking]) -> Iterator[Metric]:

@@ -3,10 +3,11 @@
 import asyncio
 import socket
 import threading
+from itertools import chain
 
 import uvicorn
 from fastapi import APIRouter, FastAPI, Response
-from fastapi.responses import PlainTextResponse
+from fastapi.responses import PlainTextResponse, StreamingResponse
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gpuvigil.broker.settings import KafkaSettings
@@ -102,7 +103,7 @@ def _monitoring_routes(monitor: Monitor, store: Store) -> APIRouter:
     def get_metrics(cluster: Cluster = None, gpus: PerGpu = True) -> Response:
         """Those of each GPU and of the server itself, in Prometheus's text format."""
         own, of_fleet = monitor.metrics(), FleetMetrics(store, cluster, per_gpu=gpus).as_text()
-        return _response(own._replace(body=own.body + of_fleet))
+        return StreamingResponse(chain([own.body], of_fleet), own.status, media_type=own.content_type)
 
     return router
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -41,6 +42,11 @@ class _ShortWaitThread(driver.AIOKafkaConsumerThread):
         # A fetch omits partitions that still have buffered records, so the default wait would delay those by 1.5 s.
         consumer._fetch_max_wait_ms = FETCH_WAIT_MS
         return consumer
+
+    def set_shutdown(self) -> None:
+        # While a broker hangs, this thread can outlive the event loop that it would tell.
+        with suppress(RuntimeError):
+            super().set_shutdown()
 
 
 class _BundlingConsumer(driver.Consumer):

@@ -1,4 +1,4 @@
-"""Runs `process`: a worker, and a new one whenever a topic has grown or has been made anew."""
+"""Runs `process`: a worker, and a new one whenever a topic has grown or was made anew, or Kafka has timed out."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from aiokafka.errors import KafkaError
+from aiokafka.errors import KafkaError, KafkaTimeoutError, RequestTimedOutError
 
 from gpuvigil.broker.registry import registry_for
 from gpuvigil.broker.settings import KafkaSettings
@@ -79,8 +79,11 @@ def _run_workers(
     while _await_topics(watch, prepare, stop):
         try:
             asyncio.run(main())
+            cause = "The topics have changed."
         except UnreachableError as error:
-            log.warning("%s", error)
+            cause = str(error)
+        except (KafkaTimeoutError, RequestTimedOutError):
+            cause = "A broker did not answer in time."
         except KafkaError as error:
             raise GpuvigilError(
                 f"Kafka failed the worker: {error}. "
@@ -91,7 +94,7 @@ def _run_workers(
             if watchdog:
                 watchdog.cancel()
         if not stop.is_set():
-            log.info("The topics have changed. Starting again from the checkpoints.")
+            log.warning("%s Starting again from the checkpoints.", cause)
             # It may be one of the other topics that has gone.
             if watch.refresh():
                 prepare()

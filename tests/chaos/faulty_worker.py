@@ -28,11 +28,25 @@ async def fetch_nothing(*_, **__):
     return {}
 
 
+def pause_before_asking_for_offsets():
+    ask = faust_app._BundlingConsumer.earliest_offsets
+
+    async def pause(*arguments):
+        faust_app._BundlingConsumer.earliest_offsets = ask
+        print("Pausing", file=sys.stderr, flush=True)
+        await asyncio.sleep(3)
+        return await ask(*arguments)
+
+    faust_app._BundlingConsumer.earliest_offsets = pause
+
+
 match sys.argv.pop(1):
     case "mid-checkpoint":
         die_before_the_commit(with_manifest=False)
     case "before-commit":
         die_before_the_commit(with_manifest=True)
+    case "slow-start":
+        pause_before_asking_for_offsets()
     case "hang":
         # No other thread gets a turn during a match.
         stages.TelemetryToSummaries.read = lambda *_: re.match(r"(a+)+$", "a" * 99 + "b")

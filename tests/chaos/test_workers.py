@@ -5,6 +5,7 @@ import random
 import signal
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -119,6 +120,21 @@ def test_a_worker_waits_quietly_for_a_broker_that_was_killed(kafka, story, worke
     assert revisions(story.alerts_at_the_end()) == undisturbed
     assert patient.process.poll() is None
     assert len(patient.stderr.splitlines()) < 15
+
+
+@pytest.mark.stops_kafka
+def test_a_worker_starts_again_if_the_brokers_hang_while_it_joins(kafka, story, start, pipeline, undisturbed):
+    joining = start(FAULTY_WORKER, "slow-start", env=pipeline, program=sys.executable)
+    joining.wait_for_log("Pausing")
+
+    with ExitStack() as stack:
+        for broker in kafka.brokers:
+            stack.enter_context(kafka.frozen(broker))
+        joining.wait_for_log("Starting again")
+
+    assert revisions(story.alerts_at_the_end()) == undisturbed
+    assert joining.process.poll() is None
+    assert "Traceback" not in joining.stderr
 
 
 def test_a_damaged_checkpoint_and_a_changed_config_cost_nothing_that_was_learned(

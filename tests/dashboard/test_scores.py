@@ -70,7 +70,7 @@ def test_the_metrics_text_is_what_the_prometheus_library_would_write(output):
     store.add(**output | {"windows": [*output["windows"], ReceivedSummary(odd, time.time())]})
     metrics = FleetMetrics(store)
 
-    written = families(metrics.as_text())
+    written = families(b"".join(metrics.as_text()))
 
     assert written == families(generate_latest(metrics))
     assert [len(written[f"gpuvigil_gpu_{name}"][1]) for name in ("power_watts", "anomaly_share_ratio")] == [6, 4]
