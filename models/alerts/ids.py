@@ -11,7 +11,8 @@ from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.units import DAY_S
 
 REMEMBERED_S = 2 * DAY_S
-# For an alert whose fault goes on with the same onset, as one does unseen while its kind is switched off.
+# After these endings a fault may go on unseen with the same onset, and so be given the same id much later.
+OUTLIVED = (Resolution.SWITCHED_OFF, Resolution.BY_HAND, Resolution.FALSE_ALARM, Resolution.VERIFIED)
 OUTLIVED_REMEMBERED_S = 365 * DAY_S
 
 
@@ -36,7 +37,7 @@ class Ids:
         return alert_id
 
     def end(self, alert: Alert) -> Alert:
-        kept_s = OUTLIVED_REMEMBERED_S if alert.resolution == Resolution.SWITCHED_OFF else REMEMBERED_S
+        kept_s = OUTLIVED_REMEMBERED_S if alert.resolution in OUTLIVED else REMEMBERED_S
         self.ended[alert.id] = Ended(alert.revision, alert.time.timestamp() + kept_s)
         self.recent[alert.id] = alert
         return alert

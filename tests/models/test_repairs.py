@@ -233,6 +233,22 @@ def test_an_alert_from_a_backlog_says_so_until_the_backlog_has_been_judged(lost_
     assert [each.evidence for each in site.open] == [{"seen_by": "nvml_error"}] * is_open
 
 
+def test_a_fault_that_was_closed_by_hand_days_ago_does_not_take_its_old_id_again():
+    def lost(start):
+        return scene(240, between(0, FOREVER, [1], {"status": "lost"}), step=20, start=start, booted_at=at(-DAY))
+
+    site = Site(**SHORT_MEMORY).run(lost(0))
+    (closed,) = site.open
+    site.resolve(closed)
+    site.run(lost(240))
+    site.now = 8 * DAY
+    site.wait_until(8 * DAY + 60)
+    site.run(lost(8 * DAY + 60))
+
+    (again,) = site.open
+    assert (again.kind, again.id == closed.id) == ("gpu_lost", False)
+
+
 def test_a_clock_that_is_steadily_behind_is_no_backlog():
     site = Site()
     site.wait_until(HOUR)
