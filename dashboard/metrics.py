@@ -105,8 +105,8 @@ class FleetMetrics(Collector):
         rankings = [*self._store.present.rankings.values()]
         risks = {(each.cluster, key_of(risk.subject)): risk.score for each in rankings for risk in each.gpus}
         keys = ((now.summary.cluster, gpu_key(now.summary.node, now.gpu.uuid, now.gpu.index)) for now in gpus)
-        yield _Column("health", [now.health for now in gpus])
-        yield _Column("stale", [int(now.is_stale) for now in gpus])
+        yield _Column("health", [float(now.health) for now in gpus])
+        yield _Column("stale", [float(now.is_stale) for now in gpus])
         yield _Column("risk_score", [*map(risks.get, keys)])
 
         fresh = [None if now.is_stale else now for now in gpus]

@@ -27,7 +27,7 @@ class Score(NamedTuple):
 
     @property
     def value(self) -> float:
-        return max(self.residuals or 0, self.own_past or 0)
+        return max(self.residuals or 0.0, self.own_past or 0.0)
 
     @property
     def shares(self) -> dict[str, float]:
