@@ -30,6 +30,7 @@ FOLLOWS_S, FOLLOWS_SAMPLES = 300.0, 24
 MARGIN_OF_RISE, MIN_MARGIN_C = 0.15, 3.5
 ALONE = 1.2
 SIGMAS = 3.0
+WARM = 0.6  # from this score a level no longer follows the temperature
 RECENT_WEIGHT = 0.3
 FALL_FADES_S = HOUR_S
 # A level from which a GPU has stepped up is kept through other work for this long, so that it is not relearned.
@@ -39,7 +40,7 @@ COLUMNS = {
     "same_s": Column(0),
     "temperature_c": Column(),
     "power_w": Column(),
-    "heating_w": Column(),  # averaged just as the temperature is, where `power_w` is smoothed first and so lags it
+    "heating_w": Column(),  # the power that goes with that temperature, which `power_w` lags
     "recent_w": Column(),
     "neighbours_w": Column(),
     "variance": Column(0),
@@ -73,7 +74,8 @@ def update(window: Window, power: PowerBaseline, job: JobBaseline, state: GpuSta
         & ~(started_w > STARTED * usual_w)
         & ~(job.is_new | window.after_gap)
     )
-    is_ready = same_s >= np.maximum(READY_S, READY_SAMPLES * window.interval)
+    ready_s = np.maximum(READY_S, READY_SAMPLES * window.interval)
+    is_ready = same_s >= ready_s
 
     rise = np.maximum(usual_c - ROOM_C, 1)
     # A run of busy samples heats the GPU before it shows in the smoothed power.
@@ -87,9 +89,12 @@ def update(window: Window, power: PowerBaseline, job: JobBaseline, state: GpuSta
     margin = np.maximum(MARGIN_OF_RISE * rise, MIN_MARGIN_C) * np.where(known(shared), 1, ALONE)
     fall = state["fall_c"]
     margin = np.maximum(margin, np.maximum(SIGMAS * np.sqrt(state["variance"]), np.where(known(shared), 0, fall + 2)))
-    score = only(is_ready, own_step / margin)
+    # A cold chassis goes on warming for a while, so a level counts only once the GPU has been seen near it.
+    still_climbs = is_ready & (same_s - window.seconds < ready_s) & (own_step / margin > WARM)
+    same_s = same_s - still_climbs * window.seconds
+    score = only(is_ready & ~still_climbs, own_step / margin)
 
-    is_warm = score > 0.6
+    is_warm = score > WARM
     state["hot_s"] = hot_s = np.where(score >= 1, hot_s + window.seconds, np.where(score < 0.5, 0, hot_s))
     state["unlike_s"] = unlike_s = (state["unlike_s"] + is_active * window.seconds) * ~is_same
     is_kept = (hot_s >= READY_S) & (unlike_s < KEPT_S)
@@ -101,7 +106,8 @@ def update(window: Window, power: PowerBaseline, job: JobBaseline, state: GpuSta
     slowest = np.minimum(window.seconds / FOLLOWS_S, window.samples / FOLLOWS_SAMPLES)
     weight = np.maximum(window.seconds / np.maximum(same_s - SETTLING_S, window.seconds), slowest)
     weight = np.where(restarts, 1, weight * (is_same & ~is_warm))
-    state["heating_w"] = ewma(heating_w, window.mean["power_w"], weight)
+    # The core follows the power at once, and the heat sink follows its mean.
+    state["heating_w"] = ewma(heating_w, (window.mean["power_w"] + draw) / 2, weight)
     for name, now in (("temperature_c", temperature), ("power_w", draw), ("neighbours_w", neighbours_w)):
         state[name] = ewma(state[name], now, weight)
     # Under a load that comes and goes, any window may happen to hold only the hot samples.
