@@ -34,7 +34,9 @@ class _Tick:
             return True
         own = self.node_rows
         has_several_values = sum(column[0] is not None for column in later.values.values()) > 1
-        return bool(own and has_several_values and later.gpus[0] in own.gpus and later.time not in own.times)
+        if not (own and has_several_values and later.time - self.time > SAME_PASS_S):
+            return False
+        return later.gpus[0] in own.gpus and later.time not in own.times
 
     def build(self, builder: RecordBuilder) -> Telemetry:
         if self.node_rows:

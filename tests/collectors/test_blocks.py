@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gpuvigil.collectors.recordings import parse
@@ -66,6 +66,7 @@ def test_a_clean_log_takes_the_quick_way():
     st.sets(st.integers(0, ROWS - 1), max_size=5),
     st.integers(2, 30),
 )
+@example("index", [(9, 2, "0")], [], set(), 2)
 def test_an_untidy_log_reads_the_same_either_way(identity, changes, moved, left_out, block_lines):
     text = log(identity, changes + moved, left_out)
 

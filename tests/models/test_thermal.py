@@ -160,6 +160,15 @@ class TestCoolingDegraded:
 
         assert alerts_of(scene(3 * HOUR, script, step=30)) == []
 
+    def test_a_cold_chassis_that_takes_long_to_warm_under_a_bursty_load_raises_nothing(self):
+        rng = random.Random(4)
+
+        def script(t, gpu):
+            warming_c = (16 if gpu == 3 else 3) * -math.expm1(-t / (8 * MINUTE))
+            return heated(450, room_c=20 + warming_c) | {"power_w": rng.choice([250, 500, 550])}
+
+        assert alerts_of(scene(40 * MINUTE, script, step=15)) == []
+
     def test_a_whole_node_that_warms_within_minutes_is_one_alert(self):
         def script(t, gpu):
             return heated(600, room_c=24 + 14 * min(max(t - 600, 0) / 180, 1))
