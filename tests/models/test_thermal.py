@@ -151,12 +151,15 @@ class TestCoolingDegraded:
 
         assert "cooling_degraded" not in [each.kind for each in alerts_of(scene(80 * MINUTE, script, step=10))]
 
-    def test_a_bursty_load_that_eases_and_returns_raises_nothing(self):
-        rng = random.Random(0)
+    @pytest.mark.parametrize("seed", range(3))
+    def test_a_bursty_load_that_eases_and_returns_raises_nothing(self, seed):
+        rng = random.Random(seed)
 
         def script(t, gpu):
             busy_w = 450 if (t // (12 * MINUTE) + gpu) % 2 else 600
-            return heated(0.8 * busy_w) | {"power_w": busy_w * (1 if rng.random() < 0.75 else 0.2)}
+            power_w = busy_w * (1 if rng.random() < 0.75 else 0.2)
+            # The core follows the moment's power, and the heat sink its mean.
+            return heated(0.3 * power_w + 0.7 * 0.8 * busy_w) | {"power_w": power_w}
 
         assert alerts_of(scene(3 * HOUR, script, step=30)) == []
 
