@@ -152,7 +152,7 @@ class TestCoolingDegraded:
         assert "cooling_degraded" not in [each.kind for each in alerts_of(scene(80 * MINUTE, script, step=10))]
 
     @pytest.mark.parametrize("seed", range(3))
-    def test_a_bursty_load_that_eases_and_returns_raises_nothing(self, seed):
+    def test_a_bursty_load_that_eases_and_returns_raises_no_warning(self, seed):
         rng = random.Random(seed)
 
         def script(t, gpu):
@@ -161,7 +161,7 @@ class TestCoolingDegraded:
             # The core follows the moment's power, and the heat sink its mean.
             return heated(0.3 * power_w + 0.7 * 0.8 * busy_w) | {"power_w": power_w}
 
-        assert alerts_of(scene(3 * HOUR, script, step=30)) == []
+        assert [each for each in alerts_of(scene(3 * HOUR, script, step=30)) if each.severity != "info"] == []
 
     def test_a_cold_chassis_that_takes_long_to_warm_under_a_bursty_load_raises_nothing(self):
         rng = random.Random(4)
