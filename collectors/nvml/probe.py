@@ -21,7 +21,7 @@ from gpuvigil.collectors.nvml.events import GPU_UNAVAILABLE, RECOVERY_ACTION, Ev
 from gpuvigil.collectors.nvml.gpu_reader import GpuReader
 
 READ_DEADLINE_S = 0.8
-# The first read makes every slow call, on all GPUs at once.
+# The first read makes every slow call, on every GPU.
 FIRST_READ_DEADLINE_S = 4.0
 # Threads that read at once hand over the GIL at every call, which costs more than the calls.
 HEAD_START_S = 0.1

@@ -11,8 +11,9 @@ from gpuvigil.schemas.kinds import Resolution
 from gpuvigil.schemas.units import DAY_S
 
 REMEMBERED_S = 2 * DAY_S
+CLOSED_BY_COMMAND = (Resolution.BY_HAND, Resolution.FALSE_ALARM, Resolution.VERIFIED)
 # After these endings a fault may go on unseen with the same onset, and so be given the same id much later.
-OUTLIVED = (Resolution.SWITCHED_OFF, Resolution.BY_HAND, Resolution.FALSE_ALARM, Resolution.VERIFIED)
+OUTLIVED = (Resolution.SWITCHED_OFF, *CLOSED_BY_COMMAND)
 OUTLIVED_REMEMBERED_S = 365 * DAY_S
 
 

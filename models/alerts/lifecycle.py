@@ -7,7 +7,7 @@ from gpuvigil.models.alerts.causes import causes_of
 from gpuvigil.models.alerts.composition import acked, compose, essentials, resolved, with_evidence
 from gpuvigil.models.alerts.correlation import Groups, continues, incidents
 from gpuvigil.models.alerts.episodes import Episode, EpisodeKey, Source, grouping_job, key_for
-from gpuvigil.models.alerts.ids import Ids
+from gpuvigil.models.alerts.ids import CLOSED_BY_COMMAND, Ids
 from gpuvigil.models.alerts.orphans import Ending, Orphan, Orphans, is_found_again
 from gpuvigil.models.alerts.unrepaired import Unrepaired, UnrepairedAlerts
 from gpuvigil.models.core.stored import state, stored
@@ -104,7 +104,7 @@ class Lifecycle:
             is_alike = published.state == own.state and essentials(published) == essentials(own)
             if published.revision < own.revision or is_alike:
                 episode.alert = max(own, published, key=lambda alert: alert.revision)
-            elif published.resolution in (Resolution.BY_HAND, Resolution.FALSE_ALARM, Resolution.VERIFIED):
+            elif published.resolution in CLOSED_BY_COMMAND:
                 self._take_open(published.id)
                 self._take_ended(published)
             else:
