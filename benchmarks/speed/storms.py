@@ -11,12 +11,14 @@ from gpuvigil.broker.topics import Topics
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.schemas.alerts import Alert
 from gpuvigil.schemas.base import collect_garbage_rarely
+from gpuvigil.schemas.summaries import Published
 from gpuvigil.schemas.telemetry import Event, Gpu, Telemetry, Tick
 from gpuvigil.simulator.fleet import NODES_PER_RACK, START
 from gpuvigil.streams.stages import Place, SummariesToAlerts, TelemetryToSummaries
 
 NODES = 1000, 10_000
 GPUS_PER_NODE, STEP_S, ONSET_S = 2, 10, 70
+AFTER_A_LOSS = "Xid 48 again, after both stages lost their state"
 
 Change = Callable[[Telemetry], Telemetry | None]
 
@@ -36,6 +38,7 @@ STORMS: dict[str, Change] = {
     "Its job crashes with Xid 31": _logging(31),
     "A GPU overheats": _overheating,
     "It goes silent": lambda record: None,
+    AFTER_A_LOSS: _logging(48),
 }
 
 
@@ -56,23 +59,46 @@ def _healthy(node: int, second: int) -> Telemetry:
     )
 
 
-def run(storm: str, nodes: int) -> Outcome:
-    collect_garbage_rarely()
-    place, offsets = Place(Topics("bench"), 0, 1, Registry(), nodes), count()
-    node_stage, fleet_stage = TelemetryToSummaries(place, None), SummariesToAlerts(place, None)
-    cpu_s, open_alerts = 0.0, {}
-    for second in range(0, 900, STEP_S):
-        entries = (_healthy(node, second) for node in range(nodes))
-        entries = [*filter(None, map(STORMS[storm], entries) if second >= ONSET_S else entries)]
+class _Stages:
+    def __init__(self, nodes: int) -> None:
+        collect_garbage_rarely()
+        self._place, self._nodes, self._offsets = Place(Topics("bench"), 0, 1, Registry(), nodes), nodes, count()
+        self._node, self._fleet = TelemetryToSummaries(self._place, None), SummariesToAlerts(self._place, None)
+        self.cpu_s = 0.0
+        self.latest: dict[str, Alert] = {}
+
+    @property
+    def firing(self) -> list[Alert]:
+        return [alert for alert in self.latest.values() if alert.state == "firing"]
+
+    def sample(self, second: int, change: Change) -> None:
         now = START + timedelta(seconds=second)
-        batch = [
-            Record(next(offsets), 1000 * int(now.timestamp()), each.encode()) for each in [Tick(time=now), *entries]
-        ]
+        entries = [Tick(time=now), *filter(None, (change(_healthy(node, second)) for node in range(self._nodes)))]
+        batch = [Record(next(self._offsets), 1000 * int(now.timestamp()), each.encode()) for each in entries]
         began_s = time.process_time()
-        outgoing = fleet_stage.process([Record(0, 0, each.value) for each in node_stage.process(batch)])
-        cpu_s += (time.process_time() - began_s) * (second >= ONSET_S)
-        for alert in (Alert.model_validate_json(each.value) for each in outgoing if each.topic == place.topics.alerts):
-            open_alerts[alert.id] = alert.evidence.get("nodes", 1) * (alert.state == "firing")
-        if sum(open_alerts.values()) >= nodes:
-            return Outcome(cpu_s, sum(map(bool, open_alerts.values())))
+        outgoing = self._fleet.process([Record(0, 0, each.value) for each in self._node.process(batch)])
+        self.cpu_s += time.process_time() - began_s
+        alerts = (Alert.model_validate_json(each.value) for each in outgoing if each.topic == self._place.topics.alerts)
+        self.latest |= {alert.id: alert for alert in alerts}
+
+    def lose_state(self) -> None:
+        """The fleet stage reads its alerts back, in no order that would help it."""
+        self._node, self._fleet = TelemetryToSummaries(self._place, None), SummariesToAlerts(self._place, None)
+        published = (Published(cluster=alert.cluster, alert=alert) for _, alert in sorted(self.latest.items()))
+        self._fleet.process([Record(0, 0, each.encode()) for each in published])
+
+
+def run(storm: str, nodes: int) -> Outcome:
+    stages = _Stages(nodes)
+    for second in range(0, ONSET_S, STEP_S):
+        stages.sample(second, lambda record: record)
+    seconds = iter(range(ONSET_S, 900, STEP_S))
+    if storm == AFTER_A_LOSS:
+        stages.sample(next(seconds), STORMS[storm])
+        stages.lose_state()
+    stages.cpu_s = 0.0
+    for second in seconds:
+        stages.sample(second, STORMS[storm])
+        if sum(alert.evidence.get("nodes", 1) for alert in stages.firing) >= nodes:
+            return Outcome(stages.cpu_s, len(stages.firing))
     raise AssertionError(f"{storm} was not found on every node")

@@ -143,7 +143,7 @@ class Lifecycle:
     def close(self, command: Resolve, *, is_watched: bool) -> Alert:
         """Ends an alert by hand, whether or not it is open. `is_watched` if the node stage still has its fault."""
         alert_id = command.alert.id
-        is_orphan, before = alert_id in self.orphans.by_id, self.unrepaired.by_id.pop(alert_id, None)
+        is_orphan, before = alert_id in self.orphans.by_id, self.unrepaired.pop(alert_id)
         known = (command.alert, self._take_open(alert_id), self.ids.recent.get(alert_id), before and before.alert)
         alert = max((alert for alert in known if alert), key=lambda alert: alert.revision)
         is_unseen = not command.vouches and bool(before or (is_orphan and repair_for(alert)))
@@ -151,7 +151,8 @@ class Lifecycle:
         if is_watched:
             self.unrepaired.add(closed, alert.time, is_watched=True)
         elif before and is_unseen:
-            before.alert, self.unrepaired.by_id[alert_id] = closed, before
+            before.alert = closed
+            self.unrepaired.put(before)
         return self.ids.end(closed)
 
     def revise_all(self, traits: NodeTraits) -> list[Alert]:
@@ -197,7 +198,7 @@ class Lifecycle:
         if UNREPAIRED in published.evidence and not known:
             self.unrepaired.add(published, published.time)
         elif known and known.alert.revision < published.revision and UNREPAIRED not in published.evidence:
-            del self.unrepaired.by_id[published.id]
+            self.unrepaired.pop(published.id)
 
     def _end(self, ending: Ending) -> Alert:
         alert = resolved(ending.alert, ending.time, ending.resolution)
@@ -212,7 +213,7 @@ class Lifecycle:
         old = with_evidence(ended.alert, UNREPAIRED, False)
         alert_id = self.ids.new(self.cluster, old.kind, old.subjects[0], time, self.is_open)
         update = {"id": alert_id, "revision": 0, "state": "firing", "resolution": None, "time": time}
-        orphan = self.orphans.by_id[alert_id] = Orphan(old.model_copy(update=update), ended.shown_at)
+        orphan = self.orphans.put(Orphan(old.model_copy(update=update), ended.shown_at))
         orphan.hear(summaries[subject.node] for subject in old.subjects)
         orphan.alert = orphan.alert.model_copy(update={"suppressed": orphan.is_suppressed(self.silences, time, policy)})
         return orphan.alert

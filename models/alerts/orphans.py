@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import NamedTuple
 
+from gpuvigil.models.alerts.alert_table import AlertTable
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.policy import Policy
 from gpuvigil.schemas.alerts import Alert, Subject, place_of
@@ -62,25 +63,24 @@ class Orphan:
 
 
 @state
-class Orphans:
+class Orphans(AlertTable[Orphan]):
     by_id: dict[str, Orphan] = stored("by_id", factory=dict)
 
     def add(self, alert: Alert, silences: list[Silence]) -> None:
         if alert.id not in self.by_id or alert.revision > self.by_id[alert.id].alert.revision:
-            orphan = self.by_id[alert.id] = Orphan(alert, alert.time)
+            orphan = self.put(Orphan(alert, alert.time))
             # Until its nodes report, a suppression that no silence explains may be that of a boot.
             if alert.suppressed and not any(all(silence.covered(alert)) for silence in silences):
                 orphan.nodes = {subject.node: _as_in_alert(alert, alert.time) for subject in alert.subjects}
 
     def take(self, alert_id: str) -> Alert | None:
-        return orphan.alert if (orphan := self.by_id.pop(alert_id, None)) else None
+        return orphan.alert if (orphan := self.pop(alert_id)) else None
 
     def take_for(self, findings: list[Finding]) -> Alert | None:
         """Does not attach a lesser finding to an alert that awaits a repair, which would then end with that finding."""
-        for orphan in self.by_id.values():
-            if is_found_again(orphan.alert, findings):
-                return self.take(orphan.alert.id)
-        return None
+        nearby = {orphan.alert.id: orphan.alert for finding in findings for orphan in self.of(finding.subject.node)}
+        found = [alert for alert in nearby.values() if is_found_again(alert, findings)]
+        return self.take(min(found, key=lambda alert: alert.started_at).id) if found else None
 
     def observe(self, by_node: Mapping[str, Summary], time: datetime) -> Iterator[Ending]:
         now = time.timestamp()
@@ -98,13 +98,13 @@ class Orphans:
             else:
                 resolution = Resolution.FORGOTTEN if now - orphan.heard_at >= GRACE_S else None
             if resolution:
-                del self.by_id[alert.id]
+                self.pop(alert.id)
                 yield Ending(alert, time, resolution, orphan.shown_at)
 
     def retire(self, node: str, time: datetime) -> Iterator[Ending]:
-        for orphan in list(self.by_id.values()):
+        for orphan in self.of(node):
             if all(subject.node == node for subject in orphan.alert.subjects):
-                del self.by_id[orphan.alert.id]
+                self.pop(orphan.alert.id)
                 yield Ending(orphan.alert, time, Resolution.RETIRED, orphan.shown_at)
 
     def revise_suppression(self, silences: list[Silence], time: datetime, policy: Policy) -> list[Alert]:
@@ -117,9 +117,6 @@ class Orphans:
             update = {"suppressed": not alert.suppressed, "revision": alert.revision + 1, "time": max(time, alert.time)}
             orphan.alert = alert.model_copy(update=update)
         return [orphan.alert for orphan in changed]
-
-    def alerts(self) -> list[Alert]:
-        return [orphan.alert for orphan in self.by_id.values()]
 
 
 def is_found_again(alert: Alert, findings: Iterable[Finding]) -> bool:

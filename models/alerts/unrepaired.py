@@ -6,6 +6,7 @@ Each gets a last revision when the repair is seen. One whose node returns with n
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 
+from gpuvigil.models.alerts.alert_table import AlertTable
 from gpuvigil.models.alerts.orphans import cannot_be_found_again, is_found_again, repair_seen
 from gpuvigil.models.core.stored import state, stored
 from gpuvigil.models.policy import Policy
@@ -41,25 +42,23 @@ class Unrepaired:
 
 
 @state
-class UnrepairedAlerts:
+class UnrepairedAlerts(AlertTable[Unrepaired]):
     by_id: dict[str, Unrepaired] = stored("by_id", factory=dict)
 
     def add(self, alert: Alert, shown_at: datetime, *, is_watched: bool = False) -> None:
-        self.by_id[alert.id] = Unrepaired(alert, shown_at, is_watched)
+        self.put(Unrepaired(alert, shown_at, is_watched))
 
-    def disregard(self, alert_id: str, undecided: Iterable[Summary]) -> None:
+    def disregard(self, alert_id: str, undecided: Iterable[Mapping[str, list[Summary]]]) -> None:
         if each := self.by_id.get(alert_id):
             nodes = {subject.node for subject in each.alert.subjects}
-            each.closed_after = max((own.time.timestamp() for own in undecided if own.node in nodes), default=0.0)
+            own = (summary for by_node in undecided for node in nodes for summary in by_node.get(node, ()))
+            each.closed_after = max((summary.time.timestamp() for summary in own), default=0.0)
 
     def lose_track(self, node: str, gpus: list[Gpu]) -> None:
         """The node stage has forgotten the node, which had these GPUs."""
-        for unrepaired in self.by_id.values():
-            if any(subject.node == node for subject in unrepaired.alert.subjects):
-                unrepaired.is_watched, unrepaired.uuids = (
-                    False,
-                    [gpu.uuid for gpu in gpus if gpu.uuid] or unrepaired.uuids,
-                )
+        for unrepaired in self.of(node):
+            unrepaired.is_watched = False
+            unrepaired.uuids = [gpu.uuid for gpu in gpus if gpu.uuid] or unrepaired.uuids
 
     def observe(self, by_node: Mapping[str, Summary], policy: Policy) -> Iterator[tuple[Unrepaired, Resolution | None]]:
         """Takes out those that have been repaired, and, with no resolution, those that must be raised again."""
@@ -75,13 +74,10 @@ class UnrepairedAlerts:
             if any(is_found_again(alert, [*(summary.standing or ()), *summary.findings]) for _, summary in heard):
                 unrepaired.is_watched = True
             elif (resolution := unrepaired.repair_in(heard)) or cannot_be_found_again(alert):
-                yield self.by_id.pop(alert.id), resolution
+                self.pop(alert.id)
+                yield unrepaired, resolution
 
     def drop_expired(self, now: float) -> None:
-        kept = (
-            unrepaired for unrepaired in self.by_id.values() if now - unrepaired.alert.time.timestamp() < REMEMBERED_S
-        )
-        self.by_id = {unrepaired.alert.id: unrepaired for unrepaired in kept}
-
-    def alerts(self) -> list[Alert]:
-        return [unrepaired.alert for unrepaired in self.by_id.values()]
+        for alert in self.alerts():
+            if now - alert.time.timestamp() >= REMEMBERED_S:
+                self.pop(alert.id)

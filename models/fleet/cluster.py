@@ -40,8 +40,9 @@ class Cluster:
     lifecycle: Lifecycle = stored("lifecycle")
     marks: Marks = stored("marks", factory=dict)  # a recording's own; live clusters share theirs
     last_window: int = stored("heard_in", default=0)  # the live window in which it last reported
-    waiting: dict[int, list[Summary]] = stored("waiting", factory=dict)
-    waiting_facts: dict[int, list[Facts]] = stored("waiting_facts", factory=dict)
+    # By window and node.
+    waiting: dict[int, dict[str, list[Summary]]] = stored("waiting", factory=dict)
+    waiting_facts: dict[int, dict[str, list[Facts]]] = stored("waiting_facts", factory=dict)
     decided_until: dict[str, float] = stored("decided_until", factory=dict)
     # As of the last window decided. Most nodes have none.
     facts: ByNode = stored("facts", factory=dict)
@@ -81,9 +82,9 @@ class Cluster:
         if not report.recording and (window := marks.get(report.origin.partition)):
             self._note_delay(report, window)
         if isinstance(report, Summary):
-            self.waiting.setdefault(_window_for(report, marks), []).append(report)
+            self.waiting.setdefault(_window_for(report, marks), {}).setdefault(report.node, []).append(report)
             return alerts
-        self.waiting_facts.setdefault(_window_for(report, marks), []).append(report)
+        self.waiting_facts.setdefault(_window_for(report, marks), {}).setdefault(report.node, []).append(report)
         urgent = [finding for finding in report.findings if not _can_wait(finding, report, policy)]
         self.lifecycle.report("facts", report, urgent, policy)
         if report.retired:
@@ -104,8 +105,7 @@ class Cluster:
             return False
         if not isinstance(report, Facts):
             return True
-        lost = (*lifecycle.orphans.alerts(), *lifecycle.unrepaired.alerts())
-        return not (report.retired or any(subject.node == node for alert in lost for subject in alert.subjects))
+        return not (report.retired or lifecycle.orphans.of(node) or lifecycle.unrepaired.of(node))
 
     def _note_delay(self, report: NodeReport, window: int) -> None:
         self.backlogs.note(report.node, fleet_window(report.time.timestamp()), window)
@@ -144,10 +144,9 @@ class Cluster:
 
     def _start_afresh(self, report: NodeReport) -> list[Alert]:
         node = report.node
-        self.waiting = {at: [summary for summary in own if summary.node != node] for at, own in self.waiting.items()}
-        self.waiting_facts = {
-            at: [facts for facts in own if facts.node != node] for at, own in self.waiting_facts.items()
-        }
+        for waiting in (self.waiting, self.waiting_facts):
+            for reports in waiting.values():
+                reports.pop(node, None)
         for by_node in (self.facts, self.node_findings, self.decided_until):
             by_node.pop(node, None)
         self.lifecycle.lose_track(node, report.time)
@@ -158,11 +157,11 @@ class Cluster:
             yield from self._decide_window(number, policy)
 
     def _decide_window(self, number: int, policy: Policy) -> Work:
-        reports = sorted(self.waiting_facts.pop(number, []), key=lambda report: report.node)
+        reports = [report for _, own in sorted(self.waiting_facts.pop(number, {}).items()) for report in own]
         facts = self._note_facts(reports, policy)
         logged = [report for report in reports if report.messages or report.logged]
         retired = {fact.node for fact in facts if fact.retired}
-        summaries = [summary for summary in self.waiting.pop(number, []) if summary.node not in retired]
+        summaries = [each for node, own in self.waiting.pop(number, {}).items() if node not in retired for each in own]
         # A node that catches up has many summaries in one window. Each is decided in its turn.
         rounds = _rounds(
             [summary for summary in summaries if summary.time.timestamp() >= self.decided_until.get(summary.node, 0)]

@@ -42,9 +42,11 @@ def _from_4(state: Any) -> None:
     """An orphan's suppression now follows from the config, and a recording's alerts say what they are.
 
     `anomaly` keys a GPU with no UUID by its node as well as its index. The ranking's history of faults joins the
-    predictor's.
+    predictor's. Reports wait by node.
     """
     for (_, recording), cluster in state["clusters"].items():
+        for waiting in (cluster["waiting"], cluster["waiting_facts"]):
+            waiting |= {window: _by_node(reports) for window, reports in waiting.items()}
         suspects = cluster["detectors"].get("anomaly", {}).get("suspects", {})
         for node, own in suspects.items():
             suspects[node] = {f"{node}/{key}" if key.isdecimal() else key: suspect for key, suspect in own.items()}
@@ -58,6 +60,13 @@ def _from_4(state: Any) -> None:
         for episode in lifecycle["episodes"].values() if recording else ():
             if episode["alert"]:
                 episode["alert"]["recorded"] = True
+
+
+def _by_node(reports: Any) -> Any:
+    by_node: Any = {}
+    for report in reports:
+        by_node.setdefault(report["node"], []).append(report)
+    return by_node
 
 
 def _join_histories(risk: Any) -> None:

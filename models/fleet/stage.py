@@ -219,9 +219,7 @@ class FleetStage:
             for detector in cluster.detectors:
                 detector.retract(alert, command.time.timestamp())
         closed = lifecycle.close(command, is_watched=unrepaired)
-        lifecycle.unrepaired.disregard(
-            alert.id, (summary for one in own for due in one.waiting.values() for summary in due)
-        )
+        lifecycle.unrepaired.disregard(alert.id, [by_node for one in own for by_node in one.waiting.values()])
         return closed
 
     def _cluster(self, name: str, recording: str | None) -> Cluster:
