@@ -1,13 +1,12 @@
 """An input partition that a worker owns: its stage and its offsets."""
 
 import time
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gpuvigil.models.detectors.registry import Registry
 from gpuvigil.streams.checkpoints import Checkpoint, Logs, restore_latest
-from gpuvigil.streams.stages import Place, Stage
+from gpuvigil.streams.stages import Place, Stage, SummariesToAlerts
 
 
 @dataclass
@@ -49,7 +48,8 @@ class Partition:
         # Saving a busy stage would make alerts wait for the end of its work.
         if self.stage.is_busy and time.time() - self.saved_at < 2 * interval_s and not self.is_reconfigured:
             return False
-        phase = zlib.crc32(self.name.encode()) / 2**32
+        is_of_fleet = isinstance(self.stage, SummariesToAlerts)
+        phase = (self.number + is_of_fleet / 2) / self.stage.place.partitions
         return self.is_reconfigured or int(time.time() / interval_s + phase) != int(self.saved_at / interval_s + phase)
 
 

@@ -25,8 +25,8 @@ from gpuvigil.schemas.units import HOUR_S
 # How long a live record may take from the GPU to the broker and still count for its fleet window.
 LATENESS_S = 5.0
 # A fleet's windows all close in the same second. Evaluating one for every few records spreads
-# them over some seconds, so that an urgent fact does not queue behind them all.
-RECORDS_PER_WINDOW = 4
+# them until their watermark, so that an urgent fact does not queue behind them all.
+RECORDS_PER_WINDOW = 8
 # A recording within either of these may end before a hold time has passed.
 SNAPSHOT_S, SNAPSHOT_RECORDS = 300.0, 12
 # More windows than this gain nothing from sharing arrays, which then no longer fit the cache.

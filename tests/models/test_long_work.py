@@ -1,6 +1,7 @@
 """The fleet stage takes urgent facts in the middle of its long work, and its alerts stay the same."""
 
 import random
+from collections import Counter
 from datetime import timedelta
 
 import pytest
@@ -88,3 +89,14 @@ def test_a_new_alert_does_not_go_through_all_that_are_open(log, monkeypatch):
     monkeypatch.delattr(Lifecycle, "open_alerts")
 
     assert FleetStage().process(log)
+
+
+def test_the_windows_of_a_fleet_are_evaluated_a_few_at_a_time_and_all_before_their_watermark():
+    records = merged(*(scene(45, node=f"n{number}", gpus=1) for number in range(32)))
+    stage, summaries = NodeStage(), Counter()
+
+    for offset, record in enumerate(records):
+        outputs = stage.process([Logged(offset, record, record.time.timestamp())])
+        summaries.update(seconds_in(record) for output in outputs if output.type == "summary")
+
+    assert summaries == dict.fromkeys(range(30, 38), 4)
