@@ -5,8 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gpuvigil.models.detectors.registry import Registry
+from gpuvigil.schemas.timeline import WINDOW_S
 from gpuvigil.streams.checkpoints import Checkpoint, Logs, restore_latest
 from gpuvigil.streams.stages import Place, Stage, SummariesToAlerts
+
+# Early in each window the last one is evaluated and decided. Later the worker is idle, and its state is smaller.
+QUIET_FROM_S, QUIET_FOR_S = 17.0, 10.0
 
 
 @dataclass
@@ -48,9 +52,10 @@ class Partition:
         # Saving a busy stage would make alerts wait for the end of its work.
         if self.stage.is_busy and time.time() - self.saved_at < 2 * interval_s and not self.is_reconfigured:
             return False
-        is_of_fleet = isinstance(self.stage, SummariesToAlerts)
-        phase = (self.number + is_of_fleet / 2) / self.stage.place.partitions
-        return self.is_reconfigured or int(time.time() / interval_s + phase) != int(self.saved_at / interval_s + phase)
+        share = (self.number + isinstance(self.stage, SummariesToAlerts) / 2) / self.stage.place.partitions
+        offset_s = self.number * WINDOW_S + QUIET_FROM_S + share * QUIET_FOR_S
+        now, saved = ((each - offset_s) // interval_s for each in (time.time(), self.saved_at))
+        return self.is_reconfigured or now != saved
 
 
 def restore(
