@@ -106,10 +106,9 @@ class Ingest:
 
     def _roll_up_and_expire(self, *, has_caught_up: bool) -> None:
         if (began_at := time.monotonic()) >= self._roll_up_at:
-            self._store.roll_up(ROLL_UP_LIMIT_S)
             # A backfill leaves many hours. Those go in short turns, so that reading is never held up for long.
-            share = BACKLOG_SHARE if (took_s := time.monotonic() - began_at) > ROLL_UP_LIMIT_S else ROLL_UP_SHARE
-            self._roll_up_at = began_at + max(took_s / share, ROLL_UP_S)
+            share = ROLL_UP_SHARE if self._store.roll_up(ROLL_UP_LIMIT_S) else BACKLOG_SHARE
+            self._roll_up_at = began_at + max((time.monotonic() - began_at) / share, ROLL_UP_S)
         if has_caught_up and began_at >= self._expire_at:
             self._store.expire()
             self._expire_at = began_at + EXPIRE_S

@@ -124,14 +124,15 @@ class Store:
         ends = [seen.summary.start.timestamp() + seen.summary.seconds for seen in self.present.nodes_of(cluster)]
         return math.ceil(max([*ends, min(self._ledger.ends.get(cluster, 0), time.time())]) or time.time())
 
-    def roll_up(self, limit_s: float = math.inf) -> None:
-        """Recomputes each hour that has new windows, the oldest first, until the time is up.
+    def roll_up(self, limit_s: float = math.inf) -> bool:
+        """Recomputes each hour that has new windows, the oldest first, until the time is up. Returns whether all are done.
 
         Late windows of an expired hour are added to what it has, and then deleted.
         """
         deadline = time.monotonic() + limit_s
         query = _ROLL_UP.format(means=", ".join(f"{mean(column)} AS {column}" for column in self.readings))
-        for row in self.db.rows("SELECT DISTINCT cluster, time AS hour FROM unrolled ORDER BY hour"):
+        hours = self.db.rows("SELECT DISTINCT cluster, time AS hour FROM unrolled ORDER BY hour")
+        for row in hours:
             has_expired = row["hour"] < self.expired.get(row["cluster"], 0)
             with self.db.transaction() as change:
                 change.rows(query, has_expired=has_expired, **row)
@@ -139,7 +140,8 @@ class Store:
                     change.rows(f"DELETE FROM {table} WHERE {_OF_THE_HOUR}", **row)
                 change.rows("INSERT INTO hours BY NAME FROM rolled")
             if time.monotonic() > deadline:
-                return
+                return row is hours[-1]
+        return True
 
     def expire(self) -> None:
         """Deletes old rows. Age counts from a cluster's newest data, so an old recording does not expire at once."""
