@@ -125,9 +125,9 @@ class Store:
         return math.ceil(max([*ends, min(self._ledger.ends.get(cluster, 0), time.time())]) or time.time())
 
     def roll_up(self, limit_s: float = math.inf) -> bool:
-        """Recomputes each hour that has new windows, the oldest first, until the time is up. Returns whether all are done.
+        """Recomputes each hour that has new windows, the oldest first, until the time is up.
 
-        Late windows of an expired hour are added to what it has, and then deleted.
+        Returns whether all are done. Late windows of an expired hour are added to what it has, and then deleted.
         """
         deadline = time.monotonic() + limit_s
         query = _ROLL_UP.format(means=", ".join(f"{mean(column)} AS {column}" for column in self.readings))

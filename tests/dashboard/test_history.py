@@ -245,3 +245,10 @@ def test_a_job_is_told_of_a_fault_though_a_later_revision_of_its_alert_no_longer
 
     assert (record["cause"], record["diagnosis"]["verdict"]) == ("hardware", "hardware")
     assert [(each["node"], each["gpu"]) for each in record["diagnosis"]["suspects"]] == [("n1", 0)]
+
+
+def test_a_roll_up_that_runs_out_of_time_is_done_if_that_was_its_last_hour():
+    store = opened()
+    store.add([window(start, [("A100", ["a"], 90, 300)]) for start in (T0, T0 + 2 * HOUR)])
+
+    assert [store.roll_up(limit_s=0) for _ in range(3)] == [False, True, True]
