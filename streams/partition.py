@@ -52,7 +52,9 @@ class Partition:
         # Saving a busy stage would make alerts wait for the end of its work.
         if self.stage.is_busy and time.time() - self.saved_at < 2 * interval_s and not self.is_reconfigured:
             return False
-        share = (self.number + isinstance(self.stage, SummariesToAlerts) / 2) / self.stage.place.partitions
+        # A fleet stage's turn is half way between those of two node stages.
+        turn = self.number + (0.5 if isinstance(self.stage, SummariesToAlerts) else 0)
+        share = turn / self.stage.place.partitions
         offset_s = self.number * WINDOW_S + QUIET_FROM_S + share * QUIET_FOR_S
         now, saved = ((each - offset_s) // interval_s for each in (time.time(), self.saved_at))
         return self.is_reconfigured or now != saved

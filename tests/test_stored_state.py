@@ -1,6 +1,7 @@
 """Nothing that a checkpoint holds can be lost without an error."""
 
 import dataclasses
+import json
 import typing
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from gpuvigil.models.node.state import NodeStageState
 from gpuvigil.models.node.window_state import Rows
 from gpuvigil.schemas.compression import zstd
 from gpuvigil.schemas.errors import GpuvigilError
+from tests.support.scenes import at
 
 STORED = Path(__file__).with_name("stored")
 
@@ -39,11 +41,31 @@ def test_the_stored_names_are_those_on_record():
     assert sorted(names) == (STORED / "names.txt").read_text().splitlines()
 
 
-def edited(name, edit):
-    snapshot = (STORED / "v2" / f"live.{name}.snapshot").read_bytes()
-    plain = msgpack.decode(zstd.decompress(snapshot[1:]))
+def plain_data(snapshot):
+    return msgpack.decode(zstd.decompress(snapshot[1:]))
+
+
+def edited(name, edit, version="v2"):
+    snapshot = (STORED / version / f"live.{name}.snapshot").read_bytes()
+    plain = plain_data(snapshot)
     edit(plain)
     return snapshot[:1] + zstd.compress(msgpack.encode(plain))
+
+
+def test_the_summaries_that_wait_in_a_checkpoint_of_version_4_are_kept():
+    """The stored checkpoints have none, so some are put in as that version listed them."""
+    entries = map(json.loads, (STORED / "v1/summaries.jsonl").read_bytes().splitlines())
+    summary = next(entry for entry in entries if entry["type"] == "summary")
+    listed = [summary | {"node": node, "time": at(second)} for node, second in (("b", 30), ("a", 30), ("b", 60))]
+
+    def add(state):
+        state["clusters"]["default", None]["waiting"] = {7: listed}
+
+    restored = plain_data(FleetStage(edited("fleet", add, "v4")).snapshot())
+
+    waiting = restored["clusters"]["default", None]["waiting"][7]
+    times = {node: [each["time"] for each in own] for node, own in waiting.items()}
+    assert times == {"a": [at(30)], "b": [at(30), at(60)]}
 
 
 def test_a_stored_field_that_no_class_declares_is_an_error():

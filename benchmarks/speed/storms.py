@@ -18,13 +18,13 @@ from gpuvigil.streams.stages import Place, SummariesToAlerts, TelemetryToSummari
 
 NODES = 1000, 10_000
 GPUS_PER_NODE, STEP_S, ONSET_S = 2, 10, 70
-AFTER_A_LOSS = "Xid 48 again, after both stages lost their state"
+AFTER_A_LOSS = "Xid 48 again, with Xid 63, after both stages lost their state"
 
 Change = Callable[[Telemetry], Telemetry | None]
 
 
-def _logging(code: int) -> Change:
-    return lambda record: record.model_copy(update={"events": [Event(type="xid", gpu=0, code=code)]})
+def _logging(*codes: int) -> Change:
+    return lambda record: record.model_copy(update={"events": [Event(type="xid", gpu=0, code=code) for code in codes]})
 
 
 def _overheating(record: Telemetry) -> Telemetry:
@@ -38,7 +38,8 @@ STORMS: dict[str, Change] = {
     "Its job crashes with Xid 31": _logging(31),
     "A GPU overheats": _overheating,
     "It goes silent": lambda record: None,
-    AFTER_A_LOSS: _logging(48),
+    # The second code makes a revision, which shows that the old alert goes on.
+    AFTER_A_LOSS: _logging(48, 63),
 }
 
 
@@ -86,6 +87,7 @@ class _Stages:
         self._node, self._fleet = TelemetryToSummaries(self._place, None), SummariesToAlerts(self._place, None)
         published = (Published(cluster=alert.cluster, alert=alert) for _, alert in sorted(self.latest.items()))
         self._fleet.process([Record(0, 0, each.encode()) for each in published])
+        self.latest = {}
 
 
 def run(storm: str, nodes: int) -> Outcome:
@@ -93,12 +95,15 @@ def run(storm: str, nodes: int) -> Outcome:
     for second in range(0, ONSET_S, STEP_S):
         stages.sample(second, lambda record: record)
     seconds = iter(range(ONSET_S, 900, STEP_S))
+    old_ids: set[str] = set()
     if storm == AFTER_A_LOSS:
-        stages.sample(next(seconds), STORMS[storm])
+        stages.sample(next(seconds), _logging(48))
+        old_ids = set(stages.latest)
         stages.lose_state()
     stages.cpu_s = 0.0
     for second in seconds:
         stages.sample(second, STORMS[storm])
         if sum(alert.evidence.get("nodes", 1) for alert in stages.firing) >= nodes:
+            assert old_ids <= stages.latest.keys(), "An alert did not go on under its id."
             return Outcome(stages.cpu_s, len(stages.firing))
     raise AssertionError(f"{storm} was not found on every node")

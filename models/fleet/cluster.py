@@ -248,7 +248,7 @@ class Cluster:
             _keep(self.facts, facts.node, _enabled(facts.findings, facts, policy))
             if facts.retired:
                 self._forget(facts.node)
-        return [facts for _, facts in sorted({facts.node: facts for facts in reports}.items())]
+        return list({facts.node: facts for facts in reports}.values())
 
     def _note_boots(self, reports: Sequence[NodeReport], now: float, policy: Policy) -> None:
         self.booting = {node: until for node, until in self.booting.items() if now < until}
