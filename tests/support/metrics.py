@@ -25,7 +25,11 @@ class Metrics:
     """One scrape."""
 
     def __init__(self, command, query=""):
-        _, self.text = get(f"{address_of(command)}/metrics?{query}")
+        try:
+            _, self.text = get(f"{address_of(command)}/metrics?{query}")
+        except OSError as error:
+            error.add_note(f"Its exit status is {command.process.poll()}, and it wrote: {command.stderr}")
+            raise
         self._samples = [sample for family in text_string_to_metric_families(self.text) for sample in family.samples]
 
     def all(self, name, **labels):
