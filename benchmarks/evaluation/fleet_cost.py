@@ -58,7 +58,6 @@ def report() -> Iterator[str]:
     collect_garbage_rarely()
     windows = _windows()
     costs = {GPUS * copies: _cpu_s_per_window(windows, copies) for copies in COPIES}
-    yield "### The fleet stage's cost\n"
     yield "| GPUs | Share of one core | Cost per GPU, against the smallest | Checkpoint |"
     yield "| --- | --- | --- | --- |"
     for gpus, (cpu_s, size) in costs.items():

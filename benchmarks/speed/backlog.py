@@ -49,7 +49,7 @@ def rival_us(name: str, kafka: Kafka, tape: Tape) -> float:
 
 
 def gpuvigil(kafka: Kafka, tape: Tape, gpus: int, workers: int, expected_wall_s: float) -> Run:
-    """Checkpoints come as often for each second of telemetry as they do live."""
+    """Checkpoints are due as often for each second of telemetry as they are live. An unchanged partition skips one."""
     with Pipeline(kafka) as pipeline:
         records = tape.publish_backlog(kafka.plain, pipeline.topics.telemetry, PARTITIONS, gpus, SECONDS)
         interval_s = expected_wall_s * CHECKPOINT_EVERY_S / SECONDS
