@@ -1,7 +1,7 @@
 """Notices that a topic has grown, or has been deleted and made anew. An offset means nothing in a new topic."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -58,6 +58,9 @@ class TopicWatch:
         asked, self._asked = self._asked, {}
         answered = [self._take(name, answer) for name, answer in asked.items()]
         return all(answered)
+
+    def differs_from(self, topics: Mapping[str, TopicState]) -> bool:
+        return bool(self.missing) or self.topics != topics
 
     def _ask(self) -> None:
         self._ask_at = time.monotonic() + ASK_EVERY_S

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NoReturn
 
 from aiokafka.errors import KafkaError, KafkaTimeoutError, RequestTimedOutError
 
@@ -77,18 +78,18 @@ def _run_workers(
 
     collect_garbage_rarely()
     while _await_topics(watch, prepare, stop):
+        found, cause = dict(watch.topics), "The topics have changed."
         try:
             asyncio.run(main())
-            cause = "The topics have changed."
         except UnreachableError as error:
             cause = str(error)
         except (KafkaTimeoutError, RequestTimedOutError):
             cause = "A broker did not answer in time."
-        except KafkaError as error:
-            raise GpuvigilError(
-                f"Kafka failed the worker: {error}. "
-                "Check the broker, and the ACLs that `gpuvigil topics --print` lists."
-            ) from error
+        except (GpuvigilError, KafkaError) as error:
+            # The watch is a few seconds late, so a failure may be the first sign that a topic has changed.
+            watch.refresh()
+            if not watch.differs_from(found):
+                _give_up(error)
         finally:
             metrics.is_kafka_up = False
             if watchdog:
@@ -98,6 +99,14 @@ def _run_workers(
             # It may be one of the other topics that has gone.
             if watch.refresh():
                 prepare()
+
+
+def _give_up(error: Exception) -> NoReturn:
+    if isinstance(error, KafkaError):
+        raise GpuvigilError(
+            f"Kafka failed the worker: {error}. Check the broker, and the ACLs that `gpuvigil topics --print` lists."
+        ) from error
+    raise error
 
 
 def _await_topics(watch: TopicWatch, prepare: Callable[[], object], stop: threading.Event) -> bool:

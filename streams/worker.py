@@ -129,7 +129,7 @@ class Worker:
 
     def _have_topics_changed(self) -> bool:
         self._watch.poll()
-        return bool(self._watch.missing) or self._watch.topics != self._found
+        return self._watch.differs_from(self._found)
 
     async def _consume(self, stream: StreamT[Any]) -> None:
         async for event in stream.events():

@@ -175,6 +175,24 @@ def test_a_checkpoint_beyond_the_end_of_a_remade_topic_skips_none_of_its_records
     eventually(lambda: "newcomer" in [alert["subjects"][0]["node"] for alert in story.read("alerts")])
 
 
+def test_a_rebalance_that_comes_before_a_remade_topic_is_noticed_ends_no_worker(kafka, prefix, pipeline, start, story):
+    # Such a worker neither asks about the topics in time, nor writes a tick that would tell it of the change.
+    unaware = {"gpuvigil.broker.watch": {"ASK_EVERY_S": 3600}, "gpuvigil.streams.worker": {"TICK_S": 3600}}
+    first = start("process", env=pipeline, constants=unaware)
+    story.write((each.node, each.encode()) for each in scene(60, node="old", xids={0: [(0, 48)]}))
+    eventually(lambda: any(b"node/" in each.key() for each in read_topic(kafka.plain, f"{prefix}.checkpoints")))
+    kafka.delete(f"{prefix}.telemetry")
+    run("topics", env=pipeline)
+
+    second = start("process", env=pipeline, constants=unaware)
+    second.wait_for_log("Processing")
+    assert second.interrupt() == 0
+
+    story.write((each.node, each.encode()) for each in scene(1, node="newcomer", xids={0: [(0, 48)]}))
+    first.wait_for_log("The topics have changed")
+    eventually(lambda: "newcomer" in [alert["subjects"][0]["node"] for alert in story.read("alerts")])
+
+
 def test_a_checkpoint_beyond_the_end_of_a_topic_that_is_not_known_to_be_new_is_refused(kafka, prefix, pipeline):
     run("topics", env=pipeline)
     producer = Producer({"bootstrap.servers": kafka.plain})
